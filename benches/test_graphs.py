@@ -91,7 +91,7 @@ def test_together_pairs(race, ordered):
         return sets.n_subsets
 
     def resolve():
-        return Job(graph, 2, tl.Constraints(together=pairs)).native.resolve()[0]
+        return Job(graph, 2, tl.Constraints(together=pairs)).native.resolve().groups
 
     groups, count = race("Resolve 2M together pairs", resolve, "SciPy's DisjointSet", merge, 2)
     assert len(np.unique(groups)) == count

@@ -153,3 +153,17 @@ def test_an_input_that_no_node_reads_follows_its_group():
     g.task("first"), g.task("second")
     rules = tl.Constraints(pins={"second": "gpu:1"}, together=[["passed", "second"]])
     assert tl.plan(g, 2, constraints=rules).device_of("passed") == tl.Device.gpu(1)
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"together": [["a", "unread"], ["unread", "b"]]}, "must be together"),
+        ({"together": [["a", "unread"]], "pins": {"unread": "gpu:1"}}, "pinned to gpu:1"),
+    ],
+)
+def test_an_input_that_nothing_reads_binds_the_checker_as_it_binds_the_planner(rules, message):
+    g = tl.Graph()
+    g.input("unread", (1,)), g.task("a", cost=10), g.task("b", cost=10)
+    with pytest.raises(tl.InvalidPlanError, match=message):
+        tl.evaluate(g, 2, [0, 1], constraints=tl.Constraints(**rules))

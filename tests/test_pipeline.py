@@ -9,7 +9,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import tensorlogic as tl
-from tensorlogic.runtime import remote
+from tensorlogic.serving import remote
 
 LOOKUP = """
 g (int64[n] i) => (float[n] y, int64[n] j) { j = Abs(i)  v = Gather(table, j)  y = Neg(v) }"""

@@ -4,6 +4,7 @@ import pickle
 import pytest
 
 import tensorlogic as tl
+from tensorlogic.planning.file import checksum
 
 
 @pytest.mark.parametrize("strategy", list(tl.PlacementStrategy))
@@ -36,6 +37,7 @@ def test_a_plan_for_another_model_is_refused(diamond, tmp_path):
         ({"constraints": {"pins": [], "together": [], "pairs": [[0, 1]]}}, "together"),
         ({"devices": {"devices": [], "links": [], "link_of": []}}, "devices"),
         ({"version": 99}, "version 99"),
+        ({"cost_model": 99}, "cost model 99"),
         ({"format": "tensorlogic-graph"}, "is a tensorlogic-graph file"),
         ({"order": "none"}, "order"),
     ],
@@ -59,3 +61,22 @@ def test_a_failed_save_leaves_nothing(diamond, tmp_path):
     with pytest.raises(tl.FormatError, match="Cannot write"):
         tl.plan(diamond, 2).save(tmp_path / "missing" / "plan.json")
     assert not list(tmp_path.iterdir())
+
+
+def test_after_a_correction_the_checksum_tells_an_edit_from_an_old_figure(tmp_path, monkeypatch):
+    path, graph = tmp_path / "plan.json", tl.Graph.from_edges([0], [1], cost=[4, 4], nbytes=[8, 8])
+    tl.plan(graph, 2).save(path)
+    # As a cost model that halved every time would have written it.
+    old = json.loads(path.read_text()) | dict.fromkeys(["value", "latency_ns", "lower_bound"], 4)
+    old["checksum"] = checksum(json.dumps(old))
+    monkeypatch.setattr(tl._core, "COST_MODEL", old["cost_model"] + 1)
+
+    path.write_text(json.dumps(old, indent=2, sort_keys=True))
+    with pytest.warns(RuntimeWarning, match="value from 4 to 8"):
+        plan = tl.Plan.load(path, graph)
+    assert (plan.value, plan.lower_bound, plan.fits) == (8, 8, True)
+    with pytest.raises(tl.InvalidPlanError, match="other sizes or costs"):
+        tl.Plan.load(path, tl.Graph.from_edges([0], [1], cost=[4, 4], nbytes=[16, 8]))
+    path.write_text(json.dumps(old | {"assignment": [1, 1]}))
+    with pytest.raises(tl.InvalidPlanError, match="edited"):
+        tl.Plan.load(path, graph)

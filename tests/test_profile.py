@@ -3,8 +3,8 @@ import onnx_models as models
 import pytest
 
 import tensorlogic as tl
-from tensorlogic.runtime import profiling
-from tensorlogic.runtime.profiling import _Kernel
+from tensorlogic.profiling import measuring as profiling
+from tensorlogic.profiling.measuring import _Kernel
 
 BATCH = {"x": np.ones((3, 4), "float32")}
 

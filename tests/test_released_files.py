@@ -59,3 +59,32 @@ def test_a_newer_version_is_refused_whatever_else_changed(name, load, tmp_path):
     path.write_text(json.dumps({"format": json.loads(path.read_bytes())["format"], "version": 2}))
     with pytest.raises(tl.FormatError, match="version 2, and this release reads version 1"):
         load(path)
+
+
+def open_corrected(name, path=None):
+    graph = tl.load(V1 / f"corrected/{name}.graph.json")
+    return tl.Plan.load(path or V1 / f"corrected/{name}.plan.json", graph)
+
+
+def test_a_plan_that_a_correction_changes_opens_with_a_warning(tmp_path):
+    # Its 100-byte weight is only an output, which the first cost model left out.
+    with pytest.warns(RuntimeWarning, match=r"peak_bytes from \[8\] to \[108\]. It no longer fits"):
+        plan = open_corrected("output-weight")
+    assert (plan.assignment.tolist(), plan.fits, plan.value) == ([0], False, 10)
+    plan.save(tmp_path / "again.json")
+    assert open_corrected("output-weight", tmp_path / "again.json").peak_bytes.tolist() == [108]
+
+
+def test_a_placement_that_ignored_an_unread_input_still_opens():
+    plan = open_corrected("unread-input")
+    assert (plan.assignment.tolist(), plan.value) == ([0, 1], 10)
+
+
+@pytest.mark.parametrize(
+    "change", [{"value": 9}, {"latency_ns": 9}, {"peak_bytes": [108]}, {"lower_bound": 11}]
+)
+def test_an_edited_plan_of_the_first_cost_model_is_refused(change, tmp_path):
+    stored = json.loads((V1 / "corrected/output-weight.plan.json").read_bytes())
+    (tmp_path / "plan.json").write_text(json.dumps(stored | change))
+    with pytest.raises(tl.InvalidPlanError):
+        open_corrected("output-weight", tmp_path / "plan.json")

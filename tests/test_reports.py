@@ -122,7 +122,7 @@ def test_memory_curves_reach_each_devices_peak_and_the_path_spans_the_plan():
     for seed in range(40):
         plan = Case.random(seed, nodes=(5, 40), memory=False).plan("round-robin")
         assert [curve.max() for curve in plan._native.memory_curves(50)] == plan.peak_bytes.tolist()
-        path = plan._bottleneck[0]
+        path = plan._view.bottleneck.critical_path
         assert (plan.start_ns[path[0]], plan.finish_ns[path[-1]]) == (0, plan.latency_ns)
 
 

@@ -177,7 +177,7 @@ def test_einsums_are_numpys(spec, shapes):
 
 
 def test_each_device_of_a_plan_is_a_thread(diamond, monkeypatch):
-    from tensorlogic.runtime import evaluate as module
+    from tensorlogic.evaluator import running as module
 
     seen, evaluate = [], module.evaluate
 

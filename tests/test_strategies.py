@@ -207,3 +207,29 @@ def test_a_workload_brings_its_devices_and_groups(tmp_path):
     assert [str(device) for device in cluster.devices] == ["gpu:0", "gpu:1", "cpu:0"]
     # Two nodes each, one tensor sent and one received.
     assert (plan.assignment.tolist(), plan.value, plan.gap) == ([0, 1, 1, 0], 5_000_000, 0)
+
+
+def test_a_weight_that_is_only_an_output_takes_memory_as_in_the_analysis():
+    g = tl.Graph()
+    g.output(g.weight("table", (25,)), *g.task(outputs=[8]).outputs)
+    assert tl.plan(g, 1).peak_bytes.tolist() == [tl.analyze_memory(g).peak_bytes] == [108]
+
+
+def test_a_search_says_why_it_stopped():
+    # Three equal tasks on two devices take 20, and the bound from their work alone is 15.
+    three = tl.Graph.from_edges([], [], cost=[10, 10, 10])
+    assert tl.plan(three, 2).stopped == "proved"
+    assert tl.plan(three, 2, effort=0).stopped == "budget"
+    assert tl.plan(three, 2, "single").stopped == "stalled"
+    assert tl.evaluate(three, 1, [0, 0, 0]).stopped == "proved"
+
+
+def test_an_error_says_whether_it_is_proved_that_nothing_fits():
+    g = tl.Graph()
+    g.task(resident_bytes=6), g.task(resident_bytes=6)
+    card = {"preset": "T4", "memory": 10}
+    for count, strategy, stopped in [(1, "latency", "proved"), (2, "single", "stalled")]:
+        with pytest.raises(tl.DoesNotFitError) as caught:
+            tl.plan(g, {"device": [card | {"count": count}]}, strategy)
+        again = pickle.loads(pickle.dumps(caught.value))
+        assert (again.stopped, str(again)) == (stopped, str(caught.value))

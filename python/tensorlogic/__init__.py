@@ -30,6 +30,7 @@ from tensorlogic.errors import (
     ShapeError,
     TensorLogicError,
 )
+from tensorlogic.evaluator import run
 from tensorlogic.fusion import FusionStats, fuse_all, fuse_einsum, fuse_elementwise, fuse_map_reduce
 from tensorlogic.graph import Graph
 from tensorlogic.handles import Node, Tensor
@@ -43,7 +44,9 @@ from tensorlogic.planning import (
     evaluate,
     plan,
 )
-from tensorlogic.runtime import Pipeline, Split, profile, run, split
+from tensorlogic.profiling import profile
+from tensorlogic.serving import Pipeline
+from tensorlogic.stages import Split, split
 
 __all__ = [
     "Allocation",

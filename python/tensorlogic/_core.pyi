@@ -1,25 +1,46 @@
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, final
+from typing import Any, ClassVar, Final, Self, TypeAlias, final, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorlogic.devices.device import DeviceSpec
+from tensorlogic._records import Cost, Detail, Setting
+from tensorlogic.devices.device import DeviceSpec, Link
+from tensorlogic.planning.strategies import Options
 
 __all__ = [
+    "COST_MODEL",
     "MAX_DEVICES",
+    "Arena",
+    "Bottleneck",
+    "Choices",
+    "Claims",
     "Cluster",
     "Config",
     "Constraints",
     "DeviceDomains",
     "Expr",
+    "Frugal",
+    "Fused",
     "Graph",
+    "Instruction",
     "Job",
     "Liveness",
+    "Module",
+    "NodeInfo",
+    "Objective",
+    "Pass",
     "Plan",
     "Planned",
+    "Source",
+    "Stop",
+    "Strategy",
+    "TensorInfo",
     "Timing",
+    "Transfers",
     "Type",
+    "Usage",
+    "VolumeUnit",
     "allocate",
     "default_device",
     "einsum_flops",
@@ -42,12 +63,8 @@ __all__ = [
 
 _Ints: TypeAlias = NDArray[np.int64]
 _Fields: TypeAlias = tuple[str | None, int | None, str | None, str | None]
-_Arena: TypeAlias = tuple[_Ints, int, int]
-_Setting: TypeAlias = tuple[
-    list[tuple[str, int]], list[tuple[str, list[int]]], list[str], list[tuple[str, list[int]]]
-]
-_Claims: TypeAlias = tuple[int, bool, bool, int | None, int]
 
+COST_MODEL: int
 MAX_DEVICES: int
 
 def format_bytes(nbytes: int) -> str: ...
@@ -63,20 +80,18 @@ def run_kernel(
     out: NDArray[Any],
     threads: int | None,
 ) -> None: ...
-def fuse(
-    graph: Graph, passes: Sequence[str], job: Job | None, pins_only: bool
-) -> tuple[Graph, int, int, float | None]: ...
+def fuse(graph: Graph, passes: Sequence[Pass], job: Job | None, pins_only: bool) -> Fused: ...
 def fusion_groups(graph: Graph) -> list[list[int]]: ...
 def fusion_map(graph: Graph) -> list[_Ints]: ...
 def regroup(graph: Graph, groups: Sequence[Sequence[int]]) -> Graph: ...
 def recipes(
     graph: Graph,
-) -> list[list[tuple[str, str, list[int], list[int], int, str | None, list[int] | None]]]: ...
-def memory_order(graph: Graph, effort: float) -> tuple[_Ints, int, int]: ...
-def allocate(columns: Sequence[_Ints], capacity: int | None, alignment: int) -> _Arena: ...
+) -> list[list[Instruction]]: ...
+def memory_order(graph: Graph, effort: float) -> Frugal: ...
+def allocate(columns: Sequence[_Ints], capacity: int | None, alignment: int) -> Arena: ...
 def layout_changes(graph: Graph) -> tuple[list[int], float]: ...
 def numerical_risks(graph: Graph) -> tuple[list[int], list[int], int]: ...
-def heaviest_modules(graph: Graph, costs: _Ints, most: int) -> list[tuple[str, int, int]]: ...
+def heaviest_modules(graph: Graph, costs: _Ints, most: int) -> list[Module]: ...
 def module_devices(graph: Graph, assignment: _Ints) -> list[tuple[str, list[int]]]: ...
 def join_devices(a: _Fields, b: _Fields) -> _Fields | None: ...
 def default_device(a: _Fields, b: _Fields) -> _Fields: ...
@@ -113,22 +128,11 @@ class Graph:
         self,
         name: str | None,
         operands: Sequence[int],
+        detail: Detail,
         *,
         results: Sequence[int] = ...,
         sizes: Sequence[int | None] = ...,
-        costs: Sequence[tuple[str | None, int | None, int]] = ...,
-        operator: str | None = None,
-        module: str | None = None,
-        flops: int | None = None,
-        traffic_bytes: int | None = None,
-        dtype: str | None = None,
-        resident_bytes: int = 0,
-        backward: bool = False,
-        body: Sequence[tuple[str, str]] = ...,
-        caveat: str | None = None,
-        role: str | None = None,
-        einsum: str | None = None,
-        in_place: bool = False,
+        costs: Sequence[Cost] = ...,
     ) -> int: ...
     def apply(
         self,
@@ -140,27 +144,24 @@ class Graph:
         result: int | None,
     ) -> int: ...
     def with_shapes(self, shapes: Sequence[tuple[int, Sequence[int]]]) -> Graph: ...
-    def sources(self) -> list[tuple[int, bool, bytes | None]]: ...
+    def sources(self) -> list[Source]: ...
     def order(self) -> list[int]: ...
     def predecessors(self) -> list[list[int]]: ...
     def node_flops(self, index: int) -> int | None: ...
     def add_dependencies(self, before: Sequence[int], after: Sequence[int]) -> None: ...
     def add_outputs(self, outputs: Sequence[int]) -> None: ...
-    def set_setting(self, setting: _Setting) -> None: ...
-    def setting(self) -> _Setting: ...
+    def set_setting(self, setting: Setting) -> None: ...
+    def setting(self) -> dict[str, Any]: ...
     def num_nodes(self) -> int: ...
     def num_tensors(self) -> int: ...
     def weight_bytes(self) -> int: ...
     def flops(self) -> int: ...
     def fingerprint(self) -> str: ...
+    def dimensions(self) -> str: ...
     def inputs(self) -> list[int]: ...
     def outputs(self) -> list[int]: ...
-    def tensor(
-        self, index: int
-    ) -> tuple[str, str, str | None, list[int] | None, int | None, int | None]: ...
-    def node(
-        self, index: int
-    ) -> tuple[str, str, str | None, list[int], list[int], list[int], str | None]: ...
+    def tensor(self, index: int) -> TensorInfo: ...
+    def node(self, index: int) -> NodeInfo: ...
     def find(self, name: str) -> tuple[list[int], list[int]]: ...
     def unknown(self) -> list[str]: ...
     def is_imported(self) -> bool: ...
@@ -168,16 +169,171 @@ class Graph:
     def caveats(self) -> list[tuple[str, str]]: ...
     def count_transfers(self, assignment: _Ints, inputs: dict[int, int]) -> int: ...
 
+@type_check_only
+class _Named:
+    @classmethod
+    def parse(cls, text: str) -> Self: ...
+    name: Final[str]
+
+@final
+class Strategy(_Named):
+    Single: ClassVar[Strategy]
+    RoundRobin: ClassVar[Strategy]
+    CostBased: ClassVar[Strategy]
+    MinTransfer: ClassVar[Strategy]
+    Latency: ClassVar[Strategy]
+    Throughput: ClassVar[Strategy]
+
+@final
+class Objective(_Named):
+    Latency: ClassVar[Objective]
+    Throughput: ClassVar[Objective]
+    MinTransfer: ClassVar[Objective]
+
+@final
+class Stop(_Named):
+    Proved: ClassVar[Stop]
+    Budget: ClassVar[Stop]
+    Stalled: ClassVar[Stop]
+
+@final
+class VolumeUnit(_Named):
+    Bytes: ClassVar[VolumeUnit]
+    Nanos: ClassVar[VolumeUnit]
+    Transfers: ClassVar[VolumeUnit]
+
+@final
+class Pass(_Named):
+    Elementwise: ClassVar[Pass]
+    MapReduce: ClassVar[Pass]
+    Einsum: ClassVar[Pass]
+
+@final
+class TensorInfo:
+    name: Final[str]
+    kind: Final[str]
+    dtype: Final[str | None]
+    shape: Final[list[int] | None]
+    nbytes: Final[int | None]
+    producer: Final[int | None]
+
+@final
+class NodeInfo:
+    name: Final[str]
+    operator: Final[str]
+    module: Final[str | None]
+    operands: Final[list[int]]
+    results: Final[list[int]]
+    members: Final[list[int]]
+    spec: Final[str | None]
+
+@final
+class Source:
+    index: Final[int]
+    is_used: Final[bool]
+    value: Final[bytes | None]
+
+@final
+class Module:
+    name: Final[str]
+    cost: Final[int]
+    nodes: Final[int]
+
+@final
+class Fused:
+    graph: Final[Graph]
+    ops_fused: Final[int]
+    fusion_groups: Final[int]
+    estimated_speedup: Final[float | None]
+
+@final
+class Instruction:
+    kind: Final[str]
+    op: Final[str]
+    axes: Final[list[int]]
+    operands: Final[list[int]]
+    result: Final[int]
+    dtype: Final[str | None]
+    shape: Final[list[int] | None]
+
+@final
+class Frugal:
+    order: Final[_Ints]
+    peak_bytes: Final[int]
+    lower_bound: Final[int]
+
+@final
+class Arena:
+    offsets: Final[_Ints]
+    arena_bytes: Final[int]
+    lower_bound: Final[int]
+
+@final
+class Choices:
+    groups: Final[_Ints]
+    allowed: Final[_Ints]
+    sets: Final[list[list[int]]]
+
+@final
+class Usage:
+    busy_ns: Final[_Ints]
+    load_ns: Final[_Ints]
+    resident_bytes: Final[_Ints]
+    peak_bytes: Final[_Ints]
+
+@final
+class Transfers:
+    tensors: Final[_Ints]
+    sources: Final[_Ints]
+    destinations: Final[_Ints]
+    nbytes: Final[_Ints]
+    start_ns: Final[_Ints]
+    time_ns: Final[_Ints]
+
+@final
+class Bottleneck:
+    critical_path: Final[_Ints]
+    device: Final[int]
+    with_faster_device_ns: Final[int]
+    link: Final[tuple[int, int] | None]
+    with_faster_link_ns: Final[int | None]
+
+@final
+class Claims:
+    lower_bound: Final[int]
+    stopped: Final[Stop]
+    fits: Final[bool]
+    contiguous: Final[bool]
+    load_cap_ns: Final[int | None]
+    absorbed: Final[int]
+    def __new__(
+        cls,
+        *,
+        lower_bound: int,
+        stopped: Stop,
+        fits: bool,
+        contiguous: bool,
+        load_cap_ns: int | None,
+        absorbed: int,
+    ) -> Self: ...
+
 @final
 class Liveness:
+    peak_bytes: Final[int]
+    total_bytes: Final[int]
+    weight_bytes: Final[int]
+    input_bytes: Final[int]
+    order: Final[_Ints]
+    live_bytes: Final[_Ints]
+    nbytes: Final[_Ints]
+    first_step: Final[_Ints]
+    last_step: Final[_Ints]
     def __new__(cls, graph: Graph, order: _Ints | None) -> Self: ...
-    def totals(self) -> list[int]: ...
-    def arrays(self) -> list[_Ints]: ...
 
 @final
 class Cluster:
     def __new__(
-        cls, devices: Sequence[DeviceSpec], links: Sequence[tuple[int, float]], link_of: _Ints
+        cls, devices: Sequence[DeviceSpec], links: Sequence[Link], link_of: _Ints
     ) -> Self: ...
     @staticmethod
     def dtype(name: str) -> str: ...
@@ -206,42 +362,43 @@ class Timing:
 
 @final
 class Job:
-    def __new__(cls, graph: Graph, cluster: Cluster, constraints: Constraints) -> Self: ...
-    def resolve(self) -> tuple[_Ints, _Ints, list[list[int]]]: ...
+    def __new__(
+        cls,
+        graph: Graph,
+        cluster: Cluster,
+        constraints: Constraints,
+        *,
+        first_revision: bool = False,
+    ) -> Self: ...
+    def resolve(self) -> Choices: ...
     def plan(
-        self,
-        strategy: str,
-        given: _Ints | None,
-        contiguous: bool,
-        imbalance: float | None,
-        effort: float,
-        seed: int,
-        threads: int | None,
-        progress: Callable[[str], object] | None,
+        self, strategy: Strategy | _Ints, options: Options, progress: Callable[[str], object] | None
     ) -> Plan: ...
-    def evaluate(self, assignment: _Ints, order: _Ints | None, objective: str) -> Plan: ...
+    def evaluate(self, assignment: _Ints, order: _Ints | None, objective: Objective) -> Plan: ...
 
 @final
 class Plan:
     def check(self) -> None: ...
-    def claims(self) -> _Claims: ...
-    def claiming(self, claims: _Claims) -> Plan: ...
-    def objective(self) -> str: ...
+    def claims(self) -> Claims: ...
+    def claiming(self, claims: Claims) -> Plan: ...
+    def objective(self) -> Objective: ...
     def value(self) -> int: ...
-    def volume_unit(self) -> str: ...
+    def latency_ns(self) -> int: ...
+    def period_ns(self) -> int: ...
+    def volume_unit(self) -> VolumeUnit: ...
     def is_within_memory(self) -> bool: ...
     def is_measured(self) -> list[bool]: ...
     def alone_ns(self) -> list[int | None]: ...
-    def input_homes(self) -> list[tuple[int, int]]: ...
-    def holders(self, tensor: int) -> set[int]: ...
+    def input_homes(self) -> dict[int, int]: ...
+    def holders(self, weight: int) -> list[int]: ...
     def assignment(self) -> _Ints: ...
     def order(self) -> _Ints: ...
     def start_ns(self) -> _Ints: ...
     def finish_ns(self) -> _Ints: ...
-    def usage(self) -> list[_Ints]: ...
-    def transfers(self) -> list[_Ints]: ...
-    def arenas(self, alignment: int) -> list[tuple[_Ints, _Arena]]: ...
-    def bottleneck(self) -> tuple[_Ints, tuple[int, int], tuple[tuple[int, int], int] | None]: ...
+    def usage(self) -> Usage: ...
+    def transfers(self) -> Transfers: ...
+    def arenas(self, alignment: int) -> list[tuple[_Ints, Arena]]: ...
+    def bottleneck(self) -> Bottleneck: ...
     def memory_curves(self, bins: int) -> list[_Ints]: ...
     def with_copies(self) -> Graph: ...
 

@@ -35,6 +35,8 @@ class Job:
         devices: Devices,
         constraints: Constraints | None,
         fused: Graph | None = None,
+        *,
+        first_revision: bool = False,
     ) -> None:
         if not isinstance(constraints, Constraints | None):
             raise PlacementError("constraints must be a Constraints, as in Constraints(pins=...).")
@@ -48,7 +50,9 @@ class Job:
             self.holders = Numbering(fused).holders[Numbering(graph).roots]
             constraints = constraints._renumbered(self.holders)
         bound = constraints._bind(self.cluster)
-        self.native = _core.Job(self.placed._native, self.cluster._native, bound)
+        self.native = _core.Job(
+            self.placed._native, self.cluster._native, bound, first_revision=first_revision
+        )
 
     def per_node(self, values: IntArray) -> IntArray:
         """The values of the nodes that were placed, for the caller's nodes."""

@@ -30,7 +30,15 @@ class DeviceConflictError(PlacementError):
 
 
 class DoesNotFitError(PlacementError):
-    """No plan within the devices' memory was found."""
+    """No plan within the devices' memory was found.
+
+    `stopped` says why the search ended: `proved` if there is none, `budget` if more effort may
+    find one, or `stalled`.
+    """
+
+    def __init__(self, message: str = "", stopped: str = "stalled") -> None:
+        super().__init__(message)
+        self.stopped = stopped
 
 
 class InvalidPlanError(TensorLogicError):

@@ -7,7 +7,7 @@ from tensorlogic._job import Job
 from tensorlogic.constraints import Constraints
 from tensorlogic.graph import Graph, require_graph
 
-ALL_PASSES = ["elementwise", "map-reduce", "einsum"]
+ALL_PASSES = [_core.Pass.Elementwise, _core.Pass.MapReduce, _core.Pass.Einsum]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,35 +43,36 @@ def fuse_elementwise(
     graph: Graph, *, constraints: Constraints | None = None
 ) -> tuple[Graph, FusionStats]:
     """Merges chains, trees and diamonds of elementwise nodes."""
-    return _fuse(graph, ["elementwise"], constraints)
+    return _fuse(graph, [_core.Pass.Elementwise], constraints)
 
 
 def fuse_map_reduce(
     graph: Graph, *, constraints: Constraints | None = None
 ) -> tuple[Graph, FusionStats]:
     """Merges into each reduction the elementwise node that only it reads."""
-    return _fuse(graph, ["map-reduce"], constraints)
+    return _fuse(graph, [_core.Pass.MapReduce], constraints)
 
 
 def fuse_einsum(
     graph: Graph, *, constraints: Constraints | None = None
 ) -> tuple[Graph, FusionStats]:
     """Merges into each einsum those that only it reads. The result never costs more FLOPs."""
-    return _fuse(graph, ["einsum"], constraints)
+    return _fuse(graph, [_core.Pass.Einsum], constraints)
 
 
 def _fuse(
-    graph: Graph, passes: list[str], constraints: Constraints | None
+    graph: Graph, passes: list[_core.Pass], constraints: Constraints | None
 ) -> tuple[Graph, FusionStats]:
     job = None
     if constraints is not None:
         named = constraints._devices() if isinstance(constraints, Constraints) else 1
         job = Job(graph, named, constraints).native
-    native, *stats = _core.fuse(require_graph(graph)._native, passes, job, pins_only=True)
-    return Graph._wrap(native), FusionStats(*stats)  # type: ignore[arg-type]
+    fused = _core.fuse(require_graph(graph)._native, passes, job, pins_only=True)
+    stats = FusionStats(fused.ops_fused, fused.fusion_groups, fused.estimated_speedup)
+    return Graph._wrap(fused.graph), stats
 
 
 def fused_job(job: Job) -> Job:
     """The same job, with whatever its devices and constraints let fuse."""
-    native = _core.fuse(job.graph._native, ALL_PASSES, job.native, pins_only=False)[0]
+    native = _core.fuse(job.graph._native, ALL_PASSES, job.native, pins_only=False).graph
     return Job(job.graph, job.cluster, job.constraints, Graph._wrap(native))

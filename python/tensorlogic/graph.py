@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, Self, SupportsIndex, TypeVar
+from typing import Self, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,22 +12,14 @@ from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath, write_whole
 from tensorlogic._numbers import amount, extents, integers
+from tensorlogic._records import Cost, Detail, Setting
 from tensorlogic.devices.device import Device, parse_selector
 from tensorlogic.errors import GraphError
 from tensorlogic.handles import Node, Tensor
 
 T = TypeVar("T")
-Cost = int | Mapping[str, int] | Mapping[Device, int]
+Costs = int | Mapping[str, int] | Mapping[Device, int]
 Nodes = Node | Tensor | int | Iterable[Node | Tensor | int]
-
-
-class Setting(NamedTuple):
-    """What a model was loaded with, the dimensions left open, and the times measured by device."""
-
-    dims: list[tuple[str, int]]
-    shapes: list[tuple[str, list[int]]]
-    open_dims: list[str]
-    measured: list[tuple[str, list[int]]]
 
 
 class Graph:
@@ -53,7 +45,7 @@ class Graph:
 
     @property
     def _setting(self) -> Setting:
-        return Setting(*self._native.setting())
+        return Setting(**self._native.setting())
 
     def _measured(self, measured: list[tuple[str, list[int]]]) -> Self:
         graph = self._snapshot()
@@ -142,7 +134,7 @@ class Graph:
         *,
         inputs: Iterable[Tensor] = (),
         outputs: Iterable[int | None] = (),
-        cost: Cost = 1,
+        cost: Costs = 1,
         resident_bytes: int = 0,
         module: str | None = None,
         backward: bool = False,
@@ -155,11 +147,13 @@ class Graph:
         index = self._native.add_task(
             name,
             self._tensor_indices(inputs),
+            Detail(
+                module=module,
+                resident_bytes=amount(resident_bytes, "resident_bytes"),
+                backward=backward,
+            ),
             sizes=[None if size is None else amount(size, "An output's size") for size in outputs],
             costs=_costs(cost),
-            resident_bytes=amount(resident_bytes, "resident_bytes"),
-            module=module,
-            backward=backward,
         )
         return Node(self, index)
 
@@ -314,10 +308,10 @@ def _in_range(index: object, count: int, what: str) -> int:
     return int(index)
 
 
-def _costs(cost: Cost) -> list[tuple[str | None, int | None, int]]:
+def _costs(cost: Costs) -> list[Cost]:
     if not isinstance(cost, Mapping):
-        return [(None, None, amount(cost, "A cost in nanoseconds"))]
+        return [Cost(amount(cost, "A cost in nanoseconds"))]
     times = {parse_selector(key): amount(time, f"The cost on {key}") for key, time in cost.items()}
     if not times or len(times) < len(cost):
         raise GraphError(f"The costs {dict(cost)} must name at least one device, and each once.")
-    return [(kind, id, time) for (kind, id), time in times.items()]
+    return [Cost(time, kind, id) for (kind, id), time in times.items()]

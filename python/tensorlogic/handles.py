@@ -35,30 +35,30 @@ class Tensor(_Handle):
 
     @property
     def name(self) -> str:
-        return self._graph._native.tensor(self.index)[0]
+        return self._graph._native.tensor(self.index).name
 
     @property
     def kind(self) -> str:
         """One of `input`, `weight`, `constant` and `activation`."""
-        return self._graph._native.tensor(self.index)[1]
+        return self._graph._native.tensor(self.index).kind
 
     @property
     def dtype(self) -> str | None:
-        return self._graph._native.tensor(self.index)[2]
+        return self._graph._native.tensor(self.index).dtype
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        shape = self._graph._native.tensor(self.index)[3]
+        shape = self._graph._native.tensor(self.index).shape
         return None if shape is None else tuple(shape)
 
     @property
     def nbytes(self) -> int | None:
         """`None` if the size is unknown."""
-        return self._graph._native.tensor(self.index)[4]
+        return self._graph._native.tensor(self.index).nbytes
 
     @property
     def producer(self) -> Node | None:
-        index = self._graph._native.tensor(self.index)[5]
+        index = self._graph._native.tensor(self.index).producer
         return None if index is None else Node(self._graph, index)
 
     def __repr__(self) -> str:
@@ -72,23 +72,23 @@ class Node(_Handle):
 
     @property
     def name(self) -> str:
-        return self._graph._native.node(self.index)[0]
+        return self._graph._native.node(self.index).name
 
     @property
     def operator(self) -> str:
-        return self._graph._native.node(self.index)[1]
+        return self._graph._native.node(self.index).operator
 
     @property
     def module(self) -> str | None:
-        return self._graph._native.node(self.index)[2]
+        return self._graph._native.node(self.index).module
 
     @property
     def inputs(self) -> list[Tensor]:
-        return [Tensor(self._graph, i) for i in self._graph._native.node(self.index)[3]]
+        return [Tensor(self._graph, i) for i in self._graph._native.node(self.index).operands]
 
     @property
     def outputs(self) -> list[Tensor]:
-        return [Tensor(self._graph, i) for i in self._graph._native.node(self.index)[4]]
+        return [Tensor(self._graph, i) for i in self._graph._native.node(self.index).results]
 
     @property
     def flops(self) -> int | None:
@@ -98,12 +98,12 @@ class Node(_Handle):
     @property
     def members(self) -> list[int]:
         """The indices, before any fusion, of the nodes that this one holds."""
-        return self._graph._native.node(self.index)[5]
+        return self._graph._native.node(self.index).members
 
     @property
     def spec(self) -> str | None:
         """That of an einsum."""
-        return self._graph._native.node(self.index)[6]
+        return self._graph._native.node(self.index).spec
 
     def __repr__(self) -> str:
         return f"Node({self.name!r})"

@@ -73,7 +73,7 @@ def _fusion(graph: Graph) -> Iterator[Recommendation]:
 def _memory(graph: Graph, memory: MemoryAnalysis) -> Iterator[Recommendation]:
     if memory.peak_bytes > LARGE_PEAK_BYTES:
         reuse = memory.total_bytes - memory.peak_bytes
-        reorder = memory.peak_bytes - _core.memory_order(graph._native, 0.25)[1]
+        reorder = memory.peak_bytes - _core.memory_order(graph._native, 0.25).peak_bytes
         if reuse or reorder:
             nodes = memory.peak_nodes().tolist()
             description = (

@@ -20,19 +20,20 @@ class MemoryAnalysis:
         self._graph = graph._snapshot()
         native = _core.Liveness(graph._native, order)
         # Weights (with constants and resident bytes) and inputs are live throughout.
-        self.peak_bytes, self.total_bytes, self.weight_bytes, self.input_bytes = native.totals()
+        self.weight_bytes, self.input_bytes = native.weight_bytes, native.input_bytes
+        self.peak_bytes, self.total_bytes = native.peak_bytes, native.total_bytes
         # The peak of everything else, which is what a run allocates.
         self.activation_bytes = self.peak_bytes - self.weight_bytes - self.input_bytes
-        arrays = [*map(frozen, native.arrays())]
         # Per step.
-        self.order, self.live_bytes = arrays[:2]
+        self.order, self.live_bytes = frozen(native.order), frozen(native.live_bytes)
         # Per tensor. A view adds no bytes, and keeps its base alive. Both steps are inclusive.
-        self.nbytes, self.first_step, self.last_step = arrays[2:]
+        self.nbytes = frozen(native.nbytes)
+        self.first_step, self.last_step = frozen(native.first_step), frozen(native.last_step)
 
     @cached_property
     def lower_bound(self) -> int:
         """No order has a lower peak. Reading this runs the search of `memory_order`."""
-        return _core.memory_order(self._graph._native, 1.0)[2]
+        return _core.memory_order(self._graph._native, 1.0).lower_bound
 
     def peak_nodes(self) -> IntArray:
         """The nodes at which the peak is reached, in order."""
@@ -67,7 +68,7 @@ def memory_order(graph: Graph) -> IntArray:
     >>> memory_order(two_chains).tolist()
     [0, 2, 1, 3]
     """
-    return _core.memory_order(_sized(graph)._native, 1.0)[0]
+    return _core.memory_order(_sized(graph)._native, 1.0).order
 
 
 def _sized(graph: Graph) -> Graph:
@@ -112,4 +113,5 @@ def allocate(
     if len({*map(len, columns)}) > 1:
         raise GraphError(f"start, stop and nbytes must match in length: {[*map(len, columns)]}.")
     limit = None if capacity is None else amount(capacity, "The capacity")
-    return Allocation(*_core.allocate(columns, limit, amount(alignment, "The alignment")))
+    arena = _core.allocate(columns, limit, amount(alignment, "The alignment"))
+    return Allocation(arena.offsets, arena.arena_bytes, arena.lower_bound)

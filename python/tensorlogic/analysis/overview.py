@@ -1,23 +1,28 @@
 """`analyze`: memory, parallelism and advice in one report."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from heapq import nlargest
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath
 from tensorlogic.analysis.advice import Recommendation, recommend
 from tensorlogic.analysis.memory import MemoryAnalysis
-from tensorlogic.analysis.parallelism import ParallelOpportunity, opportunities
+from tensorlogic.analysis.parallelism import ParallelOpportunity, opportunities, speedup
 from tensorlogic.analysis.timing import Timing, analyze_timing
 from tensorlogic.devices import Device, Devices
 from tensorlogic.errors import EmptyGraphError
 from tensorlogic.graph import Graph, require_graph
+from tensorlogic.report.analyses import recommendations
+from tensorlogic.report.analysis_page import analysis_page
+from tensorlogic.report.views import Advice, AnalysisView, Gaps
 
-MOST_OPPORTUNITIES = 3
+MOST_OPPORTUNITIES, MOST_MODULES = 3, 12
 
 
 class Findings(NamedTuple):
@@ -53,9 +58,27 @@ class AnalysisReport:
 
     def write_report(self, path: StrPath) -> None:
         """Writes one HTML file that works offline, with a timeline, memory and the advice."""
-        from tensorlogic.report.analysis_page import analysis_page
+        analysis_page(self._view()).write(path)
 
-        analysis_page(self, self._found()).write(path)
+    def _view(self) -> AnalysisView:
+        graph, timing, memory, device = self._found()
+        return AnalysisView(
+            graph=graph,
+            gaps=gaps_in(graph),
+            device=device,
+            advice=advice_in(self),
+            cost=timing.cost,
+            asap=timing.asap,
+            critical_path=timing.critical_path(),
+            critical_path_cost=timing.critical_path_cost,
+            level_widths=timing.level_widths(),
+            parallelism=speedup(timing),
+            modules=_core.heaviest_modules(graph._native, timing.cost, MOST_MODULES),
+            order=memory.order,
+            live_bytes=memory.live_bytes,
+            weight_bytes=memory.weight_bytes,
+            peak_bytes=self.peak_bytes,
+        )
 
     def _found(self) -> Findings:
         if self._findings is None:
@@ -64,13 +87,6 @@ class AnalysisReport:
 
     def _repr_html_(self) -> str:
         return text.preformatted(str(self))
-
-    def _advice(self) -> list[str]:
-        lines = ["Recommendations"] * bool(self.recommendations)
-        for number, advice in enumerate(self.recommendations, start=1):
-            heading = f"{number}. {advice.category} ({advice.estimated_improvement:.2f}x)"
-            lines += text.paragraph(f"  {heading} {advice.description}", indent=5)
-        return lines
 
     def __str__(self) -> str:
         at_least = "at least " * bool(self.unknown)
@@ -91,7 +107,9 @@ class AnalysisReport:
         ]
         gain = self.estimated_total_speedup()
         total = f"Total speed-up: {gain:.2f}x (optimistic, as gains overlap)"
-        return "\n".join([*lines, *self._advice(), *[total] * bool(self.recommendations)])
+        return "\n".join(
+            [*lines, *recommendations(advice_in(self)), *[total] * bool(self.recommendations)]
+        )
 
     def __repr__(self) -> str:
         return f"<AnalysisReport with {text.plural(len(self.recommendations), 'recommendation')}>"
@@ -136,6 +154,40 @@ def quick_analyze(graph: Graph) -> tuple[int | None, int]:
         return 0, 0
     peak = _known_peak(MemoryAnalysis(graph, None), graph._native.unknown())
     return peak, int(np.count_nonzero(analyze_timing(graph).level_widths() > 1))
+
+
+def figures(report: AnalysisReport) -> dict[str, Any]:
+    """Everything, for programs."""
+    graph, timing, memory, _ = report._found()
+    modules = _core.heaviest_modules(graph._native, timing.cost, graph.num_nodes)
+    arrays = ("order", "cost", "level", "asap", "alap", "slack")
+    return {
+        "num_nodes": graph.num_nodes,
+        "weight_bytes": graph.weight_bytes,
+        "flops": graph.flops,
+        "open_dims": graph._setting.open_dims,
+        "uncounted_operators": Counter(graph._native.uncounted()),
+        "critical_path_cost": timing.critical_path_cost,
+        "critical_path": timing.critical_path().tolist(),
+        "parallelism": speedup(timing),
+        "level_widths": timing.level_widths().tolist(),
+        **{name: getattr(timing, name).tolist() for name in arrays},
+        **{name: getattr(report, name) for name in report.__slots__ if name[0] != "_"},
+        "activation_bytes": memory.activation_bytes,
+        "live_bytes": memory.live_bytes.tolist(),
+        "modules": [{"name": m.name, "cost": m.cost, "nodes": m.nodes} for m in modules],
+    }
+
+
+def gaps_in(graph: Graph) -> Gaps:
+    native = graph._native
+    return Gaps(native.unknown(), graph._setting.open_dims, native.uncounted(), native.caveats())
+
+
+def advice_in(report: AnalysisReport) -> list[Advice]:
+    return [
+        Advice(r.category, r.estimated_improvement, r.description) for r in report.recommendations
+    ]
 
 
 def _known_peak(memory: MemoryAnalysis, unknown: list[str]) -> int | None:

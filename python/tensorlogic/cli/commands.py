@@ -12,7 +12,7 @@ from tensorlogic.devices import Cluster
 from tensorlogic.fusion import fused_job
 from tensorlogic.importers import load, load_with_devices
 from tensorlogic.planning.file import encode
-from tensorlogic.planning.strategies import PlacementStrategy, search
+from tensorlogic.planning.strategies import Options, PlacementStrategy, search
 from tensorlogic.report import analyses, hardware
 
 Dims = dict[str, int]
@@ -33,7 +33,9 @@ def analyze(
     if report is not None:
         result.write_report(report)
     click.echo(
-        msgspec.json.encode(analyses.figures(result)) if as_json else analyses.describe(result)
+        msgspec.json.encode(overview.figures(result))
+        if as_json
+        else analyses.describe(result._view())
     )
 
 
@@ -117,7 +119,9 @@ def plan(
     job = Job(graph, cluster or own_cluster or "local", constraints)
     with showing_progress() as progress:
         job = fused_job(job) if fuse else job
-        result = search(job, strategy, not no_contiguous, imbalance, effort, seed, None, progress)
+        result = search(
+            job, strategy, Options(not no_contiguous, imbalance, effort, seed), progress
+        )
     for path, write in [
         (output, result.save),
         (report, result.write_report),
@@ -136,5 +140,7 @@ def plan(
 def devices(spec: str | None) -> None:
     """List the presets, or show how SPEC is understood."""
     click.echo(
-        hardware.list_presets() if spec is None else hardware.describe_cluster(Cluster(spec))
+        hardware.list_presets()
+        if spec is None
+        else hardware.describe_cluster(Cluster(spec)._hardware)
     )

@@ -8,11 +8,11 @@ from typing import Any
 import click
 
 from tensorlogic import _text as text
-from tensorlogic import runtime
+from tensorlogic import profiling, serving, stages
 from tensorlogic._extras import needing
 from tensorlogic.cli import options
 from tensorlogic.errors import RunError
-from tensorlogic.runtime.batches import read_batch, write_batch
+from tensorlogic.inference.batches import read_batch, write_batch
 
 
 @click.command()
@@ -30,7 +30,7 @@ def profile(model: str, inputs: str, output: str, device: str | None) -> None:
     """Measure MODEL's shapes and each node's time under ONNX Runtime."""
     options.protect(output, model, inputs)
     with warnings.catch_warnings(record=True) as caught:
-        result = runtime.profile(model, inputs, device=device)
+        result = profiling.profile(model, inputs, device=device)
     result.save(output)
     for warning in caught:
         click.echo(f"Warning: {warning.message}", err=True)
@@ -52,7 +52,7 @@ def profile(model: str, inputs: str, output: str, device: str | None) -> None:
 )
 def split(model: str, plan: str, output: str, inputs: str | None) -> None:
     """Cut MODEL into ONNX stages, one for each visit to a device."""
-    click.echo(runtime.split(model, plan, output, inputs=inputs))
+    click.echo(stages.split(model, plan, output, inputs=inputs))
 
 
 @click.command()
@@ -77,7 +77,7 @@ def run(
     batch = read_batch(inputs)
     with (
         _client(scheduler) as client,
-        runtime.Pipeline.load(folder, client=client, rehearse=rehearse) as pipeline,
+        serving.Pipeline.load(folder, client=client, rehearse=rehearse) as pipeline,
     ):
         for outputs in pipeline.map(batch for _ in range(repeat)):
             last = outputs

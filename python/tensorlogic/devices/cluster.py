@@ -47,8 +47,8 @@ class Cluster:
         for device, count in Counter(self.devices).items():
             if count > 1:
                 raise PlacementError(f"{device} is listed {count} times. List each device once.")
-        links = [(link.latency_ns, link.rate) for link in hardware.links]
-        self._native = _core.Cluster(hardware.devices, links, np.array(hardware.link_of, np.int64))
+        link_of = np.array(hardware.link_of, np.int64)
+        self._native = _core.Cluster(hardware.devices, hardware.links, link_of)
 
     def _select(self, name: str | Device) -> list[int]:
         """The positions of a device, or of all devices of a type."""

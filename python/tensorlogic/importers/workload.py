@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from tensorlogic import _files
+from tensorlogic._records import Cost, Detail
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
 from tensorlogic.devices.device import DeviceSpec, Hardware
@@ -77,14 +78,13 @@ def parse_workload(text: str, path: _files.StrPath) -> tuple[Graph, Cluster, Con
     for node in workload.nodes:
         graph._native.add_tensor(None, "activation", nbytes=0, transfer_ns=prices.get(node.id, 0))
     for i, node in enumerate(workload.nodes):
-        on_gpu = [("gpu", None, _ns(node.fpga_latency))] if node.supported_on_fpga else []
+        on_gpu = [Cost(_ns(node.fpga_latency), "gpu")] if node.supported_on_fpga else []
         graph._native.add_task(
             node.name,
             operands[node.id],
+            Detail(resident_bytes=round(node.size), backward=bool(node.is_backward_node)),
             results=[i],
-            costs=[("cpu", None, _ns(node.cpu_latency)), *on_gpu],
-            resident_bytes=round(node.size),
-            backward=bool(node.is_backward_node),
+            costs=[Cost(_ns(node.cpu_latency), "cpu"), *on_gpu],
         )
         if node.color_class is not None:
             classes[node.color_class].append(i)

@@ -15,11 +15,16 @@ from tensorlogic._files import StrPath, read_text, write_whole
 from tensorlogic._job import Job
 from tensorlogic._numbers import IntArray, amount, frozen
 from tensorlogic.analysis.memory import Arena
+from tensorlogic.analysis.overview import advice_in, analyze
 from tensorlogic.devices import Cluster, Device
 from tensorlogic.errors import InvalidPlanError, PlacementError, ShapeError
 from tensorlogic.graph import Graph
 from tensorlogic.handles import Node, Tensor
 from tensorlogic.planning import file
+from tensorlogic.planning.opening import open_plan
+from tensorlogic.planning.view import view_of
+from tensorlogic.report import page, plan_page, plans, trace
+from tensorlogic.report.views import PlanView
 
 
 class Transfer(NamedTuple):
@@ -47,11 +52,14 @@ class Plan:
         self._job, self._native = job, native
         self.strategy = strategy
         # One of `latency`, `throughput` and `min-transfer`: what `value` measures.
-        self.objective = native.objective()
+        self.objective = native.objective().name
         self.value = native.value()
-        self.lower_bound = native.claims()[0]
+        self.lower_bound = native.claims().lower_bound
+        # Why the search ended: `proved`, `budget` if more effort may help, or `stalled`.
+        self.stopped = native.claims().stopped.name
         # Per device.
-        self.load_ns, self._resident_bytes, self.peak_bytes = map(frozen, native.usage())
+        usage = native.usage()
+        self.load_ns, self.peak_bytes = frozen(usage.load_ns), frozen(usage.peak_bytes)
 
     @property
     def graph(self) -> Graph:
@@ -89,16 +97,16 @@ class Plan:
 
     @property
     def latency_ns(self) -> int:
-        return int(self.finish_ns.max())
+        return self._native.latency_ns()
 
     @property
     def period_ns(self) -> int:
         """The time between batches: the greatest load of a device."""
-        return int(self.load_ns.max())
+        return self._native.period_ns()
 
     @cached_property
     def transfer_bytes(self) -> int:
-        return int(self._native.transfers()[3].sum())
+        return int(self._native.transfers().nbytes.sum())
 
     @cached_property
     def unknown(self) -> list[str]:
@@ -115,13 +123,16 @@ class Plan:
     def transfers(self) -> list[Transfer]:
         """Each tensor that travels, once per destination."""
         graph, devices = self._job.graph, self.cluster.devices
-        rows = zip(*(column.tolist() for column in self._native.transfers()[:3]), strict=True)
+        sent = self._native.transfers()
+        rows = zip(
+            sent.tensors.tolist(), sent.sources.tolist(), sent.destinations.tolist(), strict=True
+        )
         return [Transfer(Tensor(graph, t), devices[a], devices[b]) for t, a, b in rows]
 
     def devices(self) -> list[Device]:
         """The devices in use, including any that only hold an input."""
         used = np.bincount(self.assignment, minlength=len(self.cluster.devices)) > 0
-        used[[device for _, device in self._native.input_homes()]] = True
+        used[[*self._native.input_homes().values()]] = True
         return [self.cluster.devices[position] for position in np.flatnonzero(used)]
 
     def device_of(self, key: str | int | Node | Tensor) -> Device:
@@ -141,7 +152,7 @@ class Plan:
             index = graph.tensor(graph._own(key)).index
             holders = self._native.holders(index) if key.kind in ("weight", "constant") else None
             if holders or key.producer is None:
-                home = min(holders) if holders else dict(self._native.input_homes()).get(index, 0)
+                home = min(holders) if holders else self._native.input_homes().get(index, 0)
                 return self.cluster.devices[home]
         return self.cluster.devices[int(self.assignment[graph._node_index(key)])]
 
@@ -156,7 +167,7 @@ class Plan:
                 f"The size of '{self.unknown[0]}' is unknown, so it cannot be given an offset."
             )
         arenas = self._native.arenas(amount(alignment, "The alignment"))
-        return [Arena(*layout, tensors) for tensors, layout in arenas]
+        return [Arena(a.offsets, a.arena_bytes, a.lower_bound, tensors) for tensors, a in arenas]
 
     def check(self) -> None:
         """Replays the plan with the independent checker. Raises `InvalidPlanError` on a fault."""
@@ -168,25 +179,21 @@ class Plan:
 
     def summary(self) -> str:
         """The value beside its bound and its baselines, each device's share, and what crosses."""
-        from tensorlogic.report.plans import summarize
-
-        return summarize(self)
+        return plans.summarize(self._view)
 
     @cached_property
-    def _bottleneck(self) -> tuple[IntArray, tuple[int, int], tuple[tuple[int, int], int] | None]:
-        return self._native.bottleneck()
+    def _view(self) -> PlanView:
+        return view_of(self)
 
     def write_report(self, path: StrPath) -> None:
         """Writes one HTML file that works offline, with a timeline, memory, cuts and advice."""
-        from tensorlogic.report.plan_page import plan_page
-
-        plan_page(self).write(path)
+        curves = self._native.memory_curves(page.BINS)
+        advice = advice_in(analyze(self._job.placed))
+        plan_page.plan_page(self._view, curves, advice).write(path)
 
     def write_trace(self, path: StrPath) -> None:
         """Writes Chrome trace JSON for Perfetto, with a track for each device and link."""
-        from tensorlogic.report.trace import encode
-
-        write_whole(path, encode(self))
+        write_whole(path, trace.encode(self._view))
 
     def _repr_html_(self) -> str:
         return text.preformatted(self.summary())
@@ -198,7 +205,7 @@ class Plan:
     @classmethod
     def load(cls, path: StrPath, graph: Graph) -> Plan:
         """Reads a plan that was made for `graph`, and checks it again."""
-        return cls(*file.decode(read_text(path), graph, path))
+        return cls(*open_plan(read_text(path), graph, path))
 
     def __str__(self) -> str:
         return self.summary()
@@ -211,4 +218,4 @@ class Plan:
 
 
 def _unpickle(text: str, graph: Graph) -> Plan:
-    return Plan(*file.decode(text, graph, "the pickled plan"))
+    return Plan(*open_plan(text, graph, "the pickled plan"))

@@ -40,7 +40,7 @@ def evaluate(
     native = job.native.evaluate(
         integers(assignment, "The assignment", PlacementError),  # type: ignore[arg-type]
         None if order is None else integers(order, "The order", PlacementError),
-        str(objective),
+        _core.Objective.parse(str(objective)),
     )
     return Plan(job, native, "given")
 

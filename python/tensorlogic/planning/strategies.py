@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from enum import StrEnum
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorlogic import _core
 from tensorlogic._job import Job
 from tensorlogic._numbers import IntArray, amount, thread_count
 from tensorlogic.constraints import Constraints
@@ -27,6 +29,25 @@ class PlacementStrategy(StrEnum):
     MIN_TRANSFER = "min-transfer"
     LATENCY = "latency"
     THROUGHPUT = "throughput"
+
+
+class Options(NamedTuple):
+    """The arguments of `plan` that steer a search."""
+
+    contiguous: bool
+    imbalance: float | None
+    effort: float
+    seed: int
+    threads: int | None = None
+
+    def checked(self) -> "Options":
+        return Options(
+            bool(self.contiguous),
+            None if self.imbalance is None else _scale(self.imbalance, "imbalance"),
+            _scale(self.effort, "effort"),
+            amount(self.seed, "seed", PlacementError),
+            thread_count(self.threads),
+        )
 
 
 def plan(
@@ -58,28 +79,15 @@ def plan(
     (6, 0.0)
     """
     job = Job(graph, devices, constraints)
-    return search(job, strategy, contiguous, imbalance, effort, seed, threads, progress)
+    return search(job, strategy, Options(contiguous, imbalance, effort, seed, threads), progress)
 
 
 def search(
-    job: Job,
-    strategy: str | Custom,
-    contiguous: bool,
-    imbalance: float | None,
-    effort: float,
-    seed: int,
-    threads: int | None,
-    progress: Callable[[str], object] | None,
+    job: Job, strategy: str | Custom, options: Options, progress: Callable[[str], object] | None
 ) -> Plan:
-    name = "custom" if callable(strategy) else _strategy(strategy)
-    imbalance = None if imbalance is None else _scale(imbalance, "imbalance")
-    effort, seed = _scale(effort, "effort"), amount(seed, "seed", PlacementError)
-    threads = thread_count(threads)
-    given = _ask(strategy, job) if callable(strategy) else None
-    native = job.native.plan(
-        name, given, bool(contiguous), imbalance, effort, seed, threads, progress
-    )
-    return Plan(job, native, name)
+    name, options = "custom" if callable(strategy) else _strategy(strategy), options.checked()
+    method = _ask(strategy, job) if callable(strategy) else _core.Strategy.parse(name)
+    return Plan(job, job.native.plan(method, options, progress), name)
 
 
 def _strategy(name: object) -> str:
@@ -97,7 +105,8 @@ def _scale(value: object, what: str) -> float:
 
 
 def _ask(choose: Custom, job: Job) -> IntArray:
-    groups, allowed, sets = job.native.resolve()
+    choices = job.native.resolve()
+    groups, allowed, sets = choices.groups, choices.allowed, choices.sets
     graph, devices = job.graph._snapshot(), job.cluster.devices
     chosen: dict[int, int] = {}
     for node, group in enumerate(groups.tolist()):

@@ -16,7 +16,7 @@ from tensorlogic.importers.torch.convert import Converter, identity
 from tensorlogic.planning import PlacementStrategy, Plan, plan
 from tensorlogic.pytorch.stage import Name, Stage
 from tensorlogic.pytorch.tracing import Args, Kwargs, as_tuple, export
-from tensorlogic.runtime.visits import visits
+from tensorlogic.stages.visits import visits
 
 
 def split(

@@ -2,46 +2,44 @@
 
 import numpy as np
 
-from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._numbers import IntArray
-from tensorlogic.analysis.overview import AnalysisReport, Findings
-from tensorlogic.analysis.parallelism import speedup
 from tensorlogic.report import page
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.page import Lane, Page, Table, Tile
+from tensorlogic.report.views import AnalysisView
 
 MOST_MODULES = 12
 
 
-def analysis_page(report: AnalysisReport, findings: Findings) -> Page:
-    graph, timing, memory, device = findings
-    at_least, span = "≥ " * bool(report.unknown), timing.critical_path_cost
+def analysis_page(found: AnalysisView) -> Page:
+    graph, device = found.graph, found.device
+    at_least, span = "≥ " * bool(found.gaps.unknown), found.critical_path_cost
     spell = text.duration if device else lambda cost: text.scaled(cost, "").replace(" ", "")
-    total = float(timing.cost.sum(dtype=float))
+    total = float(found.cost.sum(dtype=float))
 
     def lane(label: str, nodes: IntArray, style: str) -> Lane:
         def describe(at: int) -> str:
             node = graph.node(int(nodes[at]))
             return f"{text.name(node.name, 90)} ({text.name(node.operator)})"
 
-        start = timing.asap[nodes]
+        start = found.asap[nodes]
         return Lane(
-            label, page.marks(start, start + timing.cost[nodes], span, style, describe, spell)
+            label, page.marks(start, start + found.cost[nodes], span, style, describe, spell)
         )
 
     def node_at(share: float) -> str:
-        node = graph.node(int(memory.order[int(share * graph.num_nodes)]))
+        node = graph.node(int(found.order[int(share * graph.num_nodes)]))
         return f"near {text.name(node.name, 70)}"
 
-    path = timing.critical_path()
+    path = found.critical_path
     firsts = np.unique(np.linspace(0, graph.num_nodes, page.BINS, endpoint=False).astype(int))
-    live = np.maximum.reduceat(memory.live_bytes, firsts)
+    live = np.maximum.reduceat(found.live_bytes, firsts)
     modules = [
-        (text.name(name, 90), f"{nodes:,}", spell(cost), f"{cost / (total or 1):.1%}")
-        for name, cost, nodes in _core.heaviest_modules(graph._native, timing.cost, MOST_MODULES)
+        (text.name(m.name, 90), f"{m.nodes:,}", spell(m.cost), f"{m.cost / (total or 1):.1%}")
+        for m in found.modules[:MOST_MODULES]
     ]
-    peak = "Unknown" if report.peak_bytes is None else at_least + text.size(report.peak_bytes)
+    peak = "Unknown" if found.peak_bytes is None else at_least + text.size(found.peak_bytes)
     return Page(
         title=f"Analysis: {text.plural(graph.num_nodes, 'node')}",
         tiles=[
@@ -52,10 +50,10 @@ def analysis_page(report: AnalysisReport, findings: Findings) -> Page:
             ),
             Tile(
                 "Parallelism",
-                f"{speedup(timing):.2f}×",
+                f"{found.parallelism:.2f}×",
                 "the most that more devices can cut latency",
             ),
-            Tile("Peak memory", peak, f"of which weights are {text.size(memory.weight_bytes)}"),
+            Tile("Peak memory", peak, f"of which weights are {text.size(found.weight_bytes)}"),
             Tile("Work", at_least + text.scaled(graph.flops, "FLOP"), "for one batch"),
         ],
         verdicts=[],
@@ -66,13 +64,13 @@ def analysis_page(report: AnalysisReport, findings: Findings) -> Page:
         ],
         ticks=page.ticks(span, spell),
         memory_note="On one device, node by node in the graph's own order.",
-        curves=[page.curve("One device", live, memory.weight_bytes, None, node_at)],
+        curves=[page.curve("One device", live, found.weight_bytes, None, node_at)],
         memory_ticks=page.ticks(graph.num_nodes, "node {:,.0f}".format),
         tables=[
             Table(
                 "Heaviest modules", ("Module", "Nodes", "Cost", "Share"), modules, numeric=(1, 2, 3)
             ),
-            page.advice_table(report.recommendations),
+            page.advice_table(found.advice),
         ],
-        notes=caveats(graph),
+        notes=caveats(found.gaps),
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import combinations, groupby
 
 from tensorlogic import _text as text
-from tensorlogic.devices import Cluster
+from tensorlogic.devices.device import Hardware
 from tensorlogic.devices.presets import PRESETS
 
 
@@ -22,8 +22,8 @@ def list_presets() -> str:
     return text.sections(text.table(rows, "<>>>><"), text.paragraph(usage))
 
 
-def describe_cluster(cluster: Cluster) -> str:
-    hardware, names = cluster._hardware, [str(device) for device in cluster.devices]
+def describe_cluster(hardware: Hardware) -> str:
+    names = [f"{spec.type}:{spec.id}" for spec in hardware.devices]
     rows = [("device", "memory", "headroom", "speed", "bandwidth", "launch")]
     notes = []
     for name, spec in zip(names, hardware.devices, strict=True):

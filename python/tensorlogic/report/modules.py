@@ -1,24 +1,18 @@
 """A plan in the model's own names, as in `layers.0-15 on gpu:0`."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
-from tensorlogic import _core
 from tensorlogic import _text as text
-
-if TYPE_CHECKING:
-    from tensorlogic.planning import Plan
+from tensorlogic.report.views import PlanView
 
 MOST_LINES, MOST_NAMES = 10, 6
 
 
-def module_groups(plan: Plan) -> list[tuple[list[str], list[str]]]:
+def module_groups(plan: PlanView) -> list[tuple[list[str], list[str]]]:
     """Each set of devices, and the modules that run on just those."""
     # By set of devices: runs of modules, each with its first and last number if it is numbered.
     places: dict[tuple[int, ...], list[tuple[str, int, int]]] = defaultdict(list)
-    for module, on in _core.module_devices(plan._job.graph._native, plan.assignment):
+    for module, on in plan.modules:
         runs, (stem, _, last) = places[tuple(on)], module.rpartition(".")
         if not (last.isdecimal() and len(last) < 10):
             runs.append((module, -1, -1))
@@ -26,14 +20,14 @@ def module_groups(plan: Plan) -> list[tuple[list[str], list[str]]]:
             runs[-1] = (stem, runs[-1][1], int(last))
         else:
             runs.append((stem, int(last), int(last)))
-    devices = plan.cluster.devices
+    devices = plan.devices
     return [
         ([str(devices[d]) for d in used], [_spelled(*run) for run in runs])
         for used, runs in places.items()
     ]
 
 
-def placement_by_module(plan: Plan) -> list[str]:
+def placement_by_module(plan: PlanView) -> list[str]:
     groups, lines = module_groups(plan), []
     for devices, names in groups[:MOST_LINES]:
         where = f"{'across' if len(devices) > 1 else 'on'} {text.some(devices, 4)}"

@@ -9,7 +9,7 @@ import numpy as np
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath, write_whole
 from tensorlogic._numbers import IntArray
-from tensorlogic.analysis.advice import Recommendation
+from tensorlogic.report.views import Advice
 
 # Charts are this many columns wide. A lane with more marks shows how busy each column is.
 BINS, MOST_MARKS = 500, 1200
@@ -172,14 +172,14 @@ def curve(
     )
 
 
-def advice_table(recommendations: list[Recommendation]) -> Table:
+def advice_table(advice: list[Advice]) -> Table:
     rows = [
         (
             r.category.capitalize(),
-            f"{r.estimated_improvement:.2f}×" * (r.estimated_improvement > 1),
+            f"{r.gain:.2f}×" if r.gain > 1 else "",
             r.description,
         )
-        for r in recommendations
+        for r in advice
     ]
     note = "Gains are figures of the cost model for the graph on its own, and they overlap."
     return Table(

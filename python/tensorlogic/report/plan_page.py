@@ -1,37 +1,29 @@
 """A plan's HTML report."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tensorlogic import _text as text
 from tensorlogic._numbers import IntArray
-from tensorlogic.analysis.overview import analyze
 from tensorlogic.report import page, plans
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.modules import module_groups
 from tensorlogic.report.page import Lane, Page, Table, Tile
 from tensorlogic.report.routes import Route, routes
+from tensorlogic.report.views import Advice, PlanView
 from tensorlogic.report.why import bottleneck
-
-if TYPE_CHECKING:
-    from tensorlogic.planning import Plan
 
 MOST_DEVICES, MOST_LINKS, MOST_ROWS = 12, 6, 30
 
 
-def plan_page(plan: Plan) -> Page:
-    specs, span = plan.cluster._hardware.devices, plan.latency_ns
-    used = np.flatnonzero(plan.peak_bytes + plan.load_ns)
-    shown = np.sort(used[np.argsort(-plan.load_ns[used], kind="stable")[:MOST_DEVICES]]).tolist()
-    labels = {
-        i: text.name(f"{plan.cluster.devices[i]} {specs[i].preset or ''}".strip(), 24)
-        for i in shown
-    }
+def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> Page:
+    """`curves` has each device's memory in each of `page.BINS` parts of the latency."""
+    specs, span = plan.specs, plan.latency_ns
+    used = np.flatnonzero(plan.usage.peak_bytes + plan.usage.load_ns)
+    shown = np.sort(
+        used[np.argsort(-plan.usage.load_ns[used], kind="stable")[:MOST_DEVICES]]
+    ).tolist()
+    labels = {i: text.name(f"{plan.devices[i]} {specs[i].preset or ''}".strip(), 24) for i in shown}
     busiest = sorted(routes(plan), key=lambda route: -route.time_ns)
-    curves = plan._native.memory_curves(page.BINS)
 
     def when(share: float) -> str:
         return f"at {text.duration(share * span)}"
@@ -56,7 +48,11 @@ def plan_page(plan: Plan) -> Page:
         memory_note="Each device's memory during one batch.",
         curves=[
             page.curve(
-                labels[i], curves[i], int(plan._resident_bytes[i]), specs[i].capacity_bytes, when
+                labels[i],
+                curves[i],
+                int(plan.usage.resident_bytes[i]),
+                specs[i].capacity_bytes,
+                when,
             )
             for i in shown
         ],
@@ -64,14 +60,14 @@ def plan_page(plan: Plan) -> Page:
         tables=[
             *_modules(plan),
             _cuts(plan, busiest),
-            page.advice_table(analyze(plan._job.placed).recommendations),
+            page.advice_table(advice),
         ],
-        notes=plans.notes(plan) + caveats(plan.graph),
+        notes=plans.notes(plan) + caveats(plan.gaps),
     )
 
 
-def _tiles(plan: Plan) -> list[Tile]:
-    at_least, is_latency = "≥ " * bool(plan.unknown), plan.objective == "latency"
+def _tiles(plan: PlanView) -> list[Tile]:
+    at_least, is_latency = "≥ " * bool(plan.gaps.unknown), plan.objective == "latency"
     latency, period = (at_least + text.duration(ns) for ns in (plan.latency_ns, plan.period_ns))
     time = Tile("Predicted latency", latency, "for one batch")
     if not is_latency:
@@ -80,16 +76,14 @@ def _tiles(plan: Plan) -> list[Tile]:
     if (alone := plans.baselines(plan)) and (
         own := plan.latency_ns if is_latency else plan.period_ns
     ):
-        device = text.name(str(plan.cluster.devices[alone[0]]))
+        device = text.name(str(plan.devices[alone[0]]))
         gain = Tile(
             gain.label, f"{alone[1] / own:.2f}×", f"{device} alone takes {text.duration(alone[1])}"
         )
     gap = "Optimal" if plan.gap == 0 else "Unknown" if plan.gap == np.inf else f"{plan.gap:.2%}"
     volume = "volume " * (plan.objective == "min-transfer")
-    capacities = np.array(
-        [spec.capacity_bytes or np.inf for spec in plan.cluster._hardware.devices]
-    )
-    fullest = float((plan.peak_bytes / capacities).max())
+    capacities = np.array([spec.capacity_bytes or np.inf for spec in plan.specs])
+    fullest = float((plan.usage.peak_bytes / capacities).max())
     room = f"the fullest device is at {at_least}{fullest:.0%}" if fullest else "memory is no limit"
     return [
         time,
@@ -97,17 +91,17 @@ def _tiles(plan: Plan) -> list[Tile]:
         Tile(
             "Gap to the lower bound",
             gap,
-            f"no plan's {volume or 'time '}is below {plans.measure(plan, plan.lower_bound)}",
+            f"no plan's {volume or 'time '}is below {plans.measure(plan, plan.claims.lower_bound)}",
         ),
         Tile("Fits in memory", {True: "Yes", False: "No", None: "Unknown"}[plan.fits], room),
     ]
 
 
-def _device_lanes(plan: Plan, labels: dict[int, str]) -> list[Lane]:
-    native, graph = plan._native, plan._job.placed
-    on, start, finish = native.assignment(), native.start_ns(), native.finish_ns()
+def _device_lanes(plan: PlanView, labels: dict[int, str]) -> list[Lane]:
+    graph = plan.placed
+    on, start, finish = plan.assignment, plan.start_ns, plan.finish_ns
     is_critical = np.zeros(len(on), bool)
-    is_critical[plan._bottleneck[0]] = True
+    is_critical[plan.bottleneck.critical_path] = True
 
     def marks(nodes: IntArray, style: str) -> list[page.Mark]:
         def describe(at: int) -> str:
@@ -128,7 +122,7 @@ def _device_lanes(plan: Plan, labels: dict[int, str]) -> list[Lane]:
     ]
 
 
-def _link_lane(plan: Plan, route: Route) -> Lane:
+def _link_lane(plan: PlanView, route: Route) -> Lane:
     def describe(at: int) -> str:
         return _tensor(plan, int(route.tensors[at]))
 
@@ -138,13 +132,13 @@ def _link_lane(plan: Plan, route: Route) -> Lane:
     return Lane(text.name(route.name, 24), marks)
 
 
-def _tensor(plan: Plan, index: int) -> str:
-    tensor = plan._job.placed.tensor(index)
+def _tensor(plan: PlanView, index: int) -> str:
+    tensor = plan.placed.tensor(index)
     size = "unknown size" if tensor.nbytes is None else text.size(tensor.nbytes)
     return f"{text.name(tensor.name, 70)} ({size})"
 
 
-def _modules(plan: Plan) -> list[Table]:
+def _modules(plan: PlanView) -> list[Table]:
     groups = module_groups(plan)
     rows = [
         (text.printable(", ".join(devices)), text.some(names, 12))
@@ -154,7 +148,7 @@ def _modules(plan: Plan) -> list[Table]:
     return [Table("Placement by module", ("Devices", "Modules"), rows, more)] * bool(rows)
 
 
-def _cuts(plan: Plan, busiest: list[Route]) -> Table:
+def _cuts(plan: PlanView, busiest: list[Route]) -> Table:
     def row(route: Route) -> tuple[str, ...]:
         largest = route.tensors[np.argsort(-route.nbytes, kind="stable")[:3]].tolist()
         names = "\n".join(_tensor(plan, tensor) for tensor in largest)

@@ -1,61 +1,55 @@
 """A plan's summary: the answer, its baselines, each device's share, and what crosses."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.modules import placement_by_module
+from tensorlogic.report.views import PlanView
 from tensorlogic.report.why import bottleneck
-
-if TYPE_CHECKING:
-    from tensorlogic.planning import Plan
 
 # A smaller gain is within the error of any cost model.
 WORTHWHILE = 1.02
 MOST_DEVICES, MOST_TRANSFERS = 32, 5
 
 
-def summarize(plan: Plan) -> str:
+def summarize(plan: PlanView) -> str:
     return text.sections(
         [title(plan), *_answer(plan)],
         text.paragraphs([verdict(plan), bottleneck(plan)]),
         _devices(plan),
         placement_by_module(plan),
         _transfers(plan),
-        text.paragraphs(notes(plan) + caveats(plan.graph)),
+        text.paragraphs(notes(plan) + caveats(plan.gaps)),
     )
 
 
-def title(plan: Plan) -> str:
-    used, devices = len(plan.devices()), text.plural(len(plan.cluster.devices), "device")
-    nodes = text.plural(len(plan.assignment), "node")
+def title(plan: PlanView) -> str:
+    used, devices = plan.devices_used, text.plural(len(plan.devices), "device")
+    nodes = text.plural(int(plan.node_counts.sum()), "node")
     return f"Plan: {nodes} on {used} of {devices} ({text.name(plan.strategy, 12)})"
 
 
-def measure(plan: Plan, value: int) -> str:
+def measure(plan: PlanView, value: int) -> str:
     """In the unit of the plan's objective."""
-    unit = plan._native.volume_unit() if plan.objective == "min-transfer" else "ns"
-    if unit == "transfers":
+    unit = plan.volume_unit if plan.objective == "min-transfer" else _core.VolumeUnit.Nanos
+    if unit == _core.VolumeUnit.Transfers:
         return text.plural(value, "transfer")
-    return text.size(value) if unit == "bytes" else text.duration(value)
+    return text.size(value) if unit == _core.VolumeUnit.Bytes else text.duration(value)
 
 
-def baselines(plan: Plan) -> tuple[int, int, float, int] | None:
+def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
     """The best single device and its time; the period of whole replicas and their number."""
-    alone = [(time, i) for i, time in enumerate(plan._native.alone_ns()) if time is not None]
+    alone = [(time, i) for i, time in enumerate(plan.alone_ns) if time is not None]
     if not alone:
         return None
     time, device = min(alone)
     return device, time, 1 / sum(1 / time for time, _ in alone) if time else 0, len(alone)
 
 
-def _answer(plan: Plan) -> list[str]:
-    at_least = "at least " if plan.unknown else ""
+def _answer(plan: PlanView) -> list[str]:
+    at_least = "at least " if plan.gaps.unknown else ""
     gap = "the plan is optimal" if plan.gap == 0 else f"gap {plan.gap:.2%}"
     rows = [
         ("latency", at_least + text.duration(plan.latency_ns), "for one batch"),
@@ -66,11 +60,11 @@ def _answer(plan: Plan) -> list[str]:
     elif plan.objective == "throughput":
         rows.reverse()
     rows.insert(
-        1, ("lower bound", measure(plan, plan.lower_bound), gap if plan.gap < np.inf else "")
+        1, ("lower bound", measure(plan, plan.claims.lower_bound), gap if plan.gap < np.inf else "")
     )
     if alone := baselines(plan):
         device, time, period, replicas = alone
-        where, copies = plan.cluster.devices[device], text.plural(replicas, "device")
+        where, copies = plan.devices[device], text.plural(replicas, "device")
         rows.append(
             (
                 "best single device",
@@ -82,7 +76,7 @@ def _answer(plan: Plan) -> list[str]:
     return text.table(rows, "<><")
 
 
-def verdict(plan: Plan) -> str:
+def verdict(plan: PlanView) -> str:
     alone = baselines(plan)
     if alone is None:
         return (
@@ -90,7 +84,7 @@ def verdict(plan: Plan) -> str:
             "replicas are an option."
         )
     position, time, period, replicas = alone
-    device = plan.cluster.devices[position]
+    device = plan.devices[position]
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
     if plan.objective != "latency" and replicas > 1 and period <= own * WORTHWHILE:
         return (
@@ -103,26 +97,28 @@ def verdict(plan: Plan) -> str:
     return f"Splitting pays: {gain} faster than {device} alone."
 
 
-def _devices(plan: Plan) -> list[str]:
-    specs = plan.cluster._hardware.devices
-    nodes = np.bincount(plan.assignment, minlength=len(specs))
-    peak = "peak (at least)" if plan.unknown else "peak memory"
+def _devices(plan: PlanView) -> list[str]:
+    specs = plan.specs
+    nodes = plan.node_counts
+    peak = "peak (at least)" if plan.gaps.unknown else "peak memory"
     rows = [("device", "nodes", "load", "resident", peak, "capacity")]
-    shown = np.sort(np.argsort(-plan.load_ns, kind="stable")[:MOST_DEVICES])
+    shown = np.sort(np.argsort(-plan.usage.load_ns, kind="stable")[:MOST_DEVICES])
     for i in shown.tolist():
-        label = f"{plan.cluster.devices[i]} {specs[i].preset or ''}".strip()
-        memory = (plan._resident_bytes[i], plan.peak_bytes[i], specs[i].capacity_bytes)
-        load = text.duration(plan.load_ns[i])
+        label = f"{plan.devices[i]} {specs[i].preset or ''}".strip()
+        memory = (plan.usage.resident_bytes[i], plan.usage.peak_bytes[i], specs[i].capacity_bytes)
+        load = text.duration(plan.usage.load_ns[i])
         rows.append((text.name(label, 19), f"{nodes[i]:,}", load, *map(text.size, memory)))  # type: ignore[arg-type]
     hidden = len(specs) - len(shown)
     return text.table(rows, "<>>>>>") + [f"  and {hidden:,} with less load"] * (hidden > 0)
 
 
-def _transfers(plan: Plan) -> list[str]:
-    tensors, sources, destinations, sizes, times, _ = plan._native.transfers()
+def _transfers(plan: PlanView) -> list[str]:
+    sent = plan.transfers
+    tensors, sizes, times = sent.tensors, sent.nbytes, sent.time_ns
+    sources, destinations = sent.sources, sent.destinations
     if not len(tensors):
         return ["Transfers: none"]
-    graph, devices, rows = plan.graph, plan.cluster.devices, []
+    graph, devices, rows = plan.placed, plan.devices, []
     for i in np.lexsort((-times, -sizes))[:MOST_TRANSFERS].tolist():
         tensor = graph.tensor(int(tensors[i]))
         route = f"{devices[sources[i]]} -> {devices[destinations[i]]}"
@@ -130,40 +126,38 @@ def _transfers(plan: Plan) -> list[str]:
         rows.append(
             (text.name(tensor.name, 31), text.name(route, 19), size, text.duration(times[i]))
         )
-    total = f"{'at least ' if plan.unknown else ''}{text.size(plan.transfer_bytes)}"
+    total = f"{'at least ' if plan.gaps.unknown else ''}{text.size(int(sizes.sum()))}"
     largest = "; the largest:" if len(tensors) > MOST_TRANSFERS else ""
     return [f"Transfers: {len(tensors):,}, {total} in all{largest}", *text.table(rows, "<<>>")]
 
 
-def notes(plan: Plan) -> list[str]:
-    specs, notes = plan.cluster._hardware.devices, []
-    _, _, contiguous, load_cap_ns, absorbed = plan._native.claims()
-    for device, spec, peak in zip(plan.cluster.devices, specs, plan.peak_bytes, strict=True):
+def notes(plan: PlanView) -> list[str]:
+    specs, notes = plan.specs, []
+    load_cap_ns, absorbed = plan.claims.load_cap_ns, plan.claims.absorbed
+    for device, spec, peak in zip(plan.devices, specs, plan.usage.peak_bytes, strict=True):
         if spec.capacity_bytes is not None and peak > spec.capacity_bytes:
             notes.append(f"Does not fit: {device} is over by {peak - spec.capacity_bytes:,} bytes.")
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
-    if contiguous and plan.gap > 0:
+    if plan.claims.contiguous and plan.gap > 0:
         notes.append("This pipeline is not proved to be the best; more effort may improve it.")
     if absorbed:
         notes.append(
             f"Groups absorbed {text.plural(absorbed, 'node')} lying between their members, so "
             "that each device is one stage."
         )
-    if (placed := plan._job.placed.num_nodes) < len(plan.assignment):
-        notes.append(
-            f"The {len(plan.assignment):,} nodes were fused into {placed:,} before placing."
-        )
-    if plan._job.placed._native.is_imported() and _core.fusion_groups(plan._job.placed._native):
+    if (placed := plan.placed.num_nodes) < (nodes := plan.node_counts.sum()):
+        notes.append(f"The {nodes:,} nodes were fused into {placed:,} before placing.")
+    if plan.assumes_fusion:
         notes.append("The figures assume a runtime that fuses as much. split writes nodes unfused.")
     if load_cap_ns is not None:
         notes.append(f"Each device's node time is capped at {text.duration(load_cap_ns)}.")
-    pairs = list(zip(plan.cluster.devices, plan._native.is_measured(), strict=True))
+    pairs = list(zip(plan.devices, plan.is_measured, strict=True))
     measured, others = (
         [str(d) for d, is_it in pairs if is_it == wanted] for wanted in (True, False)
     )
-    if not measured and (profiled := [name for name, _ in plan.graph._setting.measured]):
-        notes.append(f"The profile timed {text.some(profiled)}, which none of the devices is.")
+    if not measured and plan.profiled:
+        notes.append(f"The profile timed {text.some(plan.profiled)}, which none of the devices is.")
     if measured:
         rest = f"Those on {text.some(others)} and of transfers" if others else "Those of transfers"
         notes.append(f"Times on {text.some(measured)} are measured. {rest} are estimated.")

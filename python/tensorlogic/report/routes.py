@@ -1,15 +1,11 @@
 """A plan's transfers, by the link that carries them."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorlogic._numbers import IntArray
-
-if TYPE_CHECKING:
-    from tensorlogic.planning import Plan
+from tensorlogic.report.views import PlanView
 
 
 class Route(NamedTuple):
@@ -26,18 +22,19 @@ class Route(NamedTuple):
         return int((self.finish_ns - self.start_ns).sum())
 
 
-def routes(plan: Plan) -> list[Route]:
-    tensors, sources, destinations, sizes, times, starts = plan._native.transfers()
-    devices = plan.cluster.devices
+def routes(plan: PlanView) -> list[Route]:
+    sent = plan.transfers
+    sources, destinations, starts = sent.sources, sent.destinations, sent.start_ns
+    devices = plan.devices
     pairs = sources * len(devices) + destinations
     order = np.lexsort((starts, pairs))
     return [
         Route(
             f"{devices[sources[own[0]]]} → {devices[destinations[own[0]]]}",
-            tensors[own],
-            sizes[own],
+            sent.tensors[own],
+            sent.nbytes[own],
             starts[own],
-            starts[own] + times[own],
+            starts[own] + sent.time_ns[own],
         )
         for own in np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1)
         if len(own)

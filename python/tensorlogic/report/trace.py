@@ -1,24 +1,20 @@
 """A plan as Chrome trace JSON, which Perfetto opens."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from tensorlogic.report.routes import routes
-
-if TYPE_CHECKING:
-    from tensorlogic.planning import Plan
+from tensorlogic.report.views import PlanView
 
 DEVICES, LINKS, MOST_NAMES = 1, 2, 20
 Event = dict[str, Any]
 
 
-def encode(plan: Plan) -> bytes:
+def encode(plan: PlanView) -> bytes:
     titles = [
         _title("process", pid, 0, name) for pid, name in [(DEVICES, "Devices"), (LINKS, "Links")]
     ]
@@ -47,29 +43,22 @@ def _slice(pid: int, tid: int, name: str, start_ns: int, finish_ns: int, args: E
     }
 
 
-def _nodes(plan: Plan) -> Iterator[Event]:
-    yield from (
-        _title("thread", DEVICES, i + 1, str(d)) for i, d in enumerate(plan.cluster.devices)
-    )
-    native, graph, critical = (
-        plan._native,
-        plan._job.placed._native,
-        set(plan._bottleneck[0].tolist()),
-    )
-    order = native.order()
-    columns = (native.assignment(), native.start_ns(), native.finish_ns())
+def _nodes(plan: PlanView) -> Iterator[Event]:
+    yield from (_title("thread", DEVICES, i + 1, str(d)) for i, d in enumerate(plan.devices))
+    critical, order = set(plan.bottleneck.critical_path.tolist()), plan.order
+    columns = (plan.assignment, plan.start_ns, plan.finish_ns)
     for node, device, start, finish in zip(
         order.tolist(), *(c[order].tolist() for c in columns), strict=True
     ):
-        name, operator, module, *_ = graph.node(node)
-        args = {"operator": operator, "module": module, "critical": node in critical}
-        yield _slice(DEVICES, device + 1, name, start, finish, args)
+        own = plan.placed.node(node)
+        args = {"operator": own.operator, "module": own.module, "critical": node in critical}
+        yield _slice(DEVICES, device + 1, own.name, start, finish, args)
 
 
-def _transfers(plan: Plan) -> Iterator[Event]:
+def _transfers(plan: PlanView) -> Iterator[Event]:
     """Links are not contended, so transfers can overlap. Those that do share one slice."""
-    graph = plan._job.placed
-    for tid, route in enumerate(routes(plan), start=len(plan.cluster.devices) + 1):
+    graph = plan.placed
+    for tid, route in enumerate(routes(plan), start=len(plan.devices) + 1):
         yield _title("thread", LINKS, tid, route.name)
         reach = np.maximum.accumulate(route.finish_ns)
         firsts = np.flatnonzero(np.append(True, route.start_ns[1:] >= reach[:-1])).tolist()

@@ -1,23 +1,17 @@
 """What limits a plan, and what twice the speed there would give."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from tensorlogic import _text as text
-
-if TYPE_CHECKING:
-    from tensorlogic.planning import Plan
+from tensorlogic.report.views import PlanView
 
 
-def bottleneck(plan: Plan) -> str:
-    _, (device, with_device), link = plan._bottleneck
-    devices, is_latency = plan.cluster.devices, plan.objective == "latency"
+def bottleneck(plan: PlanView) -> str:
+    found = plan.bottleneck
+    devices, is_latency = plan.devices, plan.objective == "latency"
     what, now = ("latency", plan.latency_ns) if is_latency else ("period", plan.period_ns)
-    parts = [(with_device, str(devices[device]))]
-    if link is not None:
-        (a, b), with_link = link
-        parts.append((with_link, f"the link between {devices[a]} and {devices[b]}"))
+    parts = [(found.with_faster_device_ns, str(devices[found.device]))]
+    if found.link is not None and found.with_faster_link_ns is not None:
+        a, b = found.link
+        parts.append((found.with_faster_link_ns, f"the link between {devices[a]} and {devices[b]}"))
     (best, name), *others = sorted(parts, key=lambda part: part[0])
 
     def effect(time: int) -> str:

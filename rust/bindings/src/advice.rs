@@ -1,9 +1,10 @@
 //! The patterns behind the advice, and totals by module.
 
 use pyo3::prelude::*;
-use tensorlogic_core::advice;
-use tensorlogic_core::cluster::DeviceId;
+use tensorlogic_core::explain::advice;
 use tensorlogic_core::graph::NodeId;
+use tensorlogic_core::model::DeviceId;
+use tensorlogic_core::units::Nanos;
 
 use crate::convert::{Ints, ids};
 use crate::error::Result;
@@ -30,19 +31,23 @@ pub fn numerical_risks(py: Python, graph: &Graph) -> (Vec<u32>, Vec<u32>, u64) {
     })
 }
 
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Module {
+    name: String,
+    cost: u128,
+    nodes: usize,
+}
+
 #[pyfunction]
-pub fn heaviest_modules(
-    graph: &Graph,
-    costs: Ints,
-    most: usize,
-) -> Result<Vec<(String, u128, usize)>> {
-    let costs: Vec<_> = costs.as_slice()?.iter().map(|&cost| cost as u64).collect();
-    Ok(advice::heaviest_modules(&graph.get(), &costs, most))
+pub fn heaviest_modules(graph: &Graph, costs: Ints, most: usize) -> Result<Vec<Module>> {
+    let costs: Vec<_> = costs.as_slice()?.iter().map(|&cost| Nanos(cost as u64)).collect();
+    let modules = advice::heaviest_modules(&graph.get(), &costs, most).into_iter();
+    Ok(modules.map(|(name, cost, nodes)| Module { name, cost, nodes }).collect())
 }
 
 #[pyfunction]
 pub fn module_devices(graph: &Graph, assignment: Ints) -> Result<Vec<(String, Vec<u32>)>> {
     let modules =
-        advice::module_devices(&graph.get(), &ids(&assignment, "the assignment", DeviceId)?);
+        advice::module_devices(&graph.get(), &ids(&assignment, "the assignment", DeviceId)?.into());
     Ok(modules.into_iter().map(|(module, devices)| (module, Vec::from_iter(devices))).collect())
 }

@@ -1,9 +1,10 @@
 //! Devices and constraints, once Python has parsed them.
 
 use pyo3::prelude::*;
-use tensorlogic_core::cluster::{self, Device, Link, Roofline};
 use tensorlogic_core::constraints::{self, Pin, Target};
 use tensorlogic_core::graph::NodeId;
+use tensorlogic_core::model::{self, Device, Link, Roofline};
+use tensorlogic_core::units::{Bytes, Nanos};
 
 use crate::convert::{Ints, ids};
 use crate::error::Result;
@@ -23,42 +24,42 @@ struct Spec {
     unsupported: Vec<String>,
 }
 
+/// A `tensorlogic.devices.Link`.
+#[derive(FromPyObject)]
+struct LinkSpec {
+    latency_ns: u64,
+    rate: f64,
+}
+
 impl Spec {
     fn into_device(mut self) -> Result<Device> {
         let usual = self.flops.remove("default");
         let rates = self.flops.iter().map(|(dtype, &rate)| Ok((dtype.parse()?, rate)));
-        let (flops_by_dtype, launch_ns) = (rates.collect::<Result<_>>()?, self.launch_ns);
+        let (flops_by_dtype, launch_ns) = (rates.collect::<Result<_>>()?, Nanos(self.launch_ns));
         let roofline = usual.zip(self.bandwidth).map(|(flops, bytes_per_second)| Roofline {
             launch_ns,
             flops_by_dtype,
             flops,
             bytes_per_second,
         });
-        let Self {
-            kind,
-            id,
-            preset,
-            capacity_bytes: capacity,
-            overlaps_transfers,
-            unsupported,
-            ..
-        } = self;
+        let capacity = self.capacity_bytes.map(Bytes);
+        let Self { kind, id, preset, overlaps_transfers, unsupported, .. } = self;
         Ok(Device { kind, id, preset, roofline, capacity, overlaps_transfers, unsupported })
     }
 }
 
 #[pyclass(frozen, module = "tensorlogic._core")]
-pub struct Cluster(pub cluster::Cluster);
+pub struct Cluster(pub model::Cluster);
 
 #[pymethods]
 impl Cluster {
     #[new]
-    fn new(devices: Vec<Spec>, links: Vec<(u64, f64)>, link_of: Ints) -> Result<Self> {
+    fn new(devices: Vec<Spec>, links: Vec<LinkSpec>, link_of: Ints) -> Result<Self> {
         let devices = devices.into_iter().map(Spec::into_device).collect::<Result<_>>()?;
         let links = links
             .into_iter()
-            .map(|(latency_ns, bytes_per_second)| Link { latency_ns, bytes_per_second });
-        Ok(Self(cluster::Cluster::new(
+            .map(|link| Link { latency_ns: Nanos(link.latency_ns), bytes_per_second: link.rate });
+        Ok(Self(model::Cluster::new(
             devices,
             links.collect(),
             ids(&link_of, "the links", |link| link)?,

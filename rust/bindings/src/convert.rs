@@ -8,16 +8,11 @@ use crate::error::Result;
 
 /// A contiguous `int64` array.
 pub type Ints<'py> = PyReadonlyArrayDyn<'py, i64>;
-pub type Array<'py> = Bound<'py, PyArray1<i64>>;
+/// An `int64` array for Python.
+pub type Column = Py<PyArray1<i64>>;
 
-pub fn filled(py: Python<'_>, len: usize, fill: impl FnOnce(&mut [i64])) -> Array<'_> {
-    let mut slots = vec![0; len];
-    fill(&mut slots);
-    PyArray1::from_vec(py, slots)
-}
-
-pub fn array<'py, T>(py: Python<'py>, items: &[T], value: impl Fn(&T) -> u64) -> Array<'py> {
-    PyArray1::from_iter(py, items.iter().map(|item| value(item) as i64))
+pub fn column<T, V: Into<u64>>(py: Python, items: &[T], value: impl Fn(&T) -> V) -> Column {
+    PyArray1::from_iter(py, items.iter().map(|item| value(item).into() as i64)).unbind()
 }
 
 /// Copies indices, so that Python may change the array while the core works.
@@ -39,7 +34,7 @@ pub fn ids<T>(indices: &Ints, what: &str, id: impl Fn(u32) -> T) -> Result<Vec<T
 
 #[pyfunction]
 pub fn format_bytes(nbytes: u64) -> String {
-    units::format_bytes(nbytes)
+    units::Bytes(nbytes).to_string()
 }
 
 #[pyfunction]

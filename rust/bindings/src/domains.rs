@@ -1,8 +1,8 @@
 //! Device domains, and the planner for programs.
 
 use pyo3::prelude::*;
-use tensorlogic_core::domains::{self, Target};
 use tensorlogic_core::unify::Domain;
+use tensorlogic_domains::{self as domains, Target};
 
 use crate::error::Result;
 use crate::language::{Expr, Fields, Type, device, fields};

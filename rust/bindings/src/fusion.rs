@@ -1,30 +1,44 @@
 //! Fusion, and the way back from a fused graph.
 
 use pyo3::prelude::*;
-use tensorlogic_core::fusion::{self, Instruction, Pass};
+use tensorlogic_core::fusion;
 use tensorlogic_core::graph::{NodeId, Op};
 
-use crate::convert::{Array, array};
+use crate::convert::{Column, column};
+use crate::enums::Pass;
 use crate::error::Result;
 use crate::graph::Graph;
-use crate::plan::Job;
+use crate::job::Job;
+use crate::watch::watch_if_large;
 
-/// The fused graph, the nodes merged, the nodes that they became, and the speed-up.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Fused {
+    graph: Py<Graph>,
+    ops_fused: usize,
+    fusion_groups: usize,
+    estimated_speedup: Option<f64>,
+}
+
 #[pyfunction]
 pub fn fuse(
     py: Python,
     graph: &Graph,
-    passes: Vec<String>,
+    passes: Vec<Pass>,
     job: Option<&Job>,
     pins_only: bool,
-) -> Result<(Graph, usize, usize, Option<f64>)> {
+) -> Result<Fused> {
     let graph = graph.snapshot(py)?;
-    let (fused, stats) = py.detach(|| {
-        let passes: Vec<Pass> =
-            passes.iter().map(|pass| pass.parse()).collect::<std::result::Result<_, _>>()?;
-        fusion::fuse(&graph, &passes, job.map(|job| job.rules(pins_only)).transpose()?)
+    let passes: Vec<_> = passes.into_iter().map(fusion::Pass::from).collect();
+    let (fused, stats) = watch_if_large(py, &graph, |control| {
+        fusion::fuse(&graph, &passes, job.map(|job| job.rules(pins_only)).transpose()?, control)
     })?;
-    Ok((fused.into(), stats.ops_fused, stats.fusion_groups, stats.estimated_speedup))
+    let fusion::Stats { ops_fused, fusion_groups, estimated_speedup } = stats;
+    Ok(Fused {
+        graph: Py::new(py, Graph::from(fused))?,
+        ops_fused,
+        fusion_groups,
+        estimated_speedup,
+    })
 }
 
 #[pyfunction]
@@ -43,21 +57,29 @@ pub fn regroup(graph: &Graph, groups: Vec<Vec<u32>>) -> Result<Graph> {
 
 /// Per unfused node, the node that holds it; and the unfused nodes with producers first in each.
 #[pyfunction]
-pub fn fusion_map<'py>(py: Python<'py>, graph: &Graph) -> [Array<'py>; 2] {
+pub fn fusion_map(py: Python, graph: &Graph) -> [Column; 2] {
     let graph = graph.get();
     let holders = graph.unfused().nodes().map(|member| graph.holder(member)).collect();
     let members = graph.nodes().flat_map(|node| graph.members(node)).collect();
-    [holders, members].map(|nodes: Vec<_>| array(py, &nodes, |node| node.0.into()))
+    [holders, members].map(|nodes: Vec<_>| column(py, &nodes, |node| node.0))
 }
 
-/// Kind, operation or spec, axes, operands, result, and the result's dtype and shape.
-type InstructionRow =
-    (&'static str, String, Vec<i64>, Vec<u32>, u32, Option<&'static str>, Option<Vec<u64>>);
+/// One step of a node: an `einsum` with its spec, or a `map` or a `reduce` with its operation.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Instruction {
+    kind: &'static str,
+    op: String,
+    axes: Vec<i64>,
+    operands: Vec<u32>,
+    result: u32,
+    dtype: Option<&'static str>,
+    shape: Option<Vec<u64>>,
+}
 
 #[pyfunction]
-pub fn recipes(graph: &Graph) -> Result<Vec<Vec<InstructionRow>>> {
+pub fn recipes(graph: &Graph) -> Result<Vec<Vec<Instruction>>> {
     let graph = graph.get();
-    let row = |Instruction { op, operands, result }| {
+    let row = |fusion::Instruction { op, operands, result }| {
         let (kind, text, axes) = match &op {
             Op::Einsum(spec) => ("einsum", spec.to_string(), Vec::new()),
             Op::Reduce(_, axes) => ("reduce", op.name().into(), axes.to_vec()),
@@ -65,7 +87,8 @@ pub fn recipes(graph: &Graph) -> Result<Vec<Vec<InstructionRow>>> {
         };
         let (dtype, shape) =
             (graph.dtype(result).map(|d| d.name()), graph.shape(result).map(Vec::from));
-        (kind, text, axes, operands.iter().map(|tensor| tensor.0).collect(), result.0, dtype, shape)
+        let operands = operands.iter().map(|tensor| tensor.0).collect();
+        Instruction { kind, op: text, axes, operands, result: result.0, dtype, shape }
     };
     let recipe = |node| Ok(fusion::recipe(&graph, node)?.into_iter().map(row).collect());
     graph.nodes().map(recipe).collect()

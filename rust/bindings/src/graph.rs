@@ -4,13 +4,15 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use tensorlogic_core::cluster::DeviceId;
 use tensorlogic_core::einsum::Spec;
 use tensorlogic_core::graph::{self, *};
+use tensorlogic_core::model::DeviceId;
 use tensorlogic_core::transfers;
+use tensorlogic_core::units::{Bytes, Nanos};
 
 use crate::convert::{Ints, ids};
 use crate::error::Result;
+use crate::records::{Cost, Detail, NodeInfo, Setting, TensorInfo};
 
 #[derive(Clone, Default)]
 struct State {
@@ -44,16 +46,13 @@ impl From<Arc<Snapshot>> for Graph {
     }
 }
 
-/// A device type, an id and a time. With no type, the time applies to any device.
-type Cost = (Option<String>, Option<u32>, u64);
-/// Name, kind, dtype, shape, size and producer.
-type TensorRow =
-    (String, &'static str, Option<&'static str>, Option<Vec<u64>>, Option<u64>, Option<u32>);
-/// Name, operator, module, operands, results, members and spec.
-type NodeRow = (String, String, Option<String>, Vec<u32>, Vec<u32>, Vec<u32>, Option<String>);
-
-type SettingRow =
-    (Vec<(String, u64)>, Vec<(String, Vec<u64>)>, Vec<String>, Vec<(String, Vec<u64>)>);
+/// A tensor that no node makes.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Source {
+    index: u32,
+    is_used: bool,
+    value: Option<Py<PyBytes>>,
+}
 
 fn tensors(indices: Vec<u32>) -> Vec<TensorId> {
     indices.into_iter().map(TensorId).collect()
@@ -152,69 +151,34 @@ impl Graph {
                 .map(str::parse)
                 .transpose()?
                 .map(|dtype| TensorType { dtype, shape }),
-            nbytes,
+            nbytes: nbytes.map(Bytes),
             view_of: view_of.map(TensorId),
-            transfer_ns,
+            transfer_ns: transfer_ns.map(Nanos),
             value: value.map(Arc::from),
         };
         self.change(|graph| Ok(graph.add_tensor(new)?.0))
     }
 
     /// Adds an opaque node that makes the tensors `results`, and a new one of each of `sizes`.
-    /// It is the `einsum` instead, if that gives its result.
-    #[pyo3(signature = (
-        name, operands, *, results=vec![], sizes=vec![], costs=vec![], operator=None, module=None, flops=None,
-        traffic_bytes=None, dtype=None, resident_bytes=0, backward=false, body=vec![], caveat=None,
-        role=None, einsum=None, in_place=false,
-    ))]
-    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    #[pyo3(signature = (name, operands, detail, *, results=vec![], sizes=vec![], costs=vec![]))]
     fn add_task(
         &self,
         name: Option<&str>,
         operands: Vec<u32>,
+        mut detail: Detail,
         results: Vec<u32>,
         sizes: Vec<Option<u64>>,
         costs: Vec<Cost>,
-        operator: Option<String>,
-        module: Option<String>,
-        flops: Option<u64>,
-        traffic_bytes: Option<u64>,
-        dtype: Option<&str>,
-        resident_bytes: u64,
-        backward: bool,
-        body: Vec<(String, String)>,
-        caveat: Option<String>,
-        role: Option<&str>,
-        einsum: Option<&str>,
-        in_place: bool,
     ) -> Result<u32> {
-        let costs = costs.into_iter().map(|(kind, id, cost)| match (kind, id) {
-            (Some(kind), Some(id)) => (CostKey::Device(kind, id), cost),
-            (Some(kind), None) => (CostKey::Type(kind), cost),
-            (None, _) => (CostKey::Any, cost),
-        });
-        let body = body.into_iter().map(|(name, operator)| Inner { name, operator }).collect();
-        let dtype = dtype.map(str::parse).transpose()?;
-        let detail = Detail {
-            operator,
-            module,
-            flops,
-            traffic_bytes,
-            dtype,
-            resident_bytes,
-            backward,
-            body,
-            caveat,
-            in_place,
-            role: role.map(str::parse).transpose()?,
-        };
+        let einsum = detail.einsum.take();
+        let sizes: Vec<_> = sizes.into_iter().map(|size| size.map(Bytes)).collect();
         let mut new = NewNode {
             name: name.map(Arc::from),
             op: Op::Opaque,
             operands: tensors(operands),
             results: tensors(results),
-            costs: costs.collect(),
-            detail: (detail != Detail::default()).then(|| Arc::new(detail)),
+            costs: costs.into_iter().map(Cost::into).collect(),
+            detail: detail.convert()?,
         };
         self.change(|graph| {
             if let Some(op) =
@@ -272,17 +236,15 @@ impl Graph {
         self.change(|graph| graph.add_outputs(&tensors(outputs)))
     }
 
-    fn set_setting(&self, setting: SettingRow) -> Result<()> {
-        let (dims, shapes, open_dims, measured) = setting;
+    fn set_setting(&self, setting: Setting) -> Result<()> {
         self.change(|graph| {
-            graph.set_setting(Arc::new(Setting { dims, shapes, open_dims, measured }));
+            graph.set_setting(Arc::new(setting.into()));
             Ok(())
         })
     }
 
-    fn setting(&self) -> SettingRow {
-        let Setting { dims, shapes, open_dims, measured } = Setting::clone(&self.get().setting);
-        (dims, shapes, open_dims, measured)
+    fn setting(&self) -> Setting {
+        graph::Setting::clone(&self.get().setting).into()
     }
 
     fn num_nodes(&self) -> usize {
@@ -294,7 +256,7 @@ impl Graph {
     }
 
     fn weight_bytes(&self) -> Result<u64> {
-        Ok(self.get().weight_bytes()?)
+        Ok(self.get().weight_bytes()?.0)
     }
 
     fn flops(&self, py: Python) -> Result<u64> {
@@ -307,6 +269,11 @@ impl Graph {
         py.detach(|| graph.fingerprint())
     }
 
+    fn dimensions(&self, py: Python) -> String {
+        let graph = self.get();
+        py.detach(|| graph.dimensions())
+    }
+
     fn inputs(&self) -> Vec<u32> {
         let (graph, touched) = (self.get(), self.get().touched());
         let is_listed =
@@ -314,13 +281,13 @@ impl Graph {
         graph.tensors().filter(is_listed).map(|tensor| tensor.0).collect()
     }
 
-    /// The tensors that no node makes: each one's index, whether it is used, and its value.
-    fn sources<'py>(&self, py: Python<'py>) -> Vec<(u32, bool, Option<Bound<'py, PyBytes>>)> {
+    fn sources(&self, py: Python) -> Vec<Source> {
         let (graph, touched) = (self.get(), self.get().touched());
-        let sources = graph.tensors().filter(|&tensor| graph.unfused().producer(tensor).is_none());
-        sources
-            .map(|t| (t.0, touched[t], graph.value(t).map(|value| PyBytes::new(py, value))))
-            .collect()
+        let source = |tensor: TensorId| {
+            let value = graph.value(tensor).map(|value| PyBytes::new(py, value).unbind());
+            Source { index: tensor.0, is_used: touched[tensor], value }
+        };
+        graph.tensors().filter(|&t| graph.unfused().producer(t).is_none()).map(source).collect()
     }
 
     fn order(&self, py: Python) -> Result<Vec<u32>> {
@@ -337,26 +304,14 @@ impl Graph {
         self.get().outputs().map(|tensor| tensor.0).collect()
     }
 
-    fn tensor(&self, index: u32) -> Result<TensorRow> {
-        let (graph, tensor) = (self.get(), TensorId(index));
-        graph.unfused().check_tensors(&[tensor])?;
-        let (dtype, shape) =
-            (graph.dtype(tensor).map(DType::name), graph.shape(tensor).map(Vec::from));
-        let (name, producer) =
-            (graph.tensor_name(tensor).into(), graph.producer(tensor).map(|node| node.0));
-        Ok((name, graph.kind(tensor).name(), dtype, shape, graph.nbytes(tensor), producer))
+    fn tensor(&self, index: u32) -> Result<TensorInfo> {
+        self.get().unfused().check_tensors(&[TensorId(index)])?;
+        Ok(TensorInfo::new(&self.get(), TensorId(index)))
     }
 
-    fn node(&self, index: u32) -> Result<NodeRow> {
-        let (graph, node) = (self.get(), NodeId(index));
-        graph.check_node(node)?;
-        let [operands, results] = [graph.operands(node), graph.results(node)]
-            .map(|ids| ids.iter().map(|t| t.0).collect());
-        let (name, module) = (graph.node_name(node).into(), graph.module(node).map(String::from));
-        let members = graph.members(node).map(|member| member.0).collect();
-        let spec =
-            if let Op::Einsum(spec) = graph.op(node) { Some(spec.to_string()) } else { None };
-        Ok((name, graph.operator(node).into(), module, operands, results, members, spec))
+    fn node(&self, index: u32) -> Result<NodeInfo> {
+        self.get().check_node(NodeId(index))?;
+        Ok(NodeInfo::new(&self.get(), NodeId(index)))
     }
 
     fn node_flops(&self, index: u32) -> Result<Option<u64>> {
@@ -378,11 +333,8 @@ impl Graph {
         graph.unknown_tensors().into_iter().map(|tensor| graph.tensor_name(tensor).into()).collect()
     }
 
-    /// Whether some node is an operator of another framework.
     fn is_imported(&self) -> bool {
-        let fused = self.get();
-        let graph = fused.unfused();
-        graph.nodes().any(|node| graph.detail(node).is_some_and(|detail| detail.operator.is_some()))
+        self.get().is_imported()
     }
 
     /// The operator of each node that has no FLOP rule.
@@ -409,7 +361,7 @@ impl Graph {
         inputs: std::collections::HashMap<u32, u32>,
     ) -> Result<usize> {
         let (graph, assignment) =
-            (self.snapshot(py)?, ids(&assignment, "the assignment", DeviceId)?);
+            (self.snapshot(py)?, ids(&assignment, "the assignment", DeviceId)?.into());
         let start = |input: TensorId| inputs.get(&input.0).copied().map(DeviceId);
         Ok(py.detach(|| transfers::count_transfers(&graph, &assignment, start))?)
     }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use tensorlogic_core::domains::{self, Form, TypeForm, VirtualDevice};
 use tensorlogic_core::error;
+use tensorlogic_domains::{self as domains, Form, TypeForm, VirtualDevice};
 
 use crate::error::Result;
 

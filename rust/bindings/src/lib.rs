@@ -6,13 +6,16 @@ mod allocator;
 mod cluster;
 mod convert;
 mod domains;
+mod enums;
 mod error;
 mod evaluate;
 mod fusion;
 mod graph;
+mod job;
 mod language;
 mod memory;
 mod plan;
+mod records;
 mod timing;
 mod watch;
 
@@ -22,19 +25,24 @@ use pyo3::prelude::*;
 mod _core {
     #[pymodule_export]
     const MAX_DEVICES: usize = tensorlogic_core::limits::MAX_DEVICES;
+    #[pymodule_export]
+    const COST_MODEL: usize = tensorlogic_core::model::Revision::Current as usize;
 
     #[pymodule_export]
     use crate::{
-        advice::{heaviest_modules, layout_changes, module_devices, numerical_risks},
+        advice::{Module, heaviest_modules, layout_changes, module_devices, numerical_risks},
         cluster::{Cluster, Constraints},
         convert::{format_bytes, suggest},
         domains::{Config, DeviceDomains, Planned, default_device, join_devices},
+        enums::{Objective, Pass, Stop, Strategy, VolumeUnit},
         evaluate::{einsum_flops, einsum_path, run_kernel},
-        fusion::{fuse, fusion_groups, fusion_map, recipes, regroup},
-        graph::Graph,
+        fusion::{Fused, Instruction, fuse, fusion_groups, fusion_map, recipes, regroup},
+        graph::{Graph, Source},
+        job::{Choices, Job},
         language::{Expr, Type},
-        memory::{Liveness, allocate, memory_order},
-        plan::{Job, Plan},
+        memory::{Arena, Frugal, Liveness, allocate, memory_order},
+        plan::{Bottleneck, Claims, Plan, Transfers, Usage},
+        records::{NodeInfo, TensorInfo},
         timing::Timing,
     };
 }

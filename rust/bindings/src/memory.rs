@@ -2,17 +2,29 @@
 
 use pyo3::prelude::*;
 use tensorlogic_core::graph::NodeId;
-use tensorlogic_core::memory::arena::{self, Arena, Buffer};
+use tensorlogic_core::memory::arena::{self, Buffer};
 use tensorlogic_core::memory::{self, order};
-use tensorlogic_core::{check, error};
+use tensorlogic_core::{check, error, units::Bytes};
 
-use crate::convert::{Array, Ints, array, ids};
+use crate::convert::{Column, Ints, column, ids};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::watch::watch;
 
-#[pyclass(frozen, module = "tensorlogic._core")]
-pub struct Liveness(memory::Liveness, Vec<NodeId>);
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Liveness {
+    peak_bytes: u64,
+    total_bytes: u64,
+    weight_bytes: u64,
+    input_bytes: u64,
+    /// Per step.
+    order: Column,
+    live_bytes: Column,
+    /// Per tensor.
+    nbytes: Column,
+    first_step: Column,
+    last_step: Column,
+}
 
 #[pymethods]
 impl Liveness {
@@ -20,47 +32,53 @@ impl Liveness {
     fn new(py: Python, graph: &Graph, order: Option<Ints>) -> Result<Self> {
         let graph = graph.snapshot(py)?;
         let given = order.map(|order| ids(&order, "the order", NodeId)).transpose()?;
-        Ok(py.detach(|| {
+        let order = given.as_deref().unwrap_or(graph.order());
+        let found = py.detach(|| {
             given.as_ref().map(|order| check::check_steps(&graph, order)).transpose()?;
-            let order = given.unwrap_or_else(|| graph.order().to_vec());
-            memory::Liveness::new(&graph, &order).map(|liveness| Self(liveness, order))
-        })?)
-    }
-
-    /// The peak, the total, the weights and the inputs.
-    fn totals(&self) -> [u64; 4] {
-        [self.0.peak_bytes(), self.0.total_bytes, self.0.weight_bytes, self.0.input_bytes]
-    }
-
-    /// The order and the live bytes per step; the size, first step and last step per tensor.
-    fn arrays<'py>(&self, py: Python<'py>) -> [Array<'py>; 5] {
-        [
-            array(py, &self.1, |node| node.0.into()),
-            array(py, &self.0.live_bytes, |&bytes| bytes),
-            array(py, &self.0.nbytes, |&bytes| bytes),
-            array(py, &self.0.spans, |span| span.0.into()),
-            array(py, &self.0.spans, |span| span.1.into()),
-        ]
+            memory::Liveness::new(&graph, order)
+        })?;
+        Ok(Self {
+            peak_bytes: found.peak_bytes().0,
+            total_bytes: found.total_bytes.0,
+            weight_bytes: found.weight_bytes.0,
+            input_bytes: found.input_bytes.0,
+            order: column(py, order, |node| node.0),
+            live_bytes: column(py, &found.live_bytes, |&bytes| bytes),
+            nbytes: column(py, &found.nbytes, |&bytes| bytes),
+            first_step: column(py, &found.spans, |span| span.0),
+            last_step: column(py, &found.spans, |span| span.1),
+        })
     }
 }
 
-/// The order, its peak, and a bound on every order's.
+/// An order, its peak, and a bound on every order's.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Frugal {
+    order: Column,
+    peak_bytes: u64,
+    lower_bound: u64,
+}
+
 #[pyfunction]
-pub fn memory_order<'py>(
-    py: Python<'py>,
-    graph: &Graph,
-    effort: f64,
-) -> Result<(Array<'py>, u64, u64)> {
+pub fn memory_order(py: Python, graph: &Graph, effort: f64) -> Result<Frugal> {
     let (graph, steps) = (graph.snapshot(py)?, (order::STEPS as f64 * effort) as usize);
     let found = watch(py, None, |control| order::search(&graph, steps, control))?;
-    Ok((array(py, &found.order, |node| node.0.into()), found.peak_bytes, found.lower_bound))
+    let order = column(py, &found.order, |node| node.0);
+    Ok(Frugal { order, peak_bytes: found.peak_bytes.0, lower_bound: found.lower_bound.0 })
 }
 
-/// The offsets, the arena's size and its lower bound.
-pub type ArenaRow<'py> = (Array<'py>, u64, u64);
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Arena {
+    offsets: Column,
+    arena_bytes: u64,
+    lower_bound: u64,
+}
 
-pub fn arena_row<'py>(py: Python<'py>, arena: &Arena) -> ArenaRow<'py> {
-    (array(py, &arena.offsets, |&offset| offset), arena.arena_bytes, arena.lower_bound)
+impl Arena {
+    pub fn new(py: Python, arena: &arena::Arena) -> Self {
+        let offsets = column(py, &arena.offsets, |&offset| offset);
+        Self { offsets, arena_bytes: arena.arena_bytes.0, lower_bound: arena.lower_bound.0 }
+    }
 }
 
 #[pyfunction]
@@ -69,17 +87,18 @@ pub fn allocate<'py>(
     columns: [Ints<'py>; 3],
     capacity: Option<u64>,
     alignment: u64,
-) -> Result<ArenaRow<'py>> {
+) -> Result<Arena> {
     let [start, stop, nbytes] =
         [columns[0].as_slice()?, columns[1].as_slice()?, columns[2].as_slice()?];
     let buffer = |((&start, &stop), &nbytes): ((&i64, &i64), &i64)| {
         let nbytes = nbytes
             .try_into()
             .map_err(|_| error!(Graph, "nbytes must not be negative, but holds {nbytes}."))?;
-        Ok(Buffer { start, stop, nbytes })
+        Ok(Buffer { start, stop, nbytes: Bytes(nbytes) })
     };
     let buffers: Vec<_> = start.iter().zip(stop).zip(nbytes).map(buffer).collect::<Result<_>>()?;
+    let (capacity, alignment) = (capacity.map(Bytes), Bytes(alignment));
     let arena = watch(py, None, |control| arena::allocate(&buffers, capacity, alignment, control))?;
     py.detach(|| check::check_arena(&buffers, &arena))?;
-    Ok(arena_row(py, &arena))
+    Ok(Arena::new(py, &arena))
 }

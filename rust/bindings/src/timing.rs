@@ -1,10 +1,12 @@
 //! Timing analysis. Its tables become arrays only when they are asked for.
 
+use numpy::PyArray1;
 use pyo3::prelude::*;
-use tensorlogic_core::{cost, timing};
+use tensorlogic_core::tables::Table;
+use tensorlogic_core::{model, timing};
 
 use crate::cluster::Cluster;
-use crate::convert::{Array, array, filled};
+use crate::convert::{Column, column};
 use crate::error::Result;
 use crate::graph::Graph;
 
@@ -12,11 +14,11 @@ use crate::graph::Graph;
 pub struct Timing(timing::Timing);
 
 impl Timing {
-    fn per_node<'py>(&self, py: Python<'py>, per_step: &[impl Copy + Into<u64>]) -> Array<'py> {
-        filled(py, per_step.len(), |slots| {
-            let steps = self.0.graph.order().iter().zip(per_step);
-            steps.for_each(|(&node, &value)| slots[node] = value.into() as i64);
-        })
+    fn per_node(&self, py: Python, per_step: &[impl Copy + Into<u64>]) -> Column {
+        let mut slots = Table::filled(per_step.len(), 0);
+        let steps = self.0.graph.order().iter().zip(per_step);
+        steps.for_each(|(&node, &value)| slots[node] = value.into() as i64);
+        PyArray1::from_vec(py, slots.into()).unbind()
     }
 }
 
@@ -25,39 +27,39 @@ impl Timing {
     #[new]
     fn new(py: Python, graph: &Graph, cluster: Option<&Cluster>) -> Result<Self> {
         let (graph, cluster) = (graph.snapshot(py)?, cluster.map(|cluster| &cluster.0));
-        let times = py.detach(|| cost::node_times(&graph, cluster))?;
+        let times = py.detach(|| model::node_times(&graph, cluster))?;
         Ok(Self(py.detach(|| timing::Timing::new(graph, times))?))
     }
 
     fn critical_path_cost(&self) -> u64 {
-        self.0.critical_path_cost
+        self.0.critical_path_cost.0
     }
 
-    fn order<'py>(&self, py: Python<'py>) -> Array<'py> {
-        array(py, self.0.graph.order(), |node| node.0.into())
+    fn order(&self, py: Python) -> Column {
+        column(py, self.0.graph.order(), |node| node.0)
     }
 
-    fn level<'py>(&self, py: Python<'py>) -> Array<'py> {
+    fn level(&self, py: Python) -> Column {
         self.per_node(py, &self.0.level)
     }
 
-    fn level_widths<'py>(&self, py: Python<'py>) -> Array<'py> {
-        array(py, &self.0.level_widths(), |&width| width.into())
+    fn level_widths(&self, py: Python) -> Column {
+        column(py, &self.0.level_widths(), |&width| width)
     }
 
-    fn cost<'py>(&self, py: Python<'py>) -> Array<'py> {
+    fn cost(&self, py: Python) -> Column {
         self.per_node(py, &self.0.cost)
     }
 
-    fn asap<'py>(&self, py: Python<'py>) -> Array<'py> {
+    fn asap(&self, py: Python) -> Column {
         self.per_node(py, &self.0.asap)
     }
 
-    fn alap<'py>(&self, py: Python<'py>) -> Array<'py> {
+    fn alap(&self, py: Python) -> Column {
         self.per_node(py, &self.0.alap)
     }
 
-    fn critical_path<'py>(&self, py: Python<'py>) -> Array<'py> {
-        array(py, &py.detach(|| self.0.critical_path()), |node| node.0.into())
+    fn critical_path(&self, py: Python) -> Column {
+        column(py, &py.detach(|| self.0.critical_path()), |node| node.0)
     }
 }

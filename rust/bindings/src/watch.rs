@@ -4,8 +4,23 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 use tensorlogic_core::control::Control;
+use tensorlogic_core::graph::Graph;
 
 use crate::error::Result;
+
+/// As [`watch`] for work that takes a few passes over the graph. On a small one it is over before
+/// a thread could be started.
+pub fn watch_if_large<T: Send>(
+    py: Python,
+    graph: &Graph,
+    work: impl FnOnce(&Control) -> tensorlogic_core::Result<T> + Send,
+) -> Result<T> {
+    const LARGE: usize = 20_000;
+    if graph.num_nodes() >= LARGE {
+        return watch(py, None, work);
+    }
+    Ok(py.detach(|| work(&Control::default()))?)
+}
 
 /// Runs `work` on another thread while this one looks for Ctrl-C and reports progress, because
 /// Python handles signals only on its main thread.

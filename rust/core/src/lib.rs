@@ -1,30 +1,28 @@
 //! The core of tensorlogic: where and when each operation of a tensor graph should run.
 //!
 //! Data flows one way. A [`graph::Graph`] is frozen into a [`graph::Snapshot`], which is analysed
-//! ([`timing`]) or placed ([`placement`]) on a [`cluster::Cluster`] under [`constraints`] and the
-//! [`cost`] model. The result is a [`plan::Plan`], which [`check`] replays from scratch.
-//! [`domains`] applies the same [`unify`]ing reasoning to programs with functions.
+//! ([`timing`], [`memory`]) or planned as a [`job::Job`]. There a [`search`] makes the decisions,
+//! the [`model`] lowers them to a program and simulates it, and [`check`] replays that program
+//! against the graph. The result is a [`plan::Plan`], which [`explain`] accounts for.
 
-pub mod advice;
 pub mod check;
-pub mod cluster;
 pub mod constraints;
 pub mod control;
-pub mod cost;
-pub mod domains;
 pub mod einsum;
-mod error;
+pub mod explain;
 pub mod fusion;
 pub mod graph;
+pub mod job;
 pub mod limits;
 pub mod memory;
+pub mod model;
 mod named;
-pub mod placement;
 pub mod plan;
-pub mod tables;
+pub mod search;
+#[cfg(test)]
+mod testing;
 pub mod timing;
 pub mod transfers;
-pub mod unify;
 pub mod units;
 
-pub use error::{Error, ErrorKind, Result, suggest};
+pub use tensorlogic_base::{Error, ErrorKind, Result, Stop, bail, error, suggest, tables, unify};

@@ -1,6 +1,6 @@
 //! The limits on input. Each is far above real use, and is checked before anything is allocated.
 
-use crate::units::format_bytes;
+use crate::units::Bytes;
 
 /// The most nodes, and the most tensors, that a graph may have.
 pub const MAX_NODES: usize = 100_000_000;
@@ -13,13 +13,13 @@ pub const MAX_COST_KEYS: usize = 2 * MAX_DEVICES;
 pub const MAX_RANK: usize = 64;
 pub const MAX_OPERANDS: usize = 64;
 
-/// The size as text, if the system would not give this process that much more memory.
+/// The size, if the system would not give this process that much more memory.
 ///
 /// A failed allocation aborts, so work whose tables can dwarf its input asks first. The pages are
 /// never touched, so asking is quick.
-pub fn unaffordable(bytes: usize) -> Option<String> {
+pub fn unaffordable(bytes: usize) -> Option<Bytes> {
     let mut probe = Vec::<u8>::new();
     let is_refused = probe.try_reserve_exact(bytes).is_err();
     std::hint::black_box(probe);
-    is_refused.then(|| format_bytes(bytes as u64))
+    is_refused.then_some(Bytes(bytes as u64))
 }

@@ -1,22 +1,23 @@
 //! The one plan type: where and when each node runs, and what that costs.
 
-use crate::cluster::{Cluster, DeviceId};
-use crate::graph::{NodeId, TensorId};
-use crate::named::named;
+use crate::Stop;
+use crate::graph::{NodeId, PerNode, TensorId};
+use crate::model::{Cluster, DeviceId, PerDevice};
 use crate::units::{Bytes, Nanos};
 
-named! {
-    Objective, "objective", Placement:
-    Latency = "latency",
-    Throughput = "throughput",
-    MinTransfer = "min-transfer",
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Objective {
+    Latency,
+    Throughput,
+    MinTransfer,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Transfer {
     pub tensor: TensorId,
-    pub source: DeviceId,
     pub destination: DeviceId,
+    pub source: DeviceId,
+    pub start_ns: Nanos,
     pub time_ns: Nanos,
 }
 
@@ -31,50 +32,57 @@ pub struct Usage {
     pub peak_bytes: Bytes,
 }
 
-/// What a plan claims beyond being valid. The checker holds it to these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Promises {
+/// What a search says of its plan, beyond its being valid. The checker holds it to the promises.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claims {
+    /// No plan that keeps the same constraints and promises has a lower value.
+    pub lower_bound: u64,
+    pub stopped: Stop,
+    /// A promise that every device stays within its memory.
     pub fits: bool,
+    /// A promise that the plan is a pipeline.
     pub contiguous: bool,
-    /// No device's node time exceeds this.
+    /// A promise that no device's node time exceeds this.
     pub load_cap_ns: Option<Nanos>,
+    /// How many nodes had to join a group because they lie between its members.
+    pub absorbed: usize,
+}
+
+impl Claims {
+    /// What can be said of any placement.
+    pub const NONE: Self = Self {
+        lower_bound: 0,
+        stopped: Stop::Stalled,
+        fits: false,
+        contiguous: false,
+        load_cap_ns: None,
+        absorbed: 0,
+    };
 }
 
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub objective: Objective,
+    /// In nanoseconds, or for a volume, in the graph's [`crate::model::VolumeUnit`].
     pub value: u64,
-    /// No plan that keeps the same constraints and promises has a lower value.
-    pub lower_bound: u64,
-    pub promises: Promises,
+    pub claims: Claims,
+    pub latency_ns: Nanos,
+    pub period_ns: Nanos,
 
-    /// Per node.
-    pub assignment: Vec<DeviceId>,
+    pub assignment: PerNode<DeviceId>,
     pub order: Vec<NodeId>,
-    pub start_ns: Vec<Nanos>,
-    pub finish_ns: Vec<Nanos>,
+    pub start_ns: PerNode<Nanos>,
+    pub finish_ns: PerNode<Nanos>,
     /// Where each input in use lives, by ascending tensor.
     pub input_homes: Vec<(TensorId, DeviceId)>,
     /// Sorted by tensor, then destination.
     pub transfers: Vec<Transfer>,
-    /// Per device.
-    pub usage: Vec<Usage>,
-
-    /// Per device, the time of the whole graph there, if it can run there alone and fits.
-    pub alone_ns: Vec<Option<Nanos>>,
-    /// How many nodes had to join a group because they lie between its members.
-    pub absorbed: usize,
+    pub usage: PerDevice<Usage>,
+    /// The time of the whole graph on each device, if it can run there alone and fits.
+    pub alone_ns: PerDevice<Option<Nanos>>,
 }
 
 impl Plan {
-    pub fn latency_ns(&self) -> Nanos {
-        self.finish_ns.iter().copied().max().unwrap_or(0)
-    }
-
-    pub fn period_ns(&self) -> Nanos {
-        self.usage.iter().map(|usage| usage.load_ns).max().unwrap_or(0)
-    }
-
     /// Whether the memory that is known stays within every device's capacity.
     pub fn is_within(&self, cluster: &Cluster) -> bool {
         let mut devices = self.usage.iter().zip(&cluster.devices);

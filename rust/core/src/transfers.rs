@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::cluster::{Cluster, DeviceId};
-use crate::graph::{CostKey, Graph, NewNode, NewTensor, Op, Snapshot, TensorId};
+use crate::graph::{
+    CostKey, Graph, NewNode, NewTensor, Op, PerNode, PerTensor, Snapshot, TensorId,
+};
 use crate::limits::MAX_DEVICES;
+use crate::model::{Cluster, DeviceId};
 use crate::plan::Plan;
 use crate::{Result, bail};
 
@@ -15,7 +17,7 @@ use crate::{Result, bail};
 /// `start` says where an input starts, if not with its first reader.
 pub fn count_transfers(
     graph: &Snapshot,
-    assignment: &[DeviceId],
+    assignment: &PerNode<DeviceId>,
     start: impl Fn(TensorId) -> Option<DeviceId>,
 ) -> Result<usize> {
     if assignment.len() != graph.num_nodes() {
@@ -39,8 +41,8 @@ pub fn count_transfers(
     let mut count = 0;
     for first in (0..devices).step_by(8) {
         let flag = |device: DeviceId| 1u8.unbounded_shl(device.0.wrapping_sub(first));
-        let flags: Vec<u8> = assignment.iter().map(|&device| flag(device)).collect();
-        let mut read_on = vec![0u8; graph.num_tensors().next_multiple_of(8)];
+        let flags = assignment.map(|&device| flag(device));
+        let mut read_on = PerTensor::filled(graph.num_tensors().next_multiple_of(8), 0u8);
         graph.each_data_read(&flags, |tensor, flag| read_on[tensor] |= flag);
         for (away, producer) in read_on.iter_mut().zip(graph.producers()) {
             *away &= !producer.map_or(0, |node| flags[node]);
@@ -65,7 +67,7 @@ pub fn with_copies(planned: &Graph, cluster: &Cluster, plan: &Plan) -> Result<Ar
     let mut leaving = plan.transfers.iter().peekable();
 
     // A copy follows its original, so that a view of the copy still comes after its base.
-    let (mut renumbered, mut copies) = (Vec::new(), FxHashMap::default());
+    let (mut renumbered, mut copies) = (PerTensor::default(), FxHashMap::default());
     for tensor in graph.tensors() {
         let mut new = graph.describe_tensor(tensor);
         if let (Some(base), Some(node)) = (new.view_of, graph.producer(tensor)) {

@@ -1,13 +1,134 @@
-//! Times and sizes. Both stay within 63 bits, so they fit NumPy's `int64` and two can be added.
+//! Times and sizes, as types that do not mix.
+//!
+//! Both stay within 63 bits, so they fit NumPy's `int64` and two can be added.
+
+use std::fmt;
+use std::iter::Sum;
+use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
 
 use itertools::Itertools;
 
 use crate::{Result, error};
 
-pub type Nanos = u64;
-pub type Bytes = u64;
-
 pub const LIMIT: u64 = i64::MAX as u64;
+
+macro_rules! unit {
+    ($(#[$meta:meta])* $name:ident) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize)]
+        pub struct $name(pub u64);
+
+        impl $name {
+            pub const ZERO: Self = Self(0);
+            /// More than any real amount: no limit, or never.
+            pub const MAX: Self = Self(u64::MAX);
+
+            /// `value`, or an overflow error about `what`.
+            pub fn narrow(value: u128, what: &str) -> Result<Self> {
+                narrow(value, what).map(Self)
+            }
+
+            pub fn checked_sum(values: impl IntoIterator<Item = Self>, what: &str) -> Result<Self> {
+                Self::narrow(values.into_iter().map(u128::from).sum(), what)
+            }
+
+            pub fn is_zero(self) -> bool {
+                self.0 == 0
+            }
+
+            pub fn as_f64(self) -> f64 {
+                self.0 as f64
+            }
+
+            pub fn saturating_add(self, other: Self) -> Self {
+                Self(self.0.saturating_add(other.0))
+            }
+
+            pub fn saturating_sub(self, other: Self) -> Self {
+                Self(self.0.saturating_sub(other.0))
+            }
+
+            /// Adds `amount` if `sign` is 1, and takes it away if `sign` is -1.
+            pub fn add_signed(&mut self, sign: i64, amount: Self) {
+                self.0 = self.0.wrapping_add_signed(sign * amount.0 as i64);
+            }
+        }
+
+        impl Add for $name {
+            type Output = Self;
+            fn add(self, other: Self) -> Self {
+                Self(self.0 + other.0)
+            }
+        }
+
+        impl Sub for $name {
+            type Output = Self;
+            fn sub(self, other: Self) -> Self {
+                Self(self.0 - other.0)
+            }
+        }
+
+        impl Mul<u64> for $name {
+            type Output = Self;
+            fn mul(self, times: u64) -> Self {
+                Self(self.0.saturating_mul(times))
+            }
+        }
+
+        impl AddAssign for $name {
+            fn add_assign(&mut self, other: Self) {
+                self.0 += other.0;
+            }
+        }
+
+        impl SubAssign for $name {
+            fn sub_assign(&mut self, other: Self) {
+                self.0 -= other.0;
+            }
+        }
+
+        impl Sum for $name {
+            fn sum<I: Iterator<Item = Self>>(values: I) -> Self {
+                values.fold(Self::ZERO, Add::add)
+            }
+        }
+
+        impl From<$name> for u64 {
+            fn from(value: $name) -> Self {
+                value.0
+            }
+        }
+
+        impl From<$name> for u128 {
+            fn from(value: $name) -> Self {
+                value.0.into()
+            }
+        }
+    };
+}
+
+unit!(Nanos);
+unit!(Bytes);
+
+impl fmt::Display for Nanos {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ns", self.0)
+    }
+}
+
+/// In binary units: `336 B`, `1.50 MiB`.
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match self.0.checked_ilog(1024).unwrap_or(0) {
+            0 => format!("{} B", self.0),
+            power => {
+                let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
+                format!("{:.2} {unit}", self.as_f64() / 1024f64.powi(power as i32))
+            }
+        })
+    }
+}
 
 /// `value`, or an overflow error about `what`.
 pub fn narrow(value: u128, what: &str) -> Result<u64> {
@@ -24,17 +145,6 @@ pub fn checked_sum(values: impl IntoIterator<Item = u64>, what: &str) -> Result<
 /// Saturates instead of wrapping, so a later factor of zero still gives zero.
 pub fn product(values: impl IntoIterator<Item = u64>) -> u128 {
     values.into_iter().fold(1, |product, value| product.saturating_mul(value.into()))
-}
-
-/// A size in binary units: `336 B`, `1.50 MiB`.
-pub fn format_bytes(bytes: Bytes) -> String {
-    match bytes.checked_ilog(1024).unwrap_or(0) {
-        0 => format!("{bytes} B"),
-        power => {
-            let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
-            format!("{:.2} {unit}", bytes as f64 / 1024f64.powi(power as i32))
-        }
-    }
 }
 
 /// A shape as Python prints it.

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from tensorlogic._files import StrPath, accessing
+from tensorlogic._records import Setting
 from tensorlogic.errors import FormatError
-from tensorlogic.graph import Graph, Setting
+from tensorlogic.graph import Graph
 from tensorlogic.importers.onnx.convert import Converter
 from tensorlogic.importers.onnx.shapes import resolve_shapes
 from tensorlogic.importers.onnx.structure import check_calls, sort_nodes

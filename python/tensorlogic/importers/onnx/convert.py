@@ -5,6 +5,7 @@ from math import prod
 import onnx_ir as ir
 
 from tensorlogic._numbers import amount
+from tensorlogic._records import Detail
 from tensorlogic.graph import Graph
 from tensorlogic.importers.onnx.roles import einsum_spec, role
 from tensorlogic.importers.onnx.shapes import known_shape
@@ -134,10 +135,7 @@ class Converter:
         work = measure(node, self.model)
         # Integer kernels accumulate in a wider type, but run at their operands' rate.
         dtype = _dtype(operands[0]) if operands and work.flops else None
-        return self.graph._native.add_task(
-            name,
-            [self.tensors[value] for value in operands],
-            results=[self.tensors[value] for value in node.outputs if value.name],
+        detail = Detail(
             operator=node.op_type,
             module=module_path(node),
             flops=None if work.flops is None else amount(work.flops, f"The FLOPs of '{name}'"),
@@ -149,3 +147,6 @@ class Converter:
             role=role(node),
             einsum=einsum_spec(node),
         )
+        reads = [self.tensors[value] for value in operands]
+        results = [self.tensors[value] for value in node.outputs if value.name]
+        return self.graph._native.add_task(name, reads, detail, results=results)

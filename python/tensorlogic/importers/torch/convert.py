@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from tensorlogic._records import Detail
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.torch.cache import cache_bytes
@@ -142,10 +143,7 @@ class Converter:
         cache = cache_bytes(node, self._cache_length) if self._cache_length else 0
         written = sum(self._sizes[tensor] or 0 for tensor in results)
         indices = sum(self._sizes[tensor] or 0 for tensor in direct[1:])
-        index = self.graph._native.add_task(
-            node.name,
-            reads,
-            results=results,
+        detail = Detail(
             operator=name,
             module=next(reversed(calls.values()), None),
             flops=work.flops,
@@ -155,6 +153,7 @@ class Converter:
             einsum=work.einsum,
             in_place=is_in_place,
         )
+        index = self.graph._native.add_task(node.name, reads, detail, results=results)
         for result, base in zip(results, bases, strict=False):
             if is_in_place and base is not None:
                 earlier = self._readers.pop(self._owners[base], [])

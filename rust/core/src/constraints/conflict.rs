@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::solve::{Cause, Restriction, Solver};
 use super::{Subject, Target};
-use crate::cluster::DeviceSet;
+use crate::model::DeviceSet;
 use crate::unify::{Chains, format_chain};
 use crate::{Error, error};
 
@@ -57,7 +57,7 @@ impl Solver<'_> {
         });
         let pairs = self.requirements.constraints.pairs().iter();
         let pairs = pairs.map(|&[a, b]| (Subject::Node(a), Subject::Node(b)));
-        let groups = self.requirements.groups.iter();
+        let groups = self.groups.iter();
         let groups = groups.flat_map(|group| group.iter().skip(1).map(|&other| (group[0], other)));
         bodies.chain(pairs).chain(groups).collect()
     }

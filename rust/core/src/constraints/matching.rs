@@ -7,8 +7,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::{Constraints, Requirements, Subject, Target};
-use crate::error::suggest;
 use crate::graph::{NodeId, Snapshot, TensorId};
+use crate::suggest;
 use crate::tables::Lists;
 use crate::{Result, bail};
 
@@ -43,7 +43,11 @@ fn each_name(graph: &Snapshot, mut visit: impl FnMut(Cow<'_, str>, Named, bool))
 }
 
 /// The nodes that read a weight, directly or through views and constant subgraphs.
-fn weight_readers(graph: &Snapshot, readers: &Lists<NodeId>, weight: TensorId) -> Vec<Subject> {
+fn weight_readers(
+    graph: &Snapshot,
+    readers: &Lists<TensorId, NodeId>,
+    weight: TensorId,
+) -> Vec<Subject> {
     let mut seen = rustc_hash::FxHashSet::default();
     let (mut found, mut pending) = (Vec::new(), vec![weight]);
     while let Some(tensor) = pending.pop() {
@@ -159,21 +163,9 @@ impl Constraints {
         }
 
         let pinned = self.pins.iter().map(|pin| subjects(&pin.target)).try_collect()?;
-        let mut groups: Vec<Vec<Subject>> = (self.groups.iter())
+        let groups: Vec<Vec<Subject>> = (self.groups.iter())
             .map(|group| group.iter().map(subjects).flatten_ok().try_collect())
             .try_collect()?;
-        if groups.iter().flatten().any(|subject| subject.node().is_none()) {
-            let first_readers: FxHashMap<_, _> = graph.inputs().into_iter().collect();
-            for group in &mut groups {
-                let hosts = group.iter().filter_map(|subject| match *subject {
-                    Subject::Input(input) => {
-                        Some(Subject::Reader((*first_readers.get(&input)?)?, input))
-                    }
-                    _ => None,
-                });
-                group.extend(hosts.collect::<Vec<_>>());
-            }
-        }
         Ok(Requirements { constraints: self, pinned, groups })
     }
 }

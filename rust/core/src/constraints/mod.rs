@@ -8,8 +8,8 @@ mod conflict;
 mod matching;
 mod solve;
 
-use crate::cluster::DeviceSet;
 use crate::graph::{NodeId, TensorId};
+use crate::model::DeviceSet;
 
 pub use solve::{Rules, SetId, Sets};
 
@@ -41,7 +41,7 @@ impl Constraints {
 }
 
 /// Something that a target matched.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Subject {
     Node(NodeId),
     /// The node at this position of another node's body.
@@ -64,6 +64,6 @@ pub struct Requirements<'a> {
     pub constraints: &'a Constraints,
     /// What each pin matched.
     pub pinned: Vec<Vec<Subject>>,
-    /// What each group matched. An input brings along the node that it lives with.
+    /// What each group matched.
     pub groups: Vec<Vec<Subject>>,
 }

@@ -8,9 +8,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Requirements, Subject};
 use crate::Result;
-use crate::cluster::{Cluster, DeviceId, DeviceSet};
-use crate::cost::Timer;
-use crate::graph::{CostKey, NodeId, Snapshot, TensorId};
+use crate::graph::{CostKey, NodeId, PerNode, Snapshot, TensorId};
+use crate::model::Timer;
+use crate::model::{Cluster, DeviceId, DeviceSet};
 use crate::tables::{BLOCK, id};
 use crate::unify::{Domain, Lattice, Unifier};
 
@@ -71,10 +71,10 @@ impl Lattice for Sets {
 /// Solved constraints. Any assignment within them keeps every requirement.
 pub struct Rules {
     pub sets: Sets,
-    /// Per node, a label shared by exactly the nodes that must share its device.
-    pub group: Vec<u32>,
-    /// Per node, where its group may run.
-    pub allowed: Vec<SetId>,
+    /// A label shared by exactly the nodes that must share a device.
+    pub group: PerNode<u32>,
+    /// Where each node's group may run.
+    pub allowed: PerNode<SetId>,
     /// Where each constrained input may live, and a node of its group if that has one.
     pub inputs: FxHashMap<TensorId, (SetId, Option<NodeId>)>,
 }
@@ -98,6 +98,8 @@ pub(super) struct Solver<'a> {
     pub graph: &'a Snapshot,
     pub cluster: &'a Cluster,
     pub requirements: &'a Requirements<'a>,
+    /// The groups, in which an input brings along the node that it lives with.
+    pub groups: Vec<Vec<Subject>>,
     pub unifier: Unifier<Sets>,
     /// The domain of each body's first node; its other nodes follow.
     pub bodies: Vec<(NodeId, Domain)>,
@@ -137,7 +139,7 @@ impl Solver<'_> {
                 _ = self.unifier.unify(Domain(a.0), Domain(b.0));
             }
         }
-        for pair in groups.iter().flat_map(|group| group.windows(2)) {
+        for pair in self.groups.iter().flat_map(|group| group.windows(2)) {
             _ = self.unifier.unify(self.domain(pair[0]), self.domain(pair[1]));
         }
     }
@@ -195,11 +197,26 @@ impl Solver<'_> {
 }
 
 impl Requirements<'_> {
+    fn groups_with_hosts(&self, graph: &Snapshot) -> Vec<Vec<Subject>> {
+        let has_inputs = self.groups.iter().flatten().any(|subject| subject.node().is_none());
+        let inputs = if has_inputs { graph.inputs() } else { Vec::new() };
+        let first_readers: FxHashMap<_, _> = inputs.into_iter().collect();
+        let host = |subject: &Subject| match *subject {
+            Subject::Input(input) => Some(Subject::Reader((*first_readers.get(&input)?)?, input)),
+            _ => None,
+        };
+        let with_hosts =
+            |group: &Vec<_>| group.iter().copied().chain(group.iter().filter_map(host)).collect();
+        self.groups.iter().map(with_hosts).collect()
+    }
+
     /// With `pins_only`, the devices are mere names, and any of them can run anything.
     pub fn solve(&self, graph: &Snapshot, cluster: &Cluster, pins_only: bool) -> Result<Rules> {
         let unifier = Unifier::new(Sets::new(cluster), graph.num_nodes(), SetId::ALL);
         let (bodies, inputs) = Default::default();
-        let mut solver = Solver { graph, cluster, requirements: self, unifier, bodies, inputs };
+        let groups = self.groups_with_hosts(graph);
+        let mut solver =
+            Solver { graph, cluster, requirements: self, groups, unifier, bodies, inputs };
         solver.join_equals();
 
         let mut restrictions = solver.pins();
@@ -214,11 +231,12 @@ impl Requirements<'_> {
             }
         }
 
-        let Solver { mut unifier, inputs, .. } = solver;
-        let group: Vec<u32> = graph.nodes().map(|node| unifier.find(Domain(node.0)).0).collect();
+        let Solver { mut unifier, inputs, groups, .. } = solver;
+        let group: PerNode<u32> =
+            graph.nodes().map(|node| unifier.find(Domain(node.0)).0).collect();
         let mut allowed_in = |domain| unifier.value(domain).unwrap_or(SetId::ALL);
         let allowed = group.iter().map(|&root| allowed_in(Domain(root))).collect();
-        let grouped = self.groups.iter().flatten().filter(|_| !inputs.is_empty());
+        let grouped = groups.iter().flatten().filter(|_| !inputs.is_empty());
         let members: FxHashMap<_, _> =
             grouped.filter_map(|subject| subject.node()).map(|node| (group[node], node)).collect();
         let resolve = |(input, domain)| {

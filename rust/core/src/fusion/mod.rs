@@ -10,17 +10,17 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::constraints::{Rules, SetId, Sets};
+use crate::control::Control;
 use crate::graph::{NodeId, Snapshot};
-use crate::named::named;
-use crate::tables::Lists;
+use crate::tables::{Lists, Table};
 use crate::unify::{Domain, Unifier};
 pub use recipe::{Instruction, recipe};
 
-named! {
-    Pass, "fusion pass", Graph:
-    Elementwise = "elementwise",
-    MapReduce = "map-reduce",
-    Einsum = "einsum",
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    Elementwise,
+    MapReduce,
+    Einsum,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,9 +57,11 @@ pub fn fuse(
     given: &Arc<Snapshot>,
     passes: &[Pass],
     rules: Option<Rules>,
+    control: &Control,
 ) -> Result<(Arc<Snapshot>, Stats)> {
     let (mut graph, mut places) = (Arc::clone(given), Places::new(rules));
     loop {
+        control.check()?;
         // A node of the current graph, as the node of the given one that its result comes from.
         let as_given = |node| given.holder(graph.root(node));
         let join = &mut |a, b| places.join(as_given(a), as_given(b));
@@ -74,7 +76,7 @@ pub fn fuse(
 }
 
 fn compare(before: &Snapshot, after: &Snapshot) -> Result<Stats> {
-    let mut held = vec![0; after.num_nodes()];
+    let mut held = Table::filled(after.num_nodes(), 0);
     before.nodes().for_each(|node| held[after.holder(before.root(node))] += 1);
     let fusion_groups = held.iter().filter(|&&count| count > 1).count();
     let estimated_speedup = match fusion_groups {

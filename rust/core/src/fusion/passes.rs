@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 
 use super::Pass;
 use crate::einsum::Merged;
-use crate::graph::{NodeId, Op, Role, Snapshot, TensorId};
+use crate::graph::{NodeId, Op, PerNode, PerTensor, Role, Snapshot, TensorId};
+use crate::tables::Table;
 
 /// Merges two nodes' constraints, or returns false and changes nothing.
 type Join<'a> = &'a mut dyn FnMut(NodeId, NodeId) -> bool;
@@ -14,15 +15,14 @@ struct Merger<'a> {
     graph: &'a Snapshot,
     join: Join<'a>,
     /// `None` for a node that no pass may merge.
-    roles: Vec<Option<Role>>,
-    /// Per tensor.
-    reads: Vec<u32>,
+    roles: PerNode<Option<Role>>,
+    reads: PerTensor<u32>,
     /// The reader that each node joins, or itself.
-    into: Vec<NodeId>,
+    into: PerNode<NodeId>,
 }
 
 /// Runs each pass once. Per node, the last node of the group that it joins; `None` if none joins.
-pub(super) fn run(graph: &Snapshot, passes: &[Pass], join: Join) -> Option<Vec<NodeId>> {
+pub(super) fn run(graph: &Snapshot, passes: &[Pass], join: Join) -> Option<PerNode<NodeId>> {
     let is_ordered = graph.ordered_nodes();
     let roles = graph.nodes().map(|node| graph.role(node).filter(|_| !is_ordered[node])).collect();
     let mut merger =
@@ -63,7 +63,7 @@ impl Merger<'_> {
             Others,
         }
         let graph = self.graph;
-        let mut readers = vec![Readers::None; graph.num_tensors()];
+        let mut readers = Table::filled(graph.num_tensors(), Readers::None);
         graph.outputs().for_each(|tensor| readers[tensor] = Readers::Others);
         for &node in graph.order().iter().rev() {
             let mut own = Readers::Others;

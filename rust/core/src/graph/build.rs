@@ -51,7 +51,8 @@ impl TensorType {
             bail!(Shape, "A shape has {} axes; the limit is {MAX_RANK}.", shape.len());
         }
         let elements = narrow(product(shape.iter().copied()), "A tensor's element count")?;
-        narrow(product([elements, self.dtype.bits()]).div_ceil(8), "A tensor's size").map(Some)
+        Bytes::narrow(product([elements, self.dtype.bits()]).div_ceil(8), "A tensor's size")
+            .map(Some)
     }
 }
 
@@ -92,10 +93,10 @@ impl Graph {
         self.check_room(1, 0)?;
         self.check_tensors(new.view_of.as_slice())?;
         let implied = new.tensor_type.as_ref().map(TensorType::nbytes).transpose()?.flatten();
-        for amount in new.nbytes.into_iter().chain(new.transfer_ns) {
+        for amount in new.nbytes.map(u64::from).into_iter().chain(new.transfer_ns.map(u64::from)) {
             narrow(amount.into(), "A tensor's size or transfer cost")?;
         }
-        if new.value.as_ref().is_some_and(|value| Some(value.len() as u64) != implied) {
+        if new.value.as_ref().is_some_and(|value| Some(Bytes(value.len() as u64)) != implied) {
             bail!(Shape, "A constant's value does not have the size of its shape and dtype.");
         }
         let kind = match new.view_of {
@@ -170,9 +171,11 @@ impl Graph {
             bail!(Graph, "Costs may name at most {MAX_COST_KEYS} devices. Give them by type.");
         }
         let declared = new.detail.iter().flat_map(|detail| {
-            [detail.flops, detail.traffic_bytes, Some(detail.resident_bytes)].into_iter().flatten()
+            [detail.flops, detail.traffic_bytes.map(u64::from), Some(detail.resident_bytes.0)]
+                .into_iter()
+                .flatten()
         });
-        for amount in new.costs.iter().map(|&(_, cost)| cost).chain(declared) {
+        for amount in new.costs.iter().map(|&(_, cost)| cost.0).chain(declared) {
             narrow(amount.into(), "A node's cost or size")?;
         }
         Ok(())

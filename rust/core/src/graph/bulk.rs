@@ -113,13 +113,13 @@ impl Graph {
         let nodes = edges.validate()?;
         // Clamping changes no valid index. It keeps a caller who changes the arrays meanwhile
         // from storing an id that is out of range.
-        let node = move |&index: &i64| (index as usize).min(nodes.saturating_sub(1));
+        let node = move |&index: &i64| NodeId::new((index as usize).min(nodes.saturating_sub(1)));
         let pairs = edges.src.iter().map(node).zip(edges.dst.iter().map(node));
-        let unsigned = |values: &[i64]| values.iter().map(|&value| value as u64).collect();
+        let time = |&cost: &i64| Nanos(cost as u64);
         let mut graph = Graph::default();
 
         if let EdgeData::EdgeCosts(costs) = edges.data {
-            let by_source = pairs.zip(costs).map(|((a, b), &cost)| (a, (b as u32, cost as Nanos)));
+            let by_source = pairs.zip(costs).map(|((a, b), cost)| (a, (b, time(cost))));
             let by_source = Lists::group(nodes, by_source);
             let (mut readers, mut times, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
             for source in NodeId::range(nodes) {
@@ -128,27 +128,30 @@ impl Graph {
                 leaving.sort_unstable_by_key(|&(reader, cost)| (reader, std::cmp::Reverse(cost)));
                 leaving.dedup_by_key(|(reader, _)| *reader);
                 let first = readers.len();
-                readers.extend(leaving.iter().map(|&(reader, _)| reader as usize));
+                readers.extend(leaving.iter().map(|&(reader, _)| reader));
                 times.extend(leaving.iter().map(|&(_, cost)| Some(cost)));
-                graph.producers.resize(readers.len(), source);
+                graph.producers.extend(leaving.iter().map(|_| source));
                 graph.results.push((first..readers.len()).map(TensorId::new));
             }
             graph.operands = Lists::group(nodes, readers.iter().copied().zip(graph.tensors()));
             graph.transfer_costs = Column::new(times, None);
         } else {
-            graph.operands = Lists::group(nodes, pairs.map(|(a, b)| (b, TensorId::new(a))));
+            graph.operands = Lists::group(nodes, pairs.map(|(a, b)| (b, TensorId(a.0))));
             graph.results = Lists::singletons(TensorId::range(nodes).collect());
             graph.producers = NodeId::range(nodes).collect();
         }
         if let EdgeData::NodeBytes(sizes) = edges.data {
-            graph.sizes = Column::new(unsigned(sizes), 0);
+            graph.sizes =
+                Column::new(sizes.iter().map(|&size| Bytes(size as u64)).collect(), Bytes::ZERO);
         }
         match edges.cost {
-            None => graph.costs.push_column(CostKey::Any, vec![1; nodes]),
-            Some((cost, None)) => graph.costs.push_column(CostKey::Any, unsigned(cost)),
+            None => graph.costs.push_column(CostKey::Any, vec![Nanos(1); nodes]),
+            Some((cost, None)) => {
+                graph.costs.push_column(CostKey::Any, cost.iter().map(time).collect())
+            }
             Some((cost, Some(width))) => {
                 for device in 0..width {
-                    let column = cost.chunks(width).map(|row| row[device] as Nanos).collect();
+                    let column = cost.chunks(width).map(|row| time(&row[device])).collect();
                     graph.costs.push_column(CostKey::Position(device as u32), column);
                 }
             }

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{NodeId, UNKNOWN};
+use super::NodeId;
 use crate::tables::Column;
 use crate::units::Nanos;
+
+const UNKNOWN: Nanos = Nanos::MAX;
 
 /// The devices that a cost applies to. Where several keys apply, the greatest wins.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,7 +22,7 @@ pub enum CostKey {
 #[derive(Clone, Debug, Default)]
 pub struct Costs {
     keys: Vec<CostKey>,
-    columns: Vec<Column<Nanos>>,
+    columns: Vec<Column<NodeId, Nanos>>,
 }
 
 impl Costs {

@@ -116,4 +116,27 @@ impl Graph {
         hash.update(&serde_json::to_vec(&rest).expect("writing to memory cannot fail"));
         format!("{:032x}", hash.digest128())
     }
+
+    /// A hash of the sizes and costs that the user gave, which the fingerprint leaves out. Of an
+    /// imported model those are the inputs' sizes: the rest follow, and may yet be corrected.
+    pub fn dimensions(&self) -> String {
+        let (graph, is_imported) = (self.unfused(), self.is_imported());
+        let given = graph.tensors().filter(|&tensor| !is_imported || graph.is_input(tensor));
+        let sizes = given.map(|tensor| (graph.nbytes(tensor), graph.transfer_cost(tensor)));
+        let costs = graph
+            .nodes()
+            .filter(|_| !is_imported)
+            .map(|node| (graph.costs.of(node).sorted().collect_vec(), graph.resident_bytes(node)));
+        let mut hash = Xxh3::new();
+        let dims = &graph.setting.dims;
+        serde_json::to_writer(&mut hash, &(Streamed(sizes), Streamed(costs), dims))
+            .expect("hashing cannot fail");
+        format!("{:032x}", hash.digest128())
+    }
+
+    /// Whether some node is an operator of another framework.
+    pub fn is_imported(&self) -> bool {
+        let graph = self.unfused();
+        graph.nodes().any(|node| graph.detail(node).is_some_and(|detail| detail.operator.is_some()))
+    }
 }

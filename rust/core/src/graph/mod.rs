@@ -36,14 +36,22 @@ pub use snapshot::Snapshot;
 pub use work::Work;
 
 use crate::named::named;
-use crate::tables::{Column, Lists, id};
+use crate::tables::{Column, Lists, Table, id};
 use crate::units::{Bytes, Nanos};
 
-id!(NodeId);
-id!(TensorId);
+id!(
+    #[derive(Serialize, Deserialize)]
+    NodeId
+);
+id!(
+    #[derive(Serialize, Deserialize)]
+    TensorId
+);
+pub type PerNode<T> = Table<NodeId, T>;
+pub type PerTensor<T> = Table<TensorId, T>;
 
 const NO_NODE: NodeId = NodeId(u32::MAX);
-const UNKNOWN: u64 = u64::MAX;
+const UNKNOWN: Bytes = Bytes::MAX;
 
 named! {
     /// Weights and constants are *static*: resident wherever they are read, and never sent.
@@ -69,23 +77,23 @@ pub struct TensorType {
 
 #[derive(Clone, Debug, Default)]
 pub struct Graph {
-    operands: Lists<TensorId>,
-    results: Lists<TensorId>,
-    ops: Column<Op>,
-    node_names: Column<Option<Arc<str>>>,
-    details: Column<Option<Arc<Detail>>>,
+    operands: Lists<NodeId, TensorId>,
+    results: Lists<NodeId, TensorId>,
+    ops: Column<NodeId, Op>,
+    node_names: Column<NodeId, Option<Arc<str>>>,
+    details: Column<NodeId, Option<Arc<Detail>>>,
     costs: Costs,
     dependencies: Vec<(NodeId, NodeId)>,
 
-    producers: Vec<NodeId>,
-    sizes: Column<Bytes>,
-    kinds: Column<TensorKind>,
-    type_ids: Column<Option<u32>>,
+    producers: PerTensor<NodeId>,
+    sizes: Column<TensorId, Bytes>,
+    kinds: Column<TensorId, TensorKind>,
+    type_ids: Column<TensorId, Option<u32>>,
     /// The distinct types, each with its number of elements.
     types: IndexMap<TensorType, Option<u64>, FxBuildHasher>,
-    tensor_names: Column<Option<Arc<str>>>,
-    bases: Column<Option<TensorId>>,
-    transfer_costs: Column<Option<Nanos>>,
+    tensor_names: Column<TensorId, Option<Arc<str>>>,
+    bases: Column<TensorId, Option<TensorId>>,
+    transfer_costs: Column<TensorId, Option<Nanos>>,
     values: FxHashMap<TensorId, Arc<[u8]>>,
     outputs: IndexSet<TensorId, FxBuildHasher>,
     origin: Option<origin::Origin>,
@@ -143,6 +151,13 @@ impl Graph {
         &self.results[node]
     }
 
+    /// Brings the node's operands and its first result into the cache.
+    pub fn warm(&self, node: NodeId) {
+        self.operands.warm(node);
+        let result = self.results.items().get(self.results.span(node).start);
+        std::hint::black_box(result.map(|&tensor| self.sizes[tensor]));
+    }
+
     pub fn op(&self, node: NodeId) -> &Op {
         &self.ops[node]
     }
@@ -178,19 +193,19 @@ impl Graph {
             Op::Opaque => self.detail(node).filter(|d| d.body.is_empty() && !d.in_place)?.role?,
             Op::Copy | Op::Fused(_) => return None,
         };
-        let is_plain = self.results(node).len() == 1 && self.resident_bytes(node) == 0;
+        let is_plain = self.results(node).len() == 1 && self.resident_bytes(node).is_zero();
         (is_plain && !self.is_free(node) && self.costs.least(node).is_none()).then_some(role)
     }
 
     /// Which nodes have an order-only edge.
-    pub fn ordered_nodes(&self) -> Vec<bool> {
-        let mut is_ordered = vec![false; self.num_nodes()];
+    pub fn ordered_nodes(&self) -> PerNode<bool> {
+        let mut is_ordered = Table::filled(self.num_nodes(), false);
         self.dependencies.iter().for_each(|&(a, b)| (is_ordered[a], is_ordered[b]) = (true, true));
         is_ordered
     }
 
     /// How often each tensor is read. Being an output counts as two, so a count of one is private.
-    pub fn read_counts(&self) -> Vec<u32> {
+    pub fn read_counts(&self) -> PerTensor<u32> {
         let mut counts = self.operands.occurrences(self.num_tensors());
         self.outputs().for_each(|tensor| counts[tensor] += 2);
         counts
@@ -205,7 +220,7 @@ impl Graph {
     }
 
     pub fn resident_bytes(&self, node: NodeId) -> Bytes {
-        self.detail(node).map_or(0, |detail| detail.resident_bytes)
+        self.detail(node).map_or(Bytes::ZERO, |detail| detail.resident_bytes)
     }
 
     pub fn is_backward(&self, node: NodeId) -> bool {
@@ -283,7 +298,7 @@ impl Graph {
     }
 
     /// Calls `visit` with every data operand, and the label of the node that reads it.
-    pub fn each_data_read<L: Copy>(&self, labels: &[L], mut visit: impl FnMut(TensorId, L)) {
+    pub fn each_data_read<L: Copy>(&self, labels: &PerNode<L>, mut visit: impl FnMut(TensorId, L)) {
         if self.kinds.is_blank() {
             return self.operands.each_labelled(labels, visit);
         }
@@ -299,7 +314,7 @@ impl Graph {
 
     /// The size, counting an unknown one as nothing. Figures built on it are "at least".
     pub fn known_bytes(&self, tensor: TensorId) -> Bytes {
-        self.nbytes(tensor).unwrap_or(0)
+        self.nbytes(tensor).unwrap_or_default()
     }
 
     pub fn tensor_type(&self, tensor: TensorId) -> Option<&TensorType> {
@@ -324,8 +339,8 @@ impl Graph {
     }
 
     /// For each tensor, the tensor that owns its storage: itself, unless it is a view.
-    pub fn storage_owners(&self) -> Vec<TensorId> {
-        let mut owners: Vec<TensorId> = Vec::with_capacity(self.num_tensors());
+    pub fn storage_owners(&self) -> PerTensor<TensorId> {
+        let mut owners = PerTensor::<TensorId>::with_capacity(self.num_tensors());
         for tensor in self.tensors() {
             // A view is always added after its base.
             owners.push(self.base(tensor).map_or(tensor, |base| owners[base]));
@@ -343,8 +358,8 @@ impl Graph {
     }
 
     /// Which tensors are read, produced or listed as outputs. Analyses ignore the others.
-    pub fn touched(&self) -> Vec<bool> {
-        let mut touched: Vec<bool> = self.producers.iter().map(|&node| node != NO_NODE).collect();
+    pub fn touched(&self) -> PerTensor<bool> {
+        let mut touched = self.producers.map(|&node| node != NO_NODE);
         for tensor in self.operands.items().iter().copied().chain(self.outputs()) {
             touched[tensor] = true;
         }

@@ -13,7 +13,7 @@ use crate::tables::{BLOCK, Lists, inverse};
 /// The canonical order, and per step the steps that it waits for.
 ///
 /// If there is a cycle, the error lists the nodes that are neither on one nor ahead of one.
-pub fn sort(mut before: Lists<u32>) -> Result<(Vec<NodeId>, Lists<u32>), Vec<u32>> {
+pub fn sort(mut before: Lists<u32, u32>) -> Result<(Vec<NodeId>, Lists<u32, u32>), Vec<u32>> {
     let count = before.len();
     if (0..).zip(before.iter()).all(|(node, list)| list.iter().all(|&other| other < node)) {
         return Ok((NodeId::range(count).collect(), before));
@@ -24,7 +24,7 @@ pub fn sort(mut before: Lists<u32>) -> Result<(Vec<NodeId>, Lists<u32>), Vec<u32
         return Err(nodes);
     }
     before.rename(&inverse(&nodes));
-    let order = lowest_by(&before.transpose(count, |at| at as u32), |at| nodes[at as usize]);
+    let order = lowest_by(&before.transpose(count), |at| nodes[at as usize]);
     let mut earlier = Lists::with_capacity(count, before.items().len());
     order.iter().for_each(|&at| earlier.push(before[at].iter().copied()));
     earlier.rename(&inverse(&order));
@@ -32,10 +32,10 @@ pub fn sort(mut before: Lists<u32>) -> Result<(Vec<NodeId>, Lists<u32>), Vec<u32
 }
 
 /// The vertices, each after all of its successors, and their lists in that order.
-fn from_the_sinks(before: &Lists<u32>) -> (Vec<u32>, Lists<u32>) {
+fn from_the_sinks(before: &Lists<u32, u32>) -> (Vec<u32>, Lists<u32, u32>) {
     let count = before.len();
     let mut waiting = before.occurrences(count);
-    let mut queue: Vec<u32> = (0..count as u32).filter(|&v| waiting[v as usize] == 0).collect();
+    let mut queue: Vec<u32> = (0..count as u32).filter(|&v| waiting[v] == 0).collect();
     let mut end = queue.len();
     queue.resize(count + 1, 0);
     let mut lists = Lists::with_capacity(count, before.items().len());
@@ -46,9 +46,9 @@ fn from_the_sinks(before: &Lists<u32>) -> (Vec<u32>, Lists<u32>) {
         block.iter().for_each(|&vertex| lists.push(before[vertex].iter().copied()));
         for &vertex in &lists.items()[seen..] {
             // No branch, so that a miss does not hold up the next.
-            waiting[vertex as usize] -= 1;
+            waiting[vertex] -= 1;
             queue[end] = vertex;
-            end += usize::from(waiting[vertex as usize] == 0);
+            end += usize::from(waiting[vertex] == 0);
         }
     }
     queue.truncate(end);
@@ -61,11 +61,11 @@ pub fn lowest_first(count: usize, edges: impl Iterator<Item = (u32, u32)> + Clon
     lowest_by(&Lists::group(count, edges), |vertex| vertex)
 }
 
-fn lowest_by(successors: &Lists<u32>, key: impl Fn(u32) -> u32) -> Vec<u32> {
+fn lowest_by(successors: &Lists<u32, u32>, key: impl Fn(u32) -> u32) -> Vec<u32> {
     let count = successors.len();
     let mut waiting = successors.occurrences(count);
     let entry = |vertex: u32| Reverse(u64::from(key(vertex)) << 32 | u64::from(vertex));
-    let sources = (0..count as u32).filter(|&vertex| waiting[vertex as usize] == 0);
+    let sources = (0..count as u32).filter(|&vertex| waiting[vertex] == 0);
     let mut ready: BinaryHeap<_> = sources.map(entry).collect();
     let mut order = Vec::with_capacity(count);
     let mut next = ready.pop();
@@ -73,8 +73,8 @@ fn lowest_by(successors: &Lists<u32>, key: impl Fn(u32) -> u32) -> Vec<u32> {
         order.push(lowest as u32);
         // The lowest successor is usually next, and then never enters the heap.
         for &after in &successors[lowest as u32] {
-            waiting[after as usize] -= 1;
-            if waiting[after as usize] == 0 {
+            waiting[after] -= 1;
+            if waiting[after] == 0 {
                 let new = Some(entry(after));
                 ready.extend(next.min(new));
                 next = next.max(new);
@@ -90,7 +90,7 @@ fn lowest_by(successors: &Lists<u32>, key: impl Fn(u32) -> u32) -> Vec<u32> {
 }
 
 /// Per vertex, the most edges on a path to it. Every edge must go up.
-pub fn depths(before: &Lists<u32>) -> Vec<u32> {
+pub fn depths(before: &Lists<u32, u32>) -> Vec<u32> {
     let mut depths: Vec<u32> = Vec::with_capacity(before.len());
     for list in before.iter() {
         depths.push(list.iter().map(|&other| depths[other as usize] + 1).max().unwrap_or(0));
@@ -100,9 +100,9 @@ pub fn depths(before: &Lists<u32>) -> Vec<u32> {
 
 /// Each vertex just before it is first needed, the deepest operand first, as a register allocator
 /// would evaluate an expression. That keeps few results waiting. Every edge must go up.
-pub fn on_demand(before: &Lists<u32>) -> Vec<u32> {
+pub fn on_demand(before: &Lists<u32, u32>) -> Vec<u32> {
     let (count, depth, readers) = (before.len(), depths(before), before.occurrences(before.len()));
-    let sinks = (0..count as u32).rev().filter(|&vertex| readers[vertex as usize] == 0);
+    let sinks = (0..count as u32).rev().filter(|&vertex| readers[vertex] == 0);
     let mut pending: Vec<_> = sinks.map(|vertex| (vertex, false)).collect();
     let (mut order, mut is_seen) = (Vec::with_capacity(count), vec![false; count]);
     while let Some((vertex, operands_are_done)) = pending.pop() {

@@ -11,9 +11,9 @@ use crate::{Result, bail, error};
 pub(super) struct Origin {
     pub graph: Arc<Graph>,
     /// Per node, the unfused nodes that it holds, producers first.
-    pub members: Lists<NodeId>,
+    pub members: Lists<NodeId, NodeId>,
     /// Per unfused node.
-    pub holders: Vec<NodeId>,
+    pub holders: PerNode<NodeId>,
 }
 
 impl Graph {
@@ -57,7 +57,8 @@ impl Graph {
         if groups.is_empty() {
             return Ok(Arc::clone(source));
         }
-        let (mut readers, mut roots) = (source.read_counts(), vec![None; source.num_nodes()]);
+        let (mut readers, mut roots) =
+            (source.read_counts(), Table::filled(source.num_nodes(), None));
         let is_ordered = source.ordered_nodes();
         for group in groups {
             for (at, &node) in group.iter().enumerate().rev() {
@@ -81,15 +82,15 @@ impl Graph {
     }
 
     /// One node for each list that is not empty. The lists hold nodes of [`Self::unfused`].
-    pub(crate) fn contract(self: &Arc<Self>, lists: &Lists<NodeId>) -> Result<Self> {
+    pub(crate) fn contract(self: &Arc<Self>, lists: &Lists<NodeId, NodeId>) -> Result<Self> {
         let source = self.origin.as_ref().map_or(self, |origin| &origin.graph);
         let mut fused = source.without_nodes();
         let mut origin = Origin {
             graph: Arc::clone(source),
             members: Lists::with_capacity(0, source.num_nodes()),
-            holders: vec![NO_NODE; source.num_nodes()],
+            holders: Table::filled(source.num_nodes(), NO_NODE),
         };
-        let mut last_reader = vec![NO_NODE; source.num_tensors()];
+        let mut last_reader = Table::filled(source.num_tensors(), NO_NODE);
         for members in lists.iter() {
             let (Some(&root), node) = (members.last(), NodeId::new(fused.num_nodes())) else {
                 continue;
@@ -167,7 +168,7 @@ impl Graph {
 
     fn without_nodes(&self) -> Self {
         Self {
-            producers: vec![NO_NODE; self.num_tensors()],
+            producers: Table::filled(self.num_tensors(), NO_NODE),
             sizes: self.sizes.clone(),
             kinds: self.kinds.clone(),
             type_ids: self.type_ids.clone(),

@@ -8,16 +8,16 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use super::{Graph, NO_NODE, NodeId, TensorId, order};
-use crate::tables::{BLOCK, Lists};
+use super::{Graph, NO_NODE, NodeId, PerNode, TensorId, order};
+use crate::tables::{BLOCK, Key, Lists, Table};
 use crate::{Error, Result, error};
 
 #[derive(Debug)]
 pub struct Snapshot {
     graph: Arc<Graph>,
     order: Vec<NodeId>,
-    earlier: Lists<u32>,
-    ordered_after: Lists<NodeId>,
+    earlier: Lists<u32, u32>,
+    ordered_after: Lists<NodeId, NodeId>,
     /// Whether some tensor has no producer.
     has_sources: bool,
 }
@@ -42,9 +42,9 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    fn predecessor_lists(&self) -> Lists<u32> {
+    fn predecessor_lists(&self) -> Lists<u32, u32> {
         if self.ordered_after.is_empty() && !self.has_sources {
-            return self.operands.map(|&tensor| self.producers[tensor].0);
+            return self.operands.map(|&tensor| self.producers[tensor].0).by_position();
         }
         let mut lists = Lists::with_capacity(self.num_nodes(), self.operands.items().len());
         self.nodes().for_each(|node| lists.push(self.predecessors(node).map(|before| before.0)));
@@ -62,28 +62,18 @@ impl Snapshot {
     /// The order, with each block of nodes brought into the cache before it is visited.
     pub fn walk(&self) -> impl Iterator<Item = NodeId> {
         self.order.chunks(BLOCK).flat_map(|block| {
-            for &node in block {
-                self.operands.warm(node);
-                let result = self.results.items().get(self.results.span(node).start);
-                std::hint::black_box(result.map(|&tensor| self.sizes[tensor]));
-            }
+            block.iter().for_each(|&node| self.warm(node));
             block.iter().copied()
         })
     }
 
     /// Per step of the order, the earlier steps that it waits for, repeats included.
-    pub fn earlier(&self) -> &Lists<u32> {
+    pub fn earlier(&self) -> &Lists<u32, u32> {
         &self.earlier
     }
 
-    pub fn per_step<T: Copy>(&self, per_node: &[T]) -> Vec<T> {
+    pub fn per_step<Step: Key, T: Copy>(&self, per_node: &PerNode<T>) -> Table<Step, T> {
         self.order.iter().map(|&node| per_node[node]).collect()
-    }
-
-    pub fn per_node<T: Copy + Default>(&self, per_step: &[T]) -> Vec<T> {
-        let mut per_node = vec![T::default(); per_step.len()];
-        self.order.iter().zip(per_step).for_each(|(&node, &value)| per_node[node] = value);
-        per_node
     }
 
     /// The sources of the node's order-only edges.
@@ -103,7 +93,7 @@ impl Snapshot {
         if !self.has_sources {
             return Vec::new();
         }
-        let mut first: Vec<Option<NodeId>> = vec![None; self.num_tensors()];
+        let mut first = Table::filled(self.num_tensors(), None);
         for folded in [false, true] {
             for &node in self.order.iter().filter(|&&node| self.is_folded(node) == folded) {
                 for &tensor in self.operands(node) {
@@ -120,13 +110,13 @@ impl Snapshot {
 
 /// Every node that is not `sorted` has a successor that is not, so walking on must loop.
 fn cycle(graph: &Graph, sorted: &[u32]) -> Error {
-    let mut stuck = vec![true; graph.num_nodes()];
-    sorted.iter().for_each(|&node| stuck[node as usize] = false);
-    let mut next = vec![None; graph.num_nodes()];
+    let mut stuck = Table::filled(graph.num_nodes(), true);
+    sorted.iter().for_each(|&node| stuck[NodeId(node)] = false);
+    let mut next = Table::filled(graph.num_nodes(), None);
     for (before, after) in graph.edges().filter(|&(_, after)| stuck[after]) {
         next[before].get_or_insert(after);
     }
-    let mut seen_at = vec![None; graph.num_nodes()];
+    let mut seen_at = Table::filled(graph.num_nodes(), None);
     let mut walk = Vec::new();
     for node in std::iter::successors(graph.nodes().find(|&node| stuck[node]), |&node| next[node]) {
         if let Some(start) = seen_at[node].replace(walk.len()) {

@@ -37,7 +37,7 @@ impl Graph {
     pub fn work(&self, node: NodeId) -> Result<Work> {
         let (flops, traffic) = self.measure(node, Unit::Bytes)?;
         let flops = flops.map(|flops| narrow(flops, "A node's FLOP count")).transpose()?;
-        Ok(Work { flops, traffic_bytes: narrow(traffic, "A node's traffic")? })
+        Ok(Work { flops, traffic_bytes: Bytes::narrow(traffic, "A node's traffic")? })
     }
 
     /// The elements that these nodes read and write, as far as they are known.
@@ -72,7 +72,7 @@ impl Graph {
 
     fn size(&self, tensor: TensorId, unit: Unit) -> u128 {
         let elements = (unit == Unit::Elements).then(|| self.elements(tensor)).flatten();
-        elements.unwrap_or(self.known_bytes(tensor)).into()
+        elements.unwrap_or(self.known_bytes(tensor).0).into()
     }
 
     /// The node's FLOPs and traffic.
@@ -163,17 +163,17 @@ impl Graph {
         let work = self.work(node)?;
         if let (None, Op::Fused(_)) = (work.flops, self.op(node)) {
             let costs = self.members(node).map(|member| self.unfused().derived_cost(member));
-            return costs.process_results(|costs| checked_sum(costs, "A node's cost"))?;
+            return costs.process_results(|costs| Nanos::checked_sum(costs, "A node's cost"))?;
         }
-        Ok(work.flops.unwrap_or_else(|| match self.op(node) {
+        Ok(Nanos(work.flops.unwrap_or_else(|| match self.op(node) {
             Op::Unary(_) => 2,
             Op::Binary(_) => 3,
             Op::Reduce(_, axes) => 3 + axes.len() as u64,
             Op::Einsum(spec) => 1 + spec.letter_count().pow(2),
             Op::Opaque | Op::Copy | Op::Fused(_) => {
-                (work.traffic_bytes / self.compute_dtype(node).bits().div_ceil(8)).max(1)
+                (work.traffic_bytes.0 / self.compute_dtype(node).bits().div_ceil(8)).max(1)
             }
-        }))
+        })))
     }
 
     /// The sum over nodes of a part of their [`Work`].
@@ -186,7 +186,7 @@ impl Graph {
     /// subgraph's result counts instead.
     pub fn weight_bytes(&self) -> Result<Bytes> {
         let owners = self.storage_owners();
-        let mut counted = vec![true; self.num_tensors()];
+        let mut counted = Table::filled(self.num_tensors(), true);
         for &tensor in self.operands.items() {
             counted[tensor] = false;
         }
@@ -197,7 +197,7 @@ impl Graph {
         let weights = self
             .tensors()
             .filter(|&t| counted[t] && owners[t] == t && self.kind(t) == TensorKind::Weight);
-        checked_sum(weights.map(|t| self.known_bytes(t)), "The size of the weights")
+        Bytes::checked_sum(weights.map(|t| self.known_bytes(t)), "The size of the weights")
     }
 
     /// Imported nodes that have no FLOP rule.

@@ -4,15 +4,17 @@ pub mod arena;
 pub mod order;
 
 use crate::Result;
-use crate::graph::{NodeId, Snapshot, TensorId};
-use crate::units::{Bytes, checked_sum};
+use crate::graph::{NodeId, PerTensor, Snapshot, TensorId};
+use crate::model::{Revision, weight_holders};
+use crate::tables::Table;
+use crate::units::Bytes;
 
 /// What is live at each step of an order. An unknown size counts as nothing.
 pub struct Liveness {
-    /// Per tensor, the bytes that it adds: none for a view, or for a tensor that nothing needs.
-    pub nbytes: Vec<Bytes>,
-    /// Per tensor, the first and the last step at which it is live.
-    pub spans: Vec<(u32, u32)>,
+    /// The bytes that each tensor adds: none for a view, or for a tensor that nothing needs.
+    pub nbytes: PerTensor<Bytes>,
+    /// The first and the last step at which each is live.
+    pub spans: PerTensor<(u32, u32)>,
     /// Per step.
     pub live_bytes: Vec<Bytes>,
     /// Weights, constants and what nodes keep resident. With the inputs, these are always live.
@@ -25,11 +27,12 @@ impl Liveness {
     /// `order` must be a topological order of the nodes.
     pub fn new(graph: &Snapshot, order: &[NodeId]) -> Result<Self> {
         let nbytes = stored_bytes(graph);
-        let resident = checked_sum(graph.nodes().map(|node| graph.resident_bytes(node)), "Memory")?;
+        let resident =
+            Bytes::checked_sum(graph.nodes().map(|node| graph.resident_bytes(node)), "Memory")?;
         let total_bytes =
-            checked_sum(nbytes.iter().copied().chain([resident]), "The total memory")?;
+            Bytes::checked_sum(nbytes.iter().copied().chain([resident]), "The total memory")?;
         let end = order.len().saturating_sub(1) as u32;
-        let mut spans = vec![(0, end); graph.num_tensors()];
+        let mut spans = Table::filled(graph.num_tensors(), (0, end));
         for (&node, step) in order.iter().zip(0..) {
             let made = graph.results(node).iter().filter(|&&tensor| !graph.is_static(tensor));
             made.for_each(|&tensor| spans[tensor] = (step, step));
@@ -42,16 +45,16 @@ impl Liveness {
             }
         }
 
-        let mut live_bytes: Vec<Bytes> = vec![0; end as usize + 2];
+        let mut live_bytes = vec![Bytes::ZERO; end as usize + 2];
         live_bytes[0] = resident;
         for (&(first, last), &bytes) in spans.iter().zip(&nbytes) {
-            live_bytes[first as usize] = live_bytes[first as usize].wrapping_add(bytes);
-            live_bytes[last as usize + 1] = live_bytes[last as usize + 1].wrapping_sub(bytes);
+            live_bytes[first as usize].add_signed(1, bytes);
+            live_bytes[last as usize + 1].add_signed(-1, bytes);
         }
         live_bytes.truncate(order.len());
-        let mut live: Bytes = 0;
+        let mut live = Bytes::ZERO;
         for change in &mut live_bytes {
-            live = live.wrapping_add(*change);
+            live.add_signed(1, *change);
             *change = live;
         }
         let inputs = graph.tensors().filter(|&tensor| graph.is_input(tensor));
@@ -65,12 +68,13 @@ impl Liveness {
     }
 }
 
-/// As in a plan, a constant subgraph holds only those of its results that other nodes need.
-fn stored_bytes(graph: &Snapshot) -> Vec<Bytes> {
-    let (mut is_stored, owners) = (graph.touched(), graph.storage_owners());
+/// The tensors in use that own their storage. Weights count as they do in a plan.
+fn stored_bytes(graph: &Snapshot) -> PerTensor<Bytes> {
+    let mut is_stored = graph.touched();
     graph.statics().for_each(|tensor| is_stored[tensor] = false);
-    let needed = graph.nodes().flat_map(|node| graph.data_operands(node)).copied();
-    needed.chain(graph.outputs()).for_each(|tensor| is_stored[owners[tensor]] = true);
-    let size = |t: TensorId| if is_stored[t] && owners[t] == t { graph.known_bytes(t) } else { 0 };
-    graph.tensors().map(size).collect()
+    weight_holders(graph, Revision::Current)
+        .into_iter()
+        .for_each(|(weight, _)| is_stored[weight] = true);
+    let owns = |tensor: TensorId| is_stored[tensor] && graph.base(tensor).is_none();
+    graph.tensors().map(|t| if owns(t) { graph.known_bytes(t) } else { Bytes::ZERO }).collect()
 }

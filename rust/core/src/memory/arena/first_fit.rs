@@ -5,15 +5,14 @@
 
 use super::Item;
 use crate::control::Control;
-use crate::units::Bytes;
 
 /// Disjoint ranges that do not touch, ascending.
 #[derive(Clone, Default)]
-struct Ranges(Vec<(Bytes, Bytes)>);
+struct Ranges(Vec<(u64, u64)>);
 
 impl Ranges {
     /// Returns false if the range was there already.
-    fn insert(&mut self, low: Bytes, high: Bytes) -> bool {
+    fn insert(&mut self, low: u64, high: u64) -> bool {
         let first = self.0.partition_point(|range| range.1 < low);
         let touching = self.0[first..].iter().take_while(|range| range.0 <= high).count();
         if touching == 0 {
@@ -33,7 +32,7 @@ pub fn place(
     order: impl Iterator<Item = usize>,
     steps: &mut usize,
     control: &Control,
-) -> Option<Vec<Bytes>> {
+) -> Option<Vec<u64>> {
     let leaves = sections.next_power_of_two();
     // Per tree node, what is occupied throughout it, and what is occupied at some time in it.
     let (mut throughout, mut within) =

@@ -11,8 +11,8 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use crate::control::Control;
-use crate::units::{Bytes, checked_sum, format_bytes};
-use crate::{Result, bail};
+use crate::units::{Bytes, checked_sum};
+use crate::{Result, Stop, bail};
 use skyline::{Outcome, Skyline};
 
 /// Live from `start` up to, but not including, `stop`.
@@ -35,12 +35,12 @@ pub struct Arena {
 struct Item {
     first: usize,
     end: usize,
-    size: Bytes,
+    size: u64,
 }
 
 /// Only the moments at which no more can become live matter, so each of those is a section.
-fn sections(buffers: &[Buffer], alignment: Bytes) -> (Vec<Item>, usize) {
-    let item = |b: &Buffer| Item { first: 0, end: 0, size: b.nbytes.next_multiple_of(alignment) };
+fn sections(buffers: &[Buffer], alignment: u64) -> (Vec<Item>, usize) {
+    let item = |b: &Buffer| Item { first: 0, end: 0, size: b.nbytes.0.next_multiple_of(alignment) };
     let mut items = buffers.iter().map(item).collect_vec();
     let events =
         buffers.iter().zip(0..).flat_map(|(b, i)| [(b.stop, false, i), (b.start, true, i)]);
@@ -55,8 +55,8 @@ fn sections(buffers: &[Buffer], alignment: Bytes) -> (Vec<Item>, usize) {
 }
 
 /// Per section, the sizes of the items that are live in it.
-fn loads(items: impl Iterator<Item = Item>, sections: usize) -> Vec<Bytes> {
-    let mut loads: Vec<Bytes> = vec![0; sections + 1];
+fn loads(items: impl Iterator<Item = Item>, sections: usize) -> Vec<u64> {
+    let mut loads: Vec<u64> = vec![0; sections + 1];
     for Item { first, end, size } in items {
         (loads[first], loads[end]) =
             (loads[first].wrapping_add(size), loads[end].wrapping_sub(size));
@@ -70,29 +70,34 @@ fn loads(items: impl Iterator<Item = Item>, sections: usize) -> Vec<Bytes> {
 pub fn allocate(
     buffers: &[Buffer],
     capacity: Option<Bytes>,
-    alignment: Bytes,
+    Bytes(alignment): Bytes,
     control: &Control,
 ) -> Result<Arena> {
+    // Packing knows only sizes and offsets, so it works on plain numbers.
+    let capacity = capacity.map(u64::from);
     if let Some((index, buffer)) = buffers.iter().find_position(|b| b.stop < b.start) {
         let Buffer { start, stop, .. } = buffer;
         bail!(Graph, "Buffer {index} stops at {stop}, before it starts at {start}. Swap the two.");
     } else if alignment == 0 {
         bail!(Graph, "The alignment must be 1 or more.");
     }
-    checked_sum(buffers.iter().flat_map(|b| [b.nbytes, alignment - 1]), "The buffers' total size")?;
-    let is_real = |buffer: &Buffer| buffer.start < buffer.stop && buffer.nbytes > 0;
+    checked_sum(
+        buffers.iter().flat_map(|b| [b.nbytes.0, alignment - 1]),
+        "The buffers' total size",
+    )?;
+    let is_real = |buffer: &Buffer| buffer.start < buffer.stop && buffer.nbytes.0 > 0;
     let real = buffers.iter().copied().filter(is_real).collect_vec();
     let (items, count) = sections(&real, alignment);
     let peak =
         |items: &mut dyn Iterator<Item = Item>| loads(items, count).into_iter().max().unwrap_or(0);
     let padded_peak = peak(&mut items.iter().copied());
     let live_peak =
-        peak(&mut items.iter().zip(&real).map(|(&item, b)| Item { size: b.nbytes, ..item }));
+        peak(&mut items.iter().zip(&real).map(|(&item, b)| Item { size: b.nbytes.0, ..item }));
     if let Some(capacity) = capacity.filter(|&capacity| capacity < live_peak) {
         bail!(
-            DoesNotFit,
+            DoesNotFit(Stop::Proved),
             "{live_peak} bytes ({}) are live at once, which is {} bytes over the capacity of {capacity}.",
-            format_bytes(live_peak),
+            Bytes(live_peak),
             live_peak - capacity
         );
     }
@@ -102,28 +107,33 @@ pub fn allocate(
         items: &items,
         sections: count,
         control,
-        best: (Bytes::MAX, vec![]),
+        best: (u64::MAX, vec![]),
     };
     let goal = capacity.unwrap_or(padded_peak);
     packer.pack_greedily(goal);
     let impossible = packer.search(padded_peak, capacity);
     control.check()?;
     // The buffer on top needs no padding.
-    let padding = items.iter().zip(&real).map(|(item, b)| item.size - b.nbytes).max().unwrap_or(0);
+    let padding =
+        items.iter().zip(&real).map(|(item, b)| item.size - b.nbytes.0).max().unwrap_or(0);
     let lower_bound = live_peak.max(impossible.max(padded_peak).saturating_sub(padding));
     let (arena_bytes, placed) = packer.best;
     if let Some(capacity) = capacity.filter(|&capacity| capacity < arena_bytes) {
-        let verdict =
-            if lower_bound > capacity { "and that is proved" } else { "though one may exist" };
+        let (stop, verdict) = if lower_bound > capacity {
+            (Stop::Proved, "and that is proved")
+        } else {
+            (Stop::Budget, "though one may exist")
+        };
         bail!(
-            DoesNotFit,
+            DoesNotFit(stop),
             "No layout within {capacity} bytes was found, {verdict}. The best takes {} bytes more.",
             arena_bytes - capacity
         );
     }
     let mut placed = placed.into_iter();
     let offset = |buffer| is_real(buffer).then(|| placed.next()).flatten().unwrap_or(0);
-    Ok(Arena { offsets: buffers.iter().map(offset).collect(), arena_bytes, lower_bound })
+    let offsets = buffers.iter().map(offset).map(Bytes).collect();
+    Ok(Arena { offsets, arena_bytes: Bytes(arena_bytes), lower_bound: Bytes(lower_bound) })
 }
 
 struct Packer<'a> {
@@ -131,19 +141,20 @@ struct Packer<'a> {
     items: &'a [Item],
     sections: usize,
     control: &'a Control,
-    best: (Bytes, Vec<Bytes>),
+    best: (u64, Vec<u64>),
 }
 
 impl Packer<'_> {
-    fn offer(&mut self, offsets: &[Bytes]) {
-        let tops = offsets.iter().zip(self.buffers).map(|(offset, buffer)| offset + buffer.nbytes);
+    fn offer(&mut self, offsets: &[u64]) {
+        let tops =
+            offsets.iter().zip(self.buffers).map(|(offset, buffer)| offset + buffer.nbytes.0);
         let top = tops.max().unwrap_or(0);
         if top < self.best.0 {
             self.best = (top, offsets.to_vec());
         }
     }
 
-    fn pack_greedily(&mut self, goal: Bytes) {
+    fn pack_greedily(&mut self, goal: u64) {
         let Self { buffers, items, sections, control, .. } = *self;
         let mut steps = 0;
         for round in 0..32u32 {
@@ -172,7 +183,7 @@ impl Packer<'_> {
     }
 
     /// Returns a size below which no padded layout exists.
-    fn search(&mut self, mut impossible: Bytes, capacity: Option<Bytes>) -> Bytes {
+    fn search(&mut self, mut impossible: u64, capacity: Option<u64>) -> u64 {
         const STEPS: usize = 1_000_000_000;
         let pins: usize = self.items.iter().map(|item| item.end - item.first).sum();
         if self.best.0 <= capacity.unwrap_or(impossible)

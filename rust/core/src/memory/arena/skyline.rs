@@ -16,11 +16,10 @@ use rand_chacha::ChaCha8Rng;
 use super::{Item, loads};
 use crate::control::Control;
 use crate::tables::Lists;
-use crate::units::Bytes;
 
 /// Keeps the recursion within any thread's stack.
 const DEEPEST: usize = 3_000;
-const PLACED: Bytes = Bytes::MAX;
+const PLACED: u64 = u64::MAX;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
@@ -30,8 +29,8 @@ pub enum Outcome {
 }
 
 enum Undo {
-    Floor(usize, Bytes),
-    Lowest(usize, Bytes),
+    Floor(usize, u64),
+    Lowest(usize, u64),
     Placed(usize),
 }
 
@@ -39,15 +38,15 @@ pub struct Skyline<'a> {
     items: &'a [Item],
     control: &'a Control,
     /// Per section, its items.
-    live: Lists<usize>,
-    pub offsets: Vec<Bytes>,
-    capacity: Bytes,
+    live: Lists<usize, usize>,
+    pub offsets: Vec<u64>,
+    capacity: u64,
     /// Per section: its floor, its unplaced bytes, and the unplaced items that go on to the next.
-    floor: Vec<Bytes>,
-    remaining: Vec<Bytes>,
+    floor: Vec<u64>,
+    remaining: Vec<u64>,
     links: Vec<u32>,
     /// Per item, the highest floor under it.
-    lowest: Vec<Bytes>,
+    lowest: Vec<u64>,
     trail: Vec<Undo>,
     failures: Vec<f32>,
     /// Per item. The greatest is tried first.
@@ -86,7 +85,7 @@ impl<'a> Skyline<'a> {
         }
     }
 
-    pub fn solve(&mut self, capacity: Bytes, steps: usize) -> Outcome {
+    pub fn solve(&mut self, capacity: u64, steps: usize) -> Outcome {
         if self.remaining.iter().any(|&load| load > capacity) {
             return Outcome::None;
         }
@@ -229,7 +228,7 @@ impl<'a> Skyline<'a> {
     }
 
     /// Lifts these sections' items to `height`, and then every floor to its lowest item.
-    fn raise(&mut self, sections: Range<usize>, height: Bytes) -> bool {
+    fn raise(&mut self, sections: Range<usize>, height: u64) -> bool {
         let mut affected = sections.clone();
         for section in sections {
             for &item in &self.live[section] {

@@ -49,7 +49,7 @@ pub fn search(graph: &Snapshot, steps: usize, control: &Control) -> Result<Fruga
 }
 
 fn peak(curve: &[Bytes]) -> Bytes {
-    curve.iter().copied().max().unwrap_or(0)
+    curve.iter().copied().max().unwrap_or_default()
 }
 
 /// The canonical order, but with each node that frees as much as it takes run as soon as it can.
@@ -61,7 +61,7 @@ fn greedy(pebbles: &Pebbles) -> Vec<u32> {
         let freed: Bytes = last.map(|&buffer| pebbles.freed[buffer as usize]).sum();
         (freed >= pebbles.takes[node as usize], Reverse(node))
     };
-    let sources = (0..pebbles.len() as u32).filter(|&node| waiting[node as usize] == 0);
+    let sources = (0..pebbles.len() as u32).filter(|&node| waiting[node] == 0);
     let mut ready: BinaryHeap<_> = sources.map(|node| entry(&users, node)).collect();
     let (mut order, mut is_done) = (Vec::new(), vec![false; pebbles.len()]);
     while let Some((_, Reverse(node))) = ready.pop() {
@@ -74,13 +74,13 @@ fn greedy(pebbles: &Pebbles) -> Vec<u32> {
             if users[buffer as usize] == 1 {
                 let last = pebbles.users[buffer].iter().find(|&&user| !is_done[user as usize]);
                 let is_worth_a_look =
-                    |&&user: &&u32| waiting[user as usize] == 0 && pebbles.uses[user].len() < 64;
+                    |&&user: &&u32| waiting[user] == 0 && pebbles.uses[user].len() < 64;
                 ready.extend(last.filter(is_worth_a_look).map(|&user| entry(&users, user)));
             }
         }
         for &next in &pebbles.after[node] {
-            waiting[next as usize] -= 1;
-            ready.extend((waiting[next as usize] == 0).then(|| entry(&users, next)));
+            waiting[next] -= 1;
+            ready.extend((waiting[next] == 0).then(|| entry(&users, next)));
         }
     }
     order
@@ -101,13 +101,17 @@ impl Search<'_> {
         for width in [1, 16, 256, 4096, 65_536] {
             // The bound is often the answer, and any gain at all shows whether to go on.
             let mut out_of_reach = self.bound;
-            let mut targets =
-                [Some(self.bound), peak(&self.curve).checked_sub(1)].into_iter().flatten();
+            let mut targets = [Some(self.bound), peak(&self.curve).0.checked_sub(1).map(Bytes)]
+                .into_iter()
+                .flatten();
             while out_of_reach < peak(&self.curve) && self.steps > 0 && !self.control.is_stopped() {
-                let highest = peak(&self.curve) - 1;
-                let target = targets.next().unwrap_or(out_of_reach.midpoint(highest)).min(highest);
+                let highest = peak(&self.curve) - Bytes(1);
+                let target = targets
+                    .next()
+                    .unwrap_or(Bytes(out_of_reach.0.midpoint(highest.0)))
+                    .min(highest);
                 if !self.reach(target, width) {
-                    out_of_reach = target + 1;
+                    out_of_reach = target + Bytes(1);
                 }
             }
         }
@@ -138,12 +142,15 @@ impl Search<'_> {
                     Outcome::Found(steps) => {
                         for (at, (node, bytes)) in (start..).zip(steps) {
                             (self.order[at], self.curve[at]) = (node, bytes);
-                            positions[node as usize] = at as u32;
+                            positions[node] = at as u32;
                         }
                     }
                     outcome if end - start == count => {
-                        self.bound =
-                            self.bound.max(if outcome == Outcome::None { target + 1 } else { 0 });
+                        self.bound = self.bound.max(if outcome == Outcome::None {
+                            target + Bytes(1)
+                        } else {
+                            Bytes::ZERO
+                        });
                         return false;
                     }
                     _ => radius *= 4,
@@ -158,7 +165,7 @@ impl Pebbles<'_> {
     /// The most that must be live at one node, whatever the order. Nodes near the peak go first.
     fn bound(&self, order: &[u32], curve: &[Bytes], steps: usize) -> Bytes {
         let own = |uses: &[u32]| uses.iter().map(|&buffer| self.bytes[buffer as usize]).sum();
-        let kept = self.bytes.iter().zip(&self.freed).map(|(bytes, freed)| bytes - freed).sum();
+        let kept = self.bytes.iter().zip(&self.freed).map(|(&bytes, &freed)| bytes - freed).sum();
         let mut bound = self.uses.iter().map(own).fold(kept, Bytes::max);
         let affordable = 1 + steps / (4 * (self.len() + self.before.items().len()) + 1);
         for (&live, &node) in curve.iter().zip(order).k_largest(affordable) {
@@ -182,7 +189,8 @@ impl Pebbles<'_> {
         }
         let spans = |&(buffer, users): &(usize, &[u32])| {
             is_above[users[0] as usize]
-                && (self.freed[buffer] == 0 || users.iter().any(|&user| is_below[user as usize]))
+                && (self.freed[buffer].is_zero()
+                    || users.iter().any(|&user| is_below[user as usize]))
         };
         self.users.iter().enumerate().filter(spans).map(|(buffer, _)| self.bytes[buffer]).sum()
     }

@@ -1,0 +1,44 @@
+"""What the core is told about a graph's nodes and its origin, by name."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Cost(NamedTuple):
+    """A node's time on one device, on a type of device, or with neither, on any."""
+
+    time_ns: int
+    type: str | None = None
+    id: int | None = None
+
+
+class Detail(NamedTuple):
+    """What is known about an opaque node beyond its operands."""
+
+    operator: str | None = None
+    module: str | None = None
+    # `None` if there is no rule for the operator, which is then costed by its traffic.
+    flops: int | None = None
+    # The bytes read and written, and the type of the arithmetic, if its tensors do not imply them.
+    traffic_bytes: int | None = None
+    dtype: str | None = None
+    resident_bytes: int = 0
+    backward: bool = False
+    # The name and the operator of each node inside it.
+    body: Sequence[tuple[str, str]] = ()
+    # What had to be assumed to cost it.
+    caveat: str | None = None
+    # What fusion may take it for: `elementwise` or `reduction`.
+    role: str | None = None
+    in_place: bool = False
+    # The node is this einsum instead, if that gives its result.
+    einsum: str | None = None
+
+
+class Setting(NamedTuple):
+    """What a model was loaded with, the dimensions left open, and the times measured by device."""
+
+    dims: list[tuple[str, int]]
+    shapes: list[tuple[str, list[int]]]
+    open_dims: list[str]
+    measured: list[tuple[str, list[int]]]

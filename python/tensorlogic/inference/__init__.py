@@ -1,0 +1,1 @@
+"""What profiling, splitting and serving share: ONNX models, their batches and their sessions."""

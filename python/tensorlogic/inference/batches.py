@@ -1,0 +1,102 @@
+"""Batches of named arrays: checking them against a model's inputs, and their `.npz` files."""
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tensorlogic import _core
+from tensorlogic._files import StrPath, accessing, write_whole
+from tensorlogic.errors import FormatError, GraphError, ShapeError
+
+Batch = dict[str, Any]
+
+
+class Port(msgspec.Struct, frozen=True):
+    """An input of the model. What is not a tensor has no dtype, and an unknown rank no shape."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+
+
+def read_batch(path: StrPath) -> Batch:
+    try:
+        with accessing(path), zipfile.ZipFile(path) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(
+                    archive.open(name), allow_pickle=False
+                )
+                for name in archive.namelist()
+            }
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
+        raise FormatError(
+            f"'{path}' is not an .npz file of plain arrays ({error}). Pickles are never loaded: "
+            "save numbers or strings with numpy.savez."
+        ) from error
+
+
+def write_batch(path: StrPath, batch: Batch) -> None:
+    """A sequence is saved as `name[0]`, `name[1]` and so on. An empty optional is left out."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for name, value in batch.items():
+            is_sequence = isinstance(value, list)
+            items = (
+                {f"{name}[{i}]": item for i, item in enumerate(value)}
+                if is_sequence
+                else {name: value}
+            )
+            for key, array in (
+                (key, np.asarray(item)) for key, item in items.items() if item is not None
+            ):
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(
+                        entry, array.astype(str) if array.dtype == object else array
+                    )
+    write_whole(path, data.getvalue())
+
+
+def check_batch(batch: Mapping[str, Any] | StrPath, ports: list[Port]) -> Batch:
+    given = read_batch(batch) if isinstance(batch, str | os.PathLike) else batch
+    names = [port.name for port in ports]
+    if not isinstance(given, Mapping):
+        raise GraphError(f"A batch is a dict of arrays by name, not a {type(given).__name__}.")
+    for name in (name for name in given if name not in names):
+        hint = _core.suggest(str(name), names) or f" It has: {', '.join(names)}."
+        raise GraphError(f"The model has no input named '{name}'.{hint}")
+    # What is not a tensor may be optional.
+    for port in (port for port in ports if port.name not in given and port.dtype is not None):
+        raise GraphError(f"The input '{port.name}' is missing.")
+    return {port.name: _check(given.get(port.name), port) for port in ports}
+
+
+def _check(value: Any, port: Port) -> Any:
+    if port.dtype is None:
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise GraphError(f"The input '{port.name}' is not a rectangular array.") from error
+    # Plain Python numbers have no width of their own.
+    is_loose = not hasattr(value, "dtype") and array.dtype.kind in "bif" and port.dtype != "object"
+    if is_loose and np.can_cast(array.dtype, port.dtype, "same_kind"):
+        array = array.astype(port.dtype)
+    if array.dtype.name != port.dtype and (port.dtype, array.dtype.kind) != ("object", "U"):
+        raise GraphError(f"The input '{port.name}' is {array.dtype}, but must be {port.dtype}.")
+    if port.shape is not None and (
+        array.ndim != len(port.shape)
+        or any(
+            isinstance(n, int) and n != extent
+            for n, extent in zip(port.shape, array.shape, strict=True)
+        )
+    ):
+        raise ShapeError(
+            f"The input '{port.name}' has shape {array.shape}, not {tuple(port.shape)}."
+        )
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

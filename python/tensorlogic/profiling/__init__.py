@@ -1,0 +1,25 @@
+"""Measuring ONNX models. What does the work is imported on first use, as it needs extras."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tensorlogic._extras import needing
+from tensorlogic._files import StrPath
+from tensorlogic.importers import Model
+from tensorlogic.importers.profiles import Profile
+
+__all__ = ["profile"]
+
+
+def profile(
+    model: Model, inputs: Mapping[str, Any] | StrPath, *, device: str | None = None
+) -> Profile:
+    """Runs an ONNX model on one batch under ONNX Runtime, and records shapes and each node's time.
+
+    `inputs` is a dict of arrays or an `.npz` file. `device` is `core` (one thread), `cpu` (all of
+    them), `gpu`, one GPU, or a GPU's preset; by default, both `core` and `cpu` are timed. A
+    machine that is too noisy gives a `RuntimeWarning`.
+    """
+    with needing("onnx"):
+        from tensorlogic.profiling.measuring import measure
+    return measure(model, inputs, device)

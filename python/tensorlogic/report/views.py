@@ -1,0 +1,96 @@
+"""All that reports are told about a plan or an analysis, as plain values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorlogic import _core
+from tensorlogic._numbers import IntArray
+from tensorlogic.devices import Device
+from tensorlogic.devices.device import DeviceSpec
+from tensorlogic.graph import Graph
+
+
+class Gaps(NamedTuple):
+    """What a graph's figures leave out."""
+
+    # The tensors whose size is not known, and the dimensions that would give it.
+    unknown: list[str]
+    open_dims: list[str]
+    # The operator of each node that has no FLOP rule.
+    uncounted: list[str]
+    # Each node whose cost rests on an assumption, and the assumption.
+    assumed: list[tuple[str, str]]
+
+
+class Advice(NamedTuple):
+    category: str
+    gain: float
+    description: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanView:
+    """Arrays by node are for `placed`, which is the caller's graph unless that was fused."""
+
+    placed: Graph
+    gaps: Gaps
+    # Whether the figures assume fusions that the model's own runtime may not make.
+    assumes_fusion: bool
+    strategy: str
+    objective: str
+    volume_unit: _core.VolumeUnit
+    value: int
+    gap: float
+    claims: _core.Claims
+    latency_ns: int
+    period_ns: int
+    fits: bool | None
+
+    devices: Sequence[Device]
+    devices_used: int
+    specs: Sequence[DeviceSpec]
+    usage: _core.Usage
+    # Per device: how many of the caller's nodes it runs, the time of the whole graph there if it
+    # can run it alone, and whether its times were measured.
+    node_counts: IntArray
+    alone_ns: list[int | None]
+    is_measured: list[bool]
+    # What the graph's profile timed.
+    profiled: list[str]
+
+    assignment: IntArray
+    order: IntArray
+    start_ns: IntArray
+    finish_ns: IntArray
+    transfers: _core.Transfers
+    bottleneck: _core.Bottleneck
+    # Each module, and the positions of its devices.
+    modules: list[tuple[str, list[int]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalysisView:
+    """Without a `device`, costs are abstract."""
+
+    graph: Graph
+    gaps: Gaps
+    device: str | None
+    advice: list[Advice]
+
+    # Per node.
+    cost: IntArray
+    asap: IntArray
+    critical_path: IntArray
+    critical_path_cost: int
+    level_widths: IntArray
+    parallelism: float
+    # The costliest first.
+    modules: list[_core.Module]
+
+    # Per step.
+    order: IntArray
+    live_bytes: IntArray
+    weight_bytes: int
+    # `None` if no size is known.
+    peak_bytes: int | None

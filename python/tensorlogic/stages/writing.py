@@ -1,0 +1,161 @@
+"""Writing a plan's stages as ONNX models."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from tensorlogic import _files
+from tensorlogic._job import Numbering
+from tensorlogic.errors import InvalidPlanError, TensorLogicError
+from tensorlogic.importers import Model, load
+from tensorlogic.importers.onnx.shapes import infer_symbolically
+from tensorlogic.importers.onnx.structure import sort_nodes
+from tensorlogic.inference.batches import check_batch
+from tensorlogic.inference.source import Source, external_tensors
+from tensorlogic.planning import Plan, file
+from tensorlogic.planning.opening import open_plan
+from tensorlogic.stages import manifest
+from tensorlogic.stages.manifest import Split, Stage
+from tensorlogic.stages.parts import Part, Stager
+from tensorlogic.stages.verifying import verify
+
+# Lets a runtime map large weights straight from the file.
+PAGE = 4096
+
+
+def write_stages(
+    model: Model,
+    plan: Plan | _files.StrPath,
+    folder: _files.StrPath,
+    inputs: Mapping[str, Any] | _files.StrPath | None,
+) -> Split:
+    source = Source(model)
+    batch = None if inputs is None else check_batch(inputs, source.ports())
+    writer = _Writer(source, _matching(plan, source))
+    with manifest.replacing(Path(folder)) as draft:
+        stages = [writer.write(part, f"stage{i}", draft) for i, part in enumerate(writer.parts)]
+        verified, rounded, random_nodes = (
+            ([], [], [])
+            if batch is None
+            else verify(source, writer.stager, writer.parts, stages, draft, batch)
+        )
+        result = Split(
+            inputs=source.ports(),
+            outputs=[value.name for value in source.proto.graph.output],
+            stages=stages,
+            period_ns=writer.plan.period_ns,
+            verified=verified,
+            rounded=rounded,
+            random_nodes=random_nodes,
+        )
+        (draft / manifest.FILE).write_bytes(msgspec.json.format(msgspec.json.encode(result)))
+    return result
+
+
+def _matching(plan: Plan | _files.StrPath, source: Source) -> Plan:
+    """The plan, for this model loaded as it was when planned."""
+    name = "The plan" if isinstance(plan, Plan) else plan
+    text = file.encode(plan).decode() if isinstance(plan, Plan) else _files.read_text(plan)
+    stored = file.parse(text, name)
+    try:
+        graph = load(source.origin, dims=stored.dims, shapes=stored.shapes)
+    except TensorLogicError as error:
+        raise InvalidPlanError(f"'{name}' is a plan for another model. {error}") from None
+    return Plan(*open_plan(text, graph, name))
+
+
+class _Writer:
+    def __init__(self, source: Source, plan: Plan) -> None:
+        self.source, self.plan, graph = source, plan, plan.graph
+        nodes = list(source.model.graph)
+        self.index = {node: at for at, node in enumerate(nodes)}
+        devices = {
+            node: int(plan.assignment[at])
+            for at, node in enumerate(nodes)
+            if any(tensor.kind == "activation" for tensor in graph.node(at).outputs)
+        }
+        self.stager = Stager(source.model.graph, [nodes[at] for at in plan.order], devices)
+        self.parts = self.stager.parts()
+        if not self.parts:
+            raise InvalidPlanError("The model's outputs are its inputs, so it has no stages.")
+        self.sized = {t.name: t.shape for at in range(len(nodes)) for t in graph.node(at).outputs}
+        self.holders = Numbering(plan._job.placed).holders
+        sort_nodes(source.model)
+        infer_symbolically(source.model)
+
+    def write(self, part: Part, name: str, folder: Path) -> Stage:
+        whole, weights = self.source.proto, {value.name for value in part.weights}
+        model = onnx.ModelProto(
+            # Before version 4, weights had to be listed as inputs too.
+            ir_version=max(whole.ir_version, 4),
+            opset_import=whole.opset_import,
+            functions=whole.functions,
+            producer_name="tensorlogic",
+        )
+        model.graph.name = name
+        model.graph.node.extend(
+            whole.graph.node[self.index[n]] for n in self.stager.order if n in part.nodes
+        )
+        model.graph.initializer.extend(t for t in whole.graph.initializer if t.name in weights)
+        model.graph.input.extend(map(self._describe, part.inputs))
+        model.graph.output.extend(map(self._describe, part.outputs))
+        files = [f"{name}.onnx", *self._copy_data(model, folder / f"{name}.data")]
+        (folder / files[0]).write_bytes(model.SerializeToString())
+
+        placed = np.unique(self.holders[[self.index[node] for node in part.own]])
+        times = (self.plan._native.finish_ns() - self.plan._native.start_ns())[placed]
+        return Stage(
+            name=name,
+            device=str(self.plan.cluster.devices[part.device]),
+            is_core=self.plan.cluster._hardware.devices[part.device].preset == "core",
+            files=files,
+            inputs=[value.name for value in model.graph.input],
+            outputs=[value.name for value in model.graph.output],
+            nodes=len(part.nodes),
+            predicted_ns=int(times.sum()),
+        )
+
+    def _describe(self, value: ir.Value) -> onnx.ValueInfoProto:
+        """With symbolic dimensions, and with no extent that the planned shape belies."""
+        declared = [
+            output for output in self.source.proto.graph.output if output.name == value.name
+        ]
+        if declared and declared[0].type.sequence_type.elem_type.HasField("map_type"):
+            return declared[0]
+        # NumPy carries the tensors, and has no type of its own for some.
+        if value.dtype is None or value.dtype.numpy().isbuiltin != 1:
+            raise InvalidPlanError(
+                f"'{value.name}' is of type {value.type or 'unknown'}, which cannot cross a cut. "
+                "Plan with --together for the node that makes it and those that read it."
+            )
+        sized = self.sized.get(value.name or "")
+        shape = value.shape
+        if sized is not None and (shape is None or len(shape) != len(sized)):
+            shape = ir.Shape([None] * len(sized))
+        elif sized is not None and shape is not None:
+            shape = ir.Shape(
+                [
+                    None if isinstance(a, int) and a != b else a
+                    for a, b in zip(shape, sized, strict=True)
+                ]
+            )
+        shape = shape if isinstance(value.type, ir.TensorType) else None
+        return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type, shape=shape))
+
+    def _copy_data(self, model: onnx.ModelProto, path: Path) -> list[str]:
+        tensors = list(external_tensors(model))
+        for tensor in tensors:
+            with path.open("ab") as data:
+                data.write(bytes(-data.tell() % PAGE))
+                offset = data.tell()
+                data.writelines(self.source.chunks(tensor))
+                entries = {"location": path.name, "offset": offset, "length": data.tell() - offset}
+            del tensor.external_data[:]
+            for key, entry in entries.items():
+                tensor.external_data.add(key=key, value=str(entry))
+        return [path.name] * bool(tensors)

@@ -1,0 +1,8 @@
+//! What the planners of graphs and of programs share: ids and their [`tables`], the one [`Error`],
+//! and the one unifier, in [`unify`].
+
+mod error;
+pub mod tables;
+pub mod unify;
+
+pub use error::{Error, ErrorKind, Result, Stop, suggest};

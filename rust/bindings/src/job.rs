@@ -1,0 +1,127 @@
+//! Planning and scoring.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tensorlogic_core::constraints::Rules;
+use tensorlogic_core::graph::{NodeId, Snapshot};
+use tensorlogic_core::job;
+use tensorlogic_core::model::{DeviceId, Revision};
+use tensorlogic_core::search::{self, Budget};
+
+use crate::cluster::{Cluster, Constraints};
+use crate::convert::{Column, Ints, column, ids};
+use crate::enums::{Objective, Strategy};
+use crate::error::Result;
+use crate::graph::Graph;
+use crate::plan::Plan;
+use crate::watch::{watch, watch_if_large};
+
+#[pyclass(frozen, module = "tensorlogic._core")]
+pub struct Job {
+    pub graph: Arc<Snapshot>,
+    cluster: Py<Cluster>,
+    constraints: Py<Constraints>,
+    revision: Revision,
+}
+
+/// A `tensorlogic.planning.strategies.Options`.
+#[derive(FromPyObject)]
+struct Options {
+    contiguous: bool,
+    imbalance: Option<f64>,
+    effort: f64,
+    seed: u64,
+    threads: Option<usize>,
+}
+
+/// The solved constraints.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Choices {
+    /// Per node, a label for its group, and an index into `sets`.
+    groups: Column,
+    allowed: Column,
+    sets: Vec<Vec<usize>>,
+}
+
+impl Job {
+    pub fn rules(&self, pins_only: bool) -> tensorlogic_core::Result<Rules> {
+        let job::Job { graph, cluster, constraints, .. } = self.get();
+        constraints.match_to(graph)?.solve(graph, cluster, pins_only)
+    }
+
+    pub fn get(&self) -> job::Job<'_> {
+        job::Job {
+            graph: &self.graph,
+            cluster: &self.cluster.get().0,
+            constraints: &self.constraints.get().0,
+            revision: self.revision,
+        }
+    }
+}
+
+#[pymethods]
+impl Job {
+    #[new]
+    #[pyo3(signature = (graph, cluster, constraints, *, first_revision=false))]
+    fn new(
+        py: Python,
+        graph: &Graph,
+        cluster: Py<Cluster>,
+        constraints: Py<Constraints>,
+        first_revision: bool,
+    ) -> Result<Self> {
+        let revision = if first_revision { Revision::First } else { Revision::Current };
+        Ok(Self { graph: graph.snapshot(py)?, cluster, constraints, revision })
+    }
+
+    fn resolve(&self, py: Python) -> Result<Choices> {
+        let rules = py.detach(|| self.rules(false))?;
+        Ok(Choices {
+            groups: column(py, &rules.group, |&group| group),
+            allowed: column(py, &rules.allowed, |set| set.0),
+            sets: rules.sets.iter().map(|set| set.ones().collect()).collect(),
+        })
+    }
+
+    /// An assignment may stand in the place of a strategy.
+    fn plan(
+        this: Bound<Self>,
+        strategy: &Bound<PyAny>,
+        options: Options,
+        progress: Option<Bound<PyAny>>,
+    ) -> Result<Plan> {
+        let Options { contiguous, imbalance, effort, seed, threads } = options;
+        let strategy = match strategy.extract() {
+            Ok(Strategy::Single) => search::Strategy::Single,
+            Ok(Strategy::RoundRobin) => search::Strategy::RoundRobin,
+            Ok(Strategy::CostBased) => search::Strategy::CostBased,
+            Ok(Strategy::MinTransfer) => search::Strategy::MinTransfer { imbalance },
+            Ok(Strategy::Latency) => search::Strategy::Latency,
+            Ok(Strategy::Throughput) => search::Strategy::Throughput { contiguous },
+            Err(_) => {
+                let given: Ints = strategy.extract().map_err(PyErr::from)?;
+                search::Strategy::Given(ids(&given, "the assignment", DeviceId)?.into())
+            }
+        };
+        let (job, budget) = (this.get().get(), Budget { effort, seed, threads });
+        let plan =
+            watch(this.py(), progress.as_ref(), |control| job.plan(&strategy, budget, control))?;
+        Ok(Plan { job: this.unbind(), plan })
+    }
+
+    fn evaluate(
+        this: Bound<Self>,
+        assignment: Ints,
+        order: Option<Ints>,
+        objective: Objective,
+    ) -> Result<Plan> {
+        let assignment = ids(&assignment, "the assignment", DeviceId)?.into();
+        let order = order.map(|order| ids(&order, "the order", NodeId)).transpose()?;
+        let job = this.get().get();
+        let plan = watch_if_large(this.py(), job.graph, |control| {
+            job.evaluate(&assignment, order.as_deref(), objective.into(), control)
+        })?;
+        Ok(Plan { job: this.unbind(), plan })
+    }
+}

@@ -1,0 +1,138 @@
+//! What Python says about a node that it adds, and is told about the parts of a graph.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use tensorlogic_core::graph::{self, CostKey, DType, Inner, NodeId, Op, TensorId};
+use tensorlogic_core::units::{Bytes, Nanos};
+
+use crate::error::Result;
+
+/// A `tensorlogic._records.Cost`.
+#[derive(FromPyObject)]
+pub struct Cost {
+    time_ns: u64,
+    #[pyo3(attribute("type"))]
+    kind: Option<String>,
+    id: Option<u32>,
+}
+
+impl From<Cost> for (CostKey, Nanos) {
+    fn from(Cost { time_ns, kind, id }: Cost) -> Self {
+        let key = match (kind, id) {
+            (Some(kind), Some(id)) => CostKey::Device(kind, id),
+            (Some(kind), None) => CostKey::Type(kind),
+            (None, _) => CostKey::Any,
+        };
+        (key, Nanos(time_ns))
+    }
+}
+
+/// A `tensorlogic._records.Detail`.
+#[derive(FromPyObject)]
+pub struct Detail {
+    operator: Option<String>,
+    module: Option<String>,
+    flops: Option<u64>,
+    traffic_bytes: Option<u64>,
+    dtype: Option<String>,
+    resident_bytes: u64,
+    backward: bool,
+    body: Vec<(String, String)>,
+    caveat: Option<String>,
+    role: Option<String>,
+    in_place: bool,
+    pub einsum: Option<String>,
+}
+
+impl Detail {
+    /// `None` if it says nothing.
+    pub fn convert(self) -> Result<Option<Arc<graph::Detail>>> {
+        let detail = graph::Detail {
+            operator: self.operator,
+            module: self.module,
+            flops: self.flops,
+            traffic_bytes: self.traffic_bytes.map(Bytes),
+            dtype: self.dtype.as_deref().map(str::parse).transpose()?,
+            resident_bytes: Bytes(self.resident_bytes),
+            backward: self.backward,
+            body: self.body.into_iter().map(|(name, operator)| Inner { name, operator }).collect(),
+            caveat: self.caveat,
+            in_place: self.in_place,
+            role: self.role.as_deref().map(str::parse).transpose()?,
+        };
+        Ok((detail != graph::Detail::default()).then(|| Arc::new(detail)))
+    }
+}
+
+/// A `tensorlogic._records.Setting`. It goes back to Python as that class's keywords.
+#[derive(FromPyObject, IntoPyObject)]
+pub struct Setting {
+    dims: Vec<(String, u64)>,
+    shapes: Vec<(String, Vec<u64>)>,
+    open_dims: Vec<String>,
+    measured: Vec<(String, Vec<u64>)>,
+}
+
+impl From<Setting> for graph::Setting {
+    fn from(Setting { dims, shapes, open_dims, measured }: Setting) -> Self {
+        let typed = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(Nanos).collect());
+        Self { dims, shapes, open_dims, measured: measured.into_iter().map(typed).collect() }
+    }
+}
+
+impl From<graph::Setting> for Setting {
+    fn from(graph::Setting { dims, shapes, open_dims, measured }: graph::Setting) -> Self {
+        let plain = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(u64::from).collect());
+        Self { dims, shapes, open_dims, measured: measured.into_iter().map(plain).collect() }
+    }
+}
+
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct TensorInfo {
+    name: String,
+    kind: &'static str,
+    dtype: Option<&'static str>,
+    shape: Option<Vec<u64>>,
+    nbytes: Option<u64>,
+    producer: Option<u32>,
+}
+
+impl TensorInfo {
+    pub fn new(graph: &graph::Graph, tensor: TensorId) -> Self {
+        Self {
+            name: graph.tensor_name(tensor).into(),
+            kind: graph.kind(tensor).name(),
+            dtype: graph.dtype(tensor).map(DType::name),
+            shape: graph.shape(tensor).map(Vec::from),
+            nbytes: graph.nbytes(tensor).map(u64::from),
+            producer: graph.producer(tensor).map(|node| node.0),
+        }
+    }
+}
+
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct NodeInfo {
+    name: String,
+    operator: String,
+    module: Option<String>,
+    operands: Vec<u32>,
+    results: Vec<u32>,
+    members: Vec<u32>,
+    spec: Option<String>,
+}
+
+impl NodeInfo {
+    pub fn new(graph: &graph::Graph, node: NodeId) -> Self {
+        let indices = |tensors: &[TensorId]| tensors.iter().map(|tensor| tensor.0).collect();
+        Self {
+            name: graph.node_name(node).into(),
+            operator: graph.operator(node).into(),
+            module: graph.module(node).map(String::from),
+            operands: indices(graph.operands(node)),
+            results: indices(graph.results(node)),
+            members: graph.members(node).map(|member| member.0).collect(),
+            spec: if let Op::Einsum(spec) = graph.op(node) { Some(spec.to_string()) } else { None },
+        }
+    }
+}

@@ -1,0 +1,331 @@
+//! One action at a time: what it reads must be there, and what it uses must be free.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use super::check_order;
+use crate::graph::{NodeId, Snapshot, TensorId};
+use crate::job::Job;
+use crate::memory::arena;
+use crate::model::{
+    Action, Buffer, BufferId, Cluster, DeviceId, Lifetime, PerDevice, Revision, Timer, Work,
+    transfer_time,
+};
+use crate::plan::{Plan, Transfer};
+use crate::tables::{BLOCK, Table};
+use crate::units::{Bytes, Nanos};
+use crate::{Result, error};
+
+/// A buffer that is live.
+#[derive(Clone, Copy)]
+pub(super) struct Held {
+    pub buffer: Buffer,
+    /// When it came to hold its tensor.
+    pub written: Option<Nanos>,
+    /// Whether it was sent here, and no node has read it yet.
+    pub is_unread_copy: bool,
+    pub views: u32,
+    pub first_step: u32,
+}
+
+/// What the actions so far add up to on one device.
+#[derive(Clone, Default)]
+pub(super) struct Totals {
+    pub free_at: Nanos,
+    pub busy: Nanos,
+    pub moving: Nanos,
+    pub used: Bytes,
+    pub peak: Bytes,
+}
+
+/// Give it every action with [`Self::replay`], and then call [`Self::finish`].
+pub struct Checker<'a> {
+    pub(super) graph: &'a Snapshot,
+    pub(super) cluster: &'a Cluster,
+    pub(super) revision: Revision,
+    pub(super) plan: &'a Plan,
+    pub(super) timers: PerDevice<Timer<'a>>,
+    pub(super) buffers: Table<BufferId, Option<Held>>,
+    pub(super) totals: PerDevice<Totals>,
+    /// How many nodes have run.
+    pub(super) step: usize,
+    /// The sum of the sends' digests, which does not depend on their order.
+    pub(super) sent: u64,
+    /// The buffers that have been freed, if they are being recorded.
+    pub(super) freed: Option<PerDevice<Vec<Lifetime>>>,
+    /// The latest tensor to be sent, and its slowest send so far.
+    sending: Option<(TensorId, Nanos)>,
+    /// Scratch: the tensors in some buffers.
+    found: Vec<TensorId>,
+}
+
+pub(super) fn digest(transfer: &Transfer) -> u64 {
+    xxhash_rust::xxh3::xxh3_64(&FxBuildHasher.hash_one(transfer).to_le_bytes())
+}
+
+impl<'a> Checker<'a> {
+    pub fn new(job: Job<'a>, plan: &'a Plan) -> Result<Self> {
+        let Job { graph, cluster, revision, .. } = job;
+        check_order(graph, cluster, &plan.assignment, &plan.order)?;
+        require!(
+            [plan.start_ns.len(), plan.finish_ns.len()] == [graph.num_nodes(); 2]
+                && [plan.usage.len(), plan.alone_ns.len()] == [cluster.len(); 2],
+            "The plan does not have times for every node and figures for every device."
+        );
+        Ok(Self {
+            graph,
+            cluster,
+            revision,
+            plan,
+            timers: Timer::all(graph, cluster)?,
+            buffers: Table::default(),
+            totals: cluster.per_device(Totals::default()),
+            step: 0,
+            sent: 0,
+            freed: None,
+            sending: None,
+            found: Vec::new(),
+        })
+    }
+
+    /// Keeps each buffer's lifetime, for checking arenas.
+    pub fn recording(self) -> Self {
+        Self { freed: Some(self.cluster.per_device(Vec::new())), ..self }
+    }
+
+    pub fn replay(&mut self, action: &Action, start: Nanos) -> Result<()> {
+        action.makes.iter().try_for_each(|&buffer| self.make(buffer))?;
+        match action.work {
+            Work::Start => self.arrive(action)?,
+            Work::Compute(node, device) => self.compute(action, start, node, device)?,
+            Work::Send { tensor, source, destination } => {
+                let transfer =
+                    Transfer { tensor, destination, source, start_ns: start, time_ns: action.time };
+                self.send(action, transfer)?;
+            }
+        }
+        for &buffer in &action.writes {
+            self.held(buffer)?.written = Some(start + action.time);
+        }
+        action.frees.iter().try_for_each(|&buffer| self.free(buffer))
+    }
+
+    /// Where the tensor is made, or arrives from outside.
+    pub(super) fn home(&self, tensor: TensorId) -> Option<DeviceId> {
+        let homes = &self.plan.input_homes;
+        match self.graph.producer(tensor) {
+            Some(node) => Some(self.plan.assignment[node]),
+            None => homes.binary_search_by_key(&tensor, |home| home.0).ok().map(|at| homes[at].1),
+        }
+    }
+
+    fn held(&mut self, id: BufferId) -> Result<&mut Held> {
+        let held = self.buffers.get_mut(id.index()).and_then(Option::as_mut);
+        held.ok_or_else(|| error!(InvalidPlan, "The program uses a buffer that has been freed."))
+    }
+
+    fn make(&mut self, buffer: Buffer) -> Result<()> {
+        let Buffer { id, tensor, device, bytes, within } = buffer;
+        let graph = self.graph;
+        let name = || graph.tensor_name(tensor);
+        let is_vacant = self.buffers.get(id.index()).is_none_or(Option::is_none);
+        require!(is_vacant, "The buffer for '{}' is still in use.", name());
+        if let Some(base) = within {
+            let base = self.held(base)?;
+            base.views += 1;
+            require!(
+                (Some(base.buffer.tensor), base.buffer.device) == (graph.base(tensor), device),
+                "'{}' lies within a buffer that does not hold its base.",
+                name()
+            );
+        } else {
+            require!(bytes == graph.known_bytes(tensor), "'{}' does not fill its buffer.", name());
+        }
+        let first_step = self.step as u32;
+        let held = Held { buffer, written: None, is_unread_copy: false, views: 0, first_step };
+        self.buffers.put(id, Some(held));
+        let totals = &mut self.totals[device];
+        totals.used += bytes;
+        totals.peak = totals.peak.max(totals.used);
+        Ok(())
+    }
+
+    fn free(&mut self, id: BufferId) -> Result<()> {
+        let held = *self.held(id)?;
+        let name = || self.graph.tensor_name(held.buffer.tensor);
+        require!(held.views == 0, "'{}' is freed while a view of it lives.", name());
+        require!(!held.is_unread_copy, "'{}' is sent where no node needs it.", name());
+        if let Some(base) = held.buffer.within {
+            self.held(base)?.views -= 1;
+        }
+        self.buffers[id] = None;
+        self.totals[held.buffer.device].used -= held.buffer.bytes;
+        self.record(held);
+        Ok(())
+    }
+
+    pub(super) fn record(&mut self, Held { buffer, first_step, .. }: Held) {
+        if let Some(freed) = self.freed.as_mut().filter(|_| !buffer.bytes.is_zero()) {
+            let (start, stop) = (first_step.into(), self.step as i64);
+            let span = arena::Buffer { start, stop, nbytes: buffer.bytes };
+            freed[buffer.device].push(Lifetime { tensor: buffer.tensor, span });
+        }
+    }
+
+    /// The tensor that a buffer holds on `device` at `start`.
+    fn read(&mut self, id: BufferId, device: DeviceId, start: Nanos) -> Result<TensorId> {
+        let Self { graph, cluster, .. } = *self;
+        let held = self.held(id)?;
+        held.is_unread_copy = false;
+        let (name, reader) = (|| graph.tensor_name(held.buffer.tensor), &cluster.devices[device]);
+        require!(
+            held.buffer.device == device,
+            "'{}' is read on {reader}, but is on {}.",
+            name(),
+            cluster.devices[held.buffer.device]
+        );
+        let written = held.written.ok_or_else(|| {
+            error!(InvalidPlan, "'{}' is read on {reader}, which it never reached.", name())
+        })?;
+        require!(written <= start, "'{}' is read at {start}, but is ready at {written}.", name());
+        Ok(held.buffer.tensor)
+    }
+
+    fn arrive(&mut self, action: &Action) -> Result<()> {
+        for &id in &action.writes {
+            let Buffer { tensor, device, .. } = self.held(id)?.buffer;
+            require!(
+                self.graph.is_input(tensor) && self.home(tensor) == Some(device),
+                "'{}' is not an input that arrives on {}.",
+                self.graph.tensor_name(tensor),
+                self.cluster.devices[device]
+            );
+        }
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        action: &Action,
+        start: Nanos,
+        node: NodeId,
+        device: DeviceId,
+    ) -> Result<()> {
+        let Self { graph, cluster, plan, .. } = *self;
+        let (name, finish) = (|| graph.node_name(node), start + action.time);
+        require!(
+            plan.order.get(self.step) == Some(&node) && plan.assignment[node] == device,
+            "'{}' does not run where the plan says, or in its turn.",
+            name()
+        );
+        if self.step.is_multiple_of(BLOCK) {
+            self.warm(&plan.order[self.step..plan.order.len().min(self.step + BLOCK)]);
+        }
+        self.step += 1;
+        self.check_operands(action, start, node, device)?;
+        self.check_results(action, node, device)?;
+
+        let (timer, totals) = (&self.timers[device], &mut self.totals[device]);
+        let place = &cluster.devices[device];
+        require!(
+            timer.can_run(graph, node),
+            "'{}' is on {place}, for which it has no cost.",
+            name()
+        );
+        let time = timer.time(graph, node)?;
+        require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
+        require!(start >= totals.free_at, "'{}' starts on a busy device.", name());
+        require!(
+            (plan.start_ns[node], plan.finish_ns[node]) == (start, finish),
+            "'{}' runs from {start} to {finish}, not as stated.",
+            name()
+        );
+        (totals.free_at, totals.busy) = (finish, totals.busy + time);
+        Ok(())
+    }
+
+    /// A plan's order jumps about in the graph's tables, so the misses of a block are made to overlap.
+    fn warm(&self, nodes: &[NodeId]) {
+        let Self { graph, plan, .. } = self;
+        for &node in nodes {
+            graph.warm(node);
+            let times = (plan.start_ns[node], plan.finish_ns[node], graph.costs().least(node));
+            std::hint::black_box((times, plan.assignment[node]));
+        }
+    }
+
+    fn check_operands(
+        &mut self,
+        action: &Action,
+        start: Nanos,
+        node: NodeId,
+        device: DeviceId,
+    ) -> Result<()> {
+        let Self { graph, plan, .. } = *self;
+        let name = || graph.node_name(node);
+        self.found.clear();
+        for &buffer in &action.reads {
+            let tensor = self.read(buffer, device, start)?;
+            self.found.push(tensor);
+        }
+        self.found.sort_unstable();
+        // A constant or a shape needs no buffer, but it must have been worked out.
+        let is_data = |tensor| !graph.is_static(tensor) && !graph.is_folded(node);
+        for &tensor in graph.operands(node).iter().filter(|&&tensor| is_data(tensor)) {
+            let is_read = self.found.binary_search(&tensor).is_ok();
+            require!(is_read, "'{}' does not get '{}'.", name(), graph.tensor_name(tensor));
+        }
+        let others = graph.operands(node).iter().filter(|&&tensor| !is_data(tensor));
+        let makers = others.filter_map(|&tensor| graph.producer(tensor));
+        for before in makers.chain(graph.ordered_after(node).iter().copied()) {
+            let ready = plan.finish_ns[before];
+            require!(start >= ready, "'{}' starts at {start}, but is ready at {ready}.", name());
+        }
+        Ok(())
+    }
+
+    fn check_results(&mut self, action: &Action, node: NodeId, device: DeviceId) -> Result<()> {
+        let graph = self.graph;
+        self.found.clear();
+        for &id in &action.writes {
+            let buffer = self.held(id)?.buffer;
+            self.found.extend((buffer.device == device).then_some(buffer.tensor));
+        }
+        let results = graph.results(node).iter().filter(|&&tensor| !graph.is_static(tensor));
+        require!(
+            self.found.len() == action.writes.len() && self.found.iter().eq(results),
+            "'{}' does not write just its results, on its own device.",
+            graph.node_name(node)
+        );
+        Ok(())
+    }
+
+    fn send(&mut self, action: &Action, transfer: Transfer) -> Result<()> {
+        let Self { graph, cluster, .. } = *self;
+        let Transfer { tensor, source, destination, start_ns, time_ns } = transfer;
+        let (name, to) = (|| graph.tensor_name(tensor), &cluster.devices[destination]);
+        let (&[from], &[into]) = (&action.reads[..], &action.writes[..]) else {
+            return Err(error!(InvalidPlan, "A send of '{}' needs two buffers.", name()));
+        };
+        let is_there = self.read(from, source, start_ns)? == tensor;
+        let copy = self.held(into)?;
+        require!(
+            is_there && (copy.buffer.tensor, copy.buffer.device) == (tensor, destination),
+            "'{}' is sent to {to}, but not between buffers for it.",
+            name()
+        );
+        require!(copy.written.is_none(), "'{}' is sent to {to}, which has it.", name());
+        copy.is_unread_copy = true;
+        let link = cluster.links[cluster.link(source, destination)];
+        let time = transfer_time(graph.transfer_cost(tensor), graph.known_bytes(tensor), link)?;
+        require!(time_ns == time, "Sending '{}' to {to} takes {time}, not {time_ns}.", name());
+
+        self.sent = self.sent.wrapping_add(digest(&transfer));
+        let slowest = self.sending.filter(|sent| sent.0 == tensor).map_or(Nanos::ZERO, |s| s.1);
+        self.sending = Some((tensor, slowest.max(time)));
+        self.totals[source].moving += time.saturating_sub(slowest);
+        self.totals[destination].moving += time;
+        Ok(())
+    }
+}

@@ -1,0 +1,42 @@
+//! What a plan costs. Each rule lives here once.
+//!
+//! | Rule | Module |
+//! | --- | --- |
+//! | How long a node takes on a device, and a tensor on a link | `times` |
+//! | Where a tensor lives, what is sent, and a device's load | `sends` |
+//! | What a weight occupies | `weights` |
+//! | What waits for what, and how long a tensor lives | `lower` |
+//! | When each action starts, and the peak of memory | `simulate` |
+//!
+//! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
+//! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
+
+mod demand;
+mod figures;
+mod hardware;
+mod lower;
+mod problem;
+mod program;
+mod sends;
+mod simulate;
+mod times;
+mod weights;
+
+pub use demand::Demand;
+pub use figures::Lifetime;
+pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice, Roofline};
+pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
+pub use program::{Action, Buffer, BufferId, Resource, Work};
+pub use simulate::{Footprint, Simulation};
+pub use times::{Timer, VolumeUnit, node_times, transfer_time};
+pub use weights::{Residency, weight_holders};
+
+/// The rules are corrected from time to time, and a plan file records which ones made it.
+///
+/// A file of the first revision has no checksum, so its figures are worked out by those rules
+/// again to tell whether it was edited. No later revision needs to be kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Revision {
+    First = 1,
+    Current = 2,
+}

@@ -1,0 +1,73 @@
+//! A *program*: all that really runs under a plan, as a stream of actions.
+//!
+//! Nothing is left implicit. An action names the resources that it occupies and the buffers that it
+//! makes, reads, writes and frees, so the simulator needs to know nothing about graphs or runtimes,
+//! and the checker can follow each value from where it is made to where it is read.
+//!
+//! The stream is in an order that can run: whatever an action waits for comes before it. It is never
+//! stored, and a freed buffer's id is used again, so a pass over it keeps only what is live.
+
+use super::DeviceId;
+use crate::graph::{NodeId, TensorId};
+use crate::tables::id;
+use crate::units::{Bytes, Nanos};
+
+id!(BufferId);
+
+/// A place for one tensor on one device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Buffer {
+    pub id: BufferId,
+    pub tensor: TensorId,
+    pub device: DeviceId,
+    pub bytes: Bytes,
+    /// A view lies within another buffer, and has no bytes of its own.
+    pub within: Option<BufferId>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Work {
+    /// The batch arrives: this writes the inputs.
+    #[default]
+    Start,
+    Compute(NodeId, DeviceId),
+    Send {
+        tensor: TensorId,
+        source: DeviceId,
+        destination: DeviceId,
+    },
+}
+
+/// Whatever does one thing at a time, in the order of the stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Resource {
+    Device(DeviceId),
+}
+
+/// It starts once its resources are free, its `reads` are written, and the nodes `after` are done.
+#[derive(Clone, Debug, Default)]
+pub struct Action {
+    pub work: Work,
+    pub time: Nanos,
+    pub resources: Vec<Resource>,
+    pub after: Vec<NodeId>,
+    /// Allocated as it starts.
+    pub makes: Vec<Buffer>,
+    pub reads: Vec<BufferId>,
+    pub writes: Vec<BufferId>,
+    /// Released as it ends.
+    pub frees: Vec<BufferId>,
+}
+
+impl Action {
+    /// Starts afresh, but keeps the lists' storage.
+    pub(super) fn reset(&mut self, work: Work, time: Nanos) {
+        (self.work, self.time) = (work, time);
+        self.resources.clear();
+        self.after.clear();
+        self.makes.clear();
+        self.reads.clear();
+        self.writes.clear();
+        self.frees.clear();
+    }
+}

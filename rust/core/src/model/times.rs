@@ -1,0 +1,152 @@
+//! How long a node takes on a device, and a tensor on a link.
+
+use itertools::Itertools;
+
+use super::{Cluster, DeviceId, Link, PerDevice, Roofline};
+use crate::graph::{CostKey, Graph, NodeId, PerNode, TensorId};
+use crate::units::{Bytes, Nanos};
+use crate::{Result, bail};
+
+/// Times the nodes of one graph on one device. Devices with equal timers are equally fast.
+#[derive(Clone, PartialEq)]
+pub struct Timer<'a> {
+    roofline: Option<&'a Roofline>,
+    /// The columns of explicit costs that apply to the device, most specific first.
+    columns: Vec<usize>,
+    /// Which of the graph's measurements applies to the device.
+    pub measured: Option<usize>,
+}
+
+fn duration(amount: u64, per_second: f64) -> u128 {
+    // Rounding up by hand avoids two library calls. The cast saturates, which is an overflow.
+    let exact = amount as f64 * 1e9 / per_second;
+    u128::from(exact as u64) + u128::from((exact as u64 as f64) < exact)
+}
+
+impl<'a> Timer<'a> {
+    /// A timer per device of the cluster.
+    pub fn all(graph: &Graph, cluster: &'a Cluster) -> Result<PerDevice<Self>> {
+        let keys = graph.costs().keys();
+        let width = keys.iter().filter(|key| matches!(key, CostKey::Position(_))).count();
+        if width != 0 && width != cluster.len() {
+            bail!(
+                Placement,
+                "The graph's cost matrix has {width} columns, but the cluster has {} devices. \
+                 Give one column per device, in cluster order.",
+                cluster.len()
+            );
+        }
+        let timer = |position: DeviceId| {
+            let device = &cluster.devices[position];
+            let applies = |&column: &usize| match &keys[column] {
+                CostKey::Any => true,
+                CostKey::Position(index) => *index == position.0,
+                CostKey::Type(kind) => *kind == device.kind,
+                CostKey::Device(kind, id) => *kind == device.kind && *id == device.id,
+            };
+            let columns = (0..keys.len()).filter(applies).sorted_by_key(|&c| &keys[c]).rev();
+            let taken = |alias| graph.setting.measured.iter().rposition(|(name, _)| *name == alias);
+            let measured = device.aliases().find_map(taken);
+            Self { roofline: device.roofline.as_ref(), columns: columns.collect(), measured }
+        };
+        Ok(cluster.ids().map(timer).collect())
+    }
+
+    fn explicit(&self, graph: &Graph, node: NodeId) -> Option<Nanos> {
+        self.columns.iter().find_map(|&column| graph.costs().get(column, node))
+    }
+
+    /// False if the node has explicit costs, but none for this device.
+    pub fn can_run(&self, graph: &Graph, node: NodeId) -> bool {
+        self.explicit(graph, node).is_some() || graph.costs().least(node).is_none()
+    }
+
+    /// The node's time, which means nothing unless [`Self::can_run`].
+    pub fn time(&self, graph: &Graph, node: NodeId) -> Result<Nanos> {
+        if let Some(explicit) = self.explicit(graph, node).or_else(|| graph.costs().least(node)) {
+            return Ok(explicit);
+        }
+        if let Some((_, times)) = self.measured.map(|index| &graph.setting.measured[index]) {
+            let parts =
+                graph.members(node).map(|member| times.get(member.index()).map(|&t| u128::from(t)));
+            if let Some(total) = parts.sum() {
+                return Nanos::narrow(total, "A measured time");
+            }
+        }
+        let Some(roofline) = self.roofline.filter(|_| !graph.is_free(node)) else {
+            return graph.abstract_cost(node);
+        };
+        let work = graph.work(node)?;
+        let dtype = graph.compute_dtype(node);
+        let own_rate = roofline.flops_by_dtype.iter().find(|(other, _)| *other == dtype);
+        let computing = duration(work.flops.unwrap_or(0), own_rate.map_or(roofline.flops, |r| r.1));
+        let streaming = duration(work.traffic_bytes.0, roofline.bytes_per_second);
+        Nanos::narrow(
+            computing.max(streaming).saturating_add(roofline.launch_ns.into()),
+            "A node's time",
+        )
+    }
+}
+
+/// Every node's time on the cluster's first device, or its abstract cost without a cluster.
+pub fn node_times(graph: &Graph, cluster: Option<&Cluster>) -> Result<PerNode<Nanos>> {
+    let timer = cluster.map(|cluster| Timer::all(graph, cluster)).transpose()?;
+    let mut times = PerNode::with_capacity(graph.num_nodes());
+    for node in graph.nodes() {
+        times.push(match (&timer, cluster) {
+            (Some(timers), Some(cluster)) if !timers[DeviceId(0)].can_run(graph, node) => {
+                let (name, device) = (graph.node_name(node), &cluster.devices[DeviceId(0)]);
+                bail!(
+                    Placement,
+                    "'{name}' has no cost for {device}. Add one, or choose another device."
+                )
+            }
+            (Some(timers), _) => timers[DeviceId(0)].time(graph, node)?,
+            (None, _) => graph.abstract_cost(node)?,
+        });
+    }
+    Ok(times)
+}
+
+/// The time of a tensor of this size, unless it has an explicit one.
+pub fn transfer_time(explicit: Option<Nanos>, nbytes: Bytes, link: Link) -> Result<Nanos> {
+    match explicit {
+        Some(explicit) => Ok(explicit),
+        None => {
+            let sending = duration(nbytes.0, link.bytes_per_second);
+            Nanos::narrow(sending.saturating_add(link.latency_ns.into()), "A transfer's time")
+        }
+    }
+}
+
+/// What the transfer volume of a graph is measured in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VolumeUnit {
+    Bytes,
+    /// No tensor has a size, but some have explicit transfer times.
+    Nanos,
+    Transfers,
+}
+
+impl VolumeUnit {
+    pub fn of(graph: &Graph) -> Self {
+        let touched = graph.touched();
+        let mut movable = graph.tensors().filter(|&t| touched[t] && !graph.is_static(t));
+        if movable.clone().any(|tensor| !graph.known_bytes(tensor).is_zero()) {
+            Self::Bytes
+        } else if movable.any(|tensor| graph.transfer_cost(tensor).is_some()) {
+            Self::Nanos
+        } else {
+            Self::Transfers
+        }
+    }
+
+    /// What one transfer of the tensor adds to the volume.
+    pub fn volume(self, graph: &Graph, tensor: TensorId) -> u64 {
+        match self {
+            Self::Bytes => graph.known_bytes(tensor).0,
+            Self::Nanos => graph.transfer_cost(tensor).map_or(0, u64::from),
+            Self::Transfers => 1,
+        }
+    }
+}

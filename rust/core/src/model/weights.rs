@@ -1,0 +1,73 @@
+//! What a weight occupies: its storage, once, on each device where a node holds it.
+
+use rustc_hash::FxHashSet;
+
+use super::problem::WeightId;
+use super::*;
+use crate::graph::{NodeId, Snapshot, TensorId};
+use crate::units::Bytes;
+
+/// The storage of each weight or constant, with each node that holds it, sorted.
+///
+/// Those are the nodes that read its elements. One that is only an output is held by the node that
+/// makes it, or else by the first node.
+pub fn weight_holders(graph: &Snapshot, revision: Revision) -> Vec<(TensorId, NodeId)> {
+    if graph.statics().next().is_none() {
+        return Vec::new();
+    }
+    let (owners, mut holders) = (graph.storage_owners(), Vec::new());
+    for node in graph.nodes() {
+        let weights = graph.data_operands(node).iter().filter(|&&tensor| graph.is_static(tensor));
+        holders.extend(weights.map(|&weight| (owners[weight], node)));
+    }
+    let mut is_held: FxHashSet<_> = holders.iter().map(|&(weight, _)| weight).collect();
+    let outputs = graph.outputs().filter(|_| revision > Revision::First);
+    for output in outputs.filter(|&t| graph.is_static(t) && is_held.insert(owners[t])) {
+        let holder = graph.producer(output).or(graph.order().first().copied());
+        holders.extend(holder.map(|node| (owners[output], node)));
+    }
+    holders.sort_unstable();
+    holders.dedup();
+    holders
+}
+
+/// The resident bytes of each device as tasks are added one by one.
+pub struct Residency<'a> {
+    problem: &'a Problem<'a>,
+    used: PerDevice<Bytes>,
+    held: FxHashSet<(WeightId, DeviceId)>,
+}
+
+impl<'a> Residency<'a> {
+    pub fn new(problem: &'a Problem) -> Self {
+        Self { problem, used: problem.cluster.per_device(Bytes::ZERO), held: FxHashSet::default() }
+    }
+
+    /// What the device would hold with these tasks too.
+    pub fn with(&self, tasks: &[TaskId], device: DeviceId) -> Bytes {
+        let problem = self.problem;
+        let mut shared: Vec<_> = tasks.iter().flat_map(|&task| &problem.shares[task]).collect();
+        shared.sort_unstable();
+        shared.dedup();
+        let new = shared.into_iter().filter(|&&weight| !self.held.contains(&(weight, device)));
+        let own = tasks.iter().map(|&task| problem.demand.bytes[task]);
+        self.used[device] + new.map(|&weight| problem.shared_bytes[weight]).chain(own).sum()
+    }
+
+    pub fn add(&mut self, task: TaskId, device: DeviceId) {
+        self.used[device] += self.problem.demand.bytes[task];
+        for &weight in &self.problem.shares[task] {
+            if self.held.insert((weight, device)) {
+                self.used[device] += self.problem.shared_bytes[weight];
+            }
+        }
+    }
+}
+
+impl Problem<'_> {
+    pub fn resident(&self, devices: &PerTask<DeviceId>) -> PerDevice<Bytes> {
+        let mut residency = Residency::new(self);
+        devices.entries().for_each(|(task, &device)| residency.add(task, device));
+        residency.used
+    }
+}

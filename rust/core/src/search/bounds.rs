@@ -1,0 +1,282 @@
+//! Lower bounds that need no search. Each relaxes the problem, so no placement can beat it.
+
+use crate::model::{Demand, DeviceId, PerTask, Problem, TaskId};
+use crate::search::budgets;
+use crate::tables::{Key, Table};
+use crate::units::Nanos;
+use itertools::Itertools;
+
+use super::hypergraph::{Hypergraph, Vertex};
+use super::mincut::Network;
+use crate::plan::Objective;
+use crate::search::Search;
+
+/// Rounds up, after a margin for the error that sums of floats carry.
+pub fn round_bound(bound: f64) -> Nanos {
+    Nanos((bound * (1.0 - 1e-9)).ceil() as u64)
+}
+
+/// A common currency for work on unequal devices.
+///
+/// Give each device any speed, and let an item's *work* be the least of speed × time over the
+/// devices it may use. Then no device does more than speed × load of work. That is weak duality
+/// for scheduling on unrelated machines: all speeds are valid, and good ones make it tight.
+pub struct Speeds<K> {
+    /// Per set of twins.
+    pub speed: Vec<f64>,
+    pub total_speed: f64,
+    pub work: Table<K, f64>,
+}
+
+impl<K: Key> Speeds<K> {
+    pub fn new(problem: &Problem, demand: &Demand<K>) -> Self {
+        let twins = &problem.twins;
+        let initial = relative_speeds(problem, demand).into_iter().map(|speed| speed.max(1e-12));
+        let mut speed: Vec<f64> = initial.collect();
+        let rounds = if twins.len() == 1 {
+            1
+        } else {
+            (budgets::SPEED_TUNING / (demand.count() * twins.len())).clamp(1, 40)
+        };
+        let mut best = Self { speed: Vec::new(), total_speed: 1.0, work: vec![-1.0].into() };
+        for round in 0..rounds {
+            let mut loads = vec![0.0; twins.len()];
+            let work = demand.items().map(|item| {
+                let usable = (0..twins.len()).filter(|&i| demand.allows(item, twins[i][0]));
+                let offers =
+                    usable.map(|i| (speed[i] * demand.time(item, twins[i][0]).as_f64(), i));
+                let (work, cheapest) =
+                    offers.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+                loads[cheapest] += work / speed[cheapest] / twins[cheapest].len() as f64;
+                work
+            });
+            let work = work.collect();
+            let total_speed =
+                speed.iter().zip(twins).map(|(speed, twins)| speed * twins.len() as f64).sum();
+            let tried = Self { speed: speed.clone(), total_speed, work };
+            // Work on overloaded devices gets dearer, in steps that shrink.
+            let (level, step) = (tried.level(), 0.5 * 0.87f64.powi(round as i32));
+            for (speed, load) in speed.iter_mut().zip(loads) {
+                *speed *= if load > level { 1.0 + step } else { 1.0 / (1.0 + step) };
+            }
+            if level > best.level() {
+                best = tried;
+            }
+        }
+        best
+    }
+
+    /// The load of every device if work could be divided at will.
+    pub fn level(&self) -> f64 {
+        self.work.iter().sum::<f64>() / self.total_speed
+    }
+}
+
+/// Per set of twins, its speed on the items that it may run, where 1 is the fastest device for each.
+pub fn relative_speeds(problem: &Problem, demand: &Demand<impl Key>) -> Vec<f64> {
+    let mut sums: Vec<Option<(Nanos, Nanos)>> = vec![None; problem.twins.len()];
+    for item in demand.items() {
+        let least = demand.least_time(item);
+        for (sum, twins) in sums.iter_mut().zip(&problem.twins) {
+            if demand.allows(item, twins[0]) {
+                let sum = sum.get_or_insert_default();
+                *sum = (sum.0 + least, sum.1 + demand.time(item, twins[0]));
+            }
+        }
+    }
+    let speed = |sum| match sum {
+        None => 0.0,
+        Some((_, Nanos::ZERO)) => 1.0,
+        Some((least, own)) => Nanos::as_f64(least) / own.as_f64(),
+    };
+    sums.into_iter().map(speed).collect()
+}
+
+/// Work by device speed, and the heaviest item. It bounds the period, and so the latency too.
+pub fn work(problem: &Problem, demand: &Demand<impl Key>) -> Nanos {
+    let heaviest = demand.items().map(|item| demand.least_time(item)).max().unwrap_or_default();
+    round_bound(Speeds::new(problem, demand).level()).max(heaviest)
+}
+
+/// The quick bounds for an objective, with no cap on load.
+pub fn quick_bound(problem: &Problem, objective: Objective) -> u64 {
+    match objective {
+        Objective::Latency => latency(problem, &Tails::new(problem)).0,
+        Objective::Throughput => work(problem, &Hypergraph::of_groups(problem).1.demand).0,
+        Objective::MinTransfer => volume(&Hypergraph::of_groups(problem).1, None),
+    }
+}
+
+/// Per task and set of twins, the least time from its start there to the end of the graph, if
+/// devices were never busy. This is the optimistic cost table of PEFT (Arabnejad and Barbosa, 2014).
+pub struct Tails {
+    width: usize,
+    table: Vec<Nanos>,
+}
+
+impl Tails {
+    pub const NEVER: Nanos = Nanos::MAX;
+
+    pub fn new(problem: &Problem) -> Self {
+        let width = problem.twins.len();
+        let mut table = vec![Nanos::ZERO; problem.len() * width];
+        for task in problem.tasks().rev() {
+            let (earlier, own) = table.split_at_mut(task.index() * width);
+            let own = &mut own[..width];
+            for (tail, twins) in own.iter_mut().zip(&problem.twins) {
+                let time = problem.demand.time(task, twins[0]);
+                *tail =
+                    if problem.demand.allows(task, twins[0]) { *tail + time } else { Self::NEVER };
+            }
+            let anywhere = own.iter().copied().min().unwrap_or_default();
+            for (before, flow) in problem.predecessors(task) {
+                let price = flow.and_then(|flow| problem.prices(flow).iter().copied().min());
+                let away = anywhere + price.unwrap_or_default();
+                for (tail, &staying) in earlier[before.index() * width..].iter_mut().zip(&*own) {
+                    *tail = staying.min(away).max(*tail);
+                }
+            }
+        }
+        Self { width, table }
+    }
+
+    pub fn get(&self, task: TaskId, twins: usize) -> Nanos {
+        self.table[task.index() * self.width + twins]
+    }
+
+    pub fn least(&self, task: TaskId) -> Nanos {
+        (0..self.width).map(|twins| self.get(task, twins)).min().unwrap_or_default()
+    }
+}
+
+/// The critical path with its unavoidable transfers, and work by device speed.
+pub fn latency(problem: &Problem, tails: &Tails) -> Nanos {
+    let path = problem.tasks().map(|task| tails.least(task)).max().unwrap_or_default();
+    path.max(work(problem, &problem.demand))
+}
+
+/// Work that must start after some time, and work that must end some time before the finish.
+pub fn latency_by_windows(problem: &Problem, tails: &Tails) -> Nanos {
+    let (demand, speeds) = (&problem.demand, Speeds::new(problem, &problem.demand));
+    let mut heads = Table::filled(problem.len(), Nanos::ZERO);
+    for (before, after) in problem.edges() {
+        heads[after] = heads[after].max(heads[before] + demand.least_time(before));
+    }
+    let mut rests = Table::filled(problem.len(), Nanos::ZERO);
+    problem
+        .edges()
+        .for_each(|(before, after)| rests[before] = rests[before].max(tails.least(after)));
+
+    let sweep = |(outer, inner): (&PerTask<Nanos>, &PerTask<Nanos>)| {
+        let (mut work, mut margin) = (0.0, Nanos::MAX);
+        let tasks = outer.ids().map(|task| (outer[task], task)).sorted_unstable().rev();
+        let bounds = tasks.filter(|&(_, task)| speeds.work[task] > 0.0).map(|(edge, task)| {
+            (work, margin) = (work + speeds.work[task], margin.min(inner[task]));
+            edge + round_bound(work / speeds.total_speed) + margin
+        });
+        bounds.max().unwrap_or_default()
+    };
+    sweep((&heads, &rests)).max(sweep((&rests, &heads)))
+}
+
+/// The heaviest group with its unavoidable transfers.
+///
+/// The device that holds a vertex holds some set around it, and pays that set's time plus every
+/// net that leaves it. The cheapest such set is a minimum cut.
+pub fn heaviest_stage(search: &Search, graph: &Hypergraph, mut bound: Nanos) -> Nanos {
+    let (demand, twins) = (&graph.demand, &search.problem.twins);
+    let pays = |device: DeviceId| !graph.cluster.devices[device].overlaps_transfers;
+    let alone = |vertex: Vertex, device: DeviceId| {
+        let nets = graph.incident[vertex].iter().filter(|_| pays(device));
+        demand.time(vertex, device) + nets.map(|&net| graph.least_price(net)).sum::<Nanos>()
+    };
+    let usable =
+        |vertex| twins.iter().map(|twins| twins[0]).filter(move |&d| demand.allows(vertex, d));
+    let ceiling = |vertex| (usable(vertex).map(|device| alone(vertex, device)).min(), vertex);
+    let cuts = search.steps(budgets::STAGE_BOUND) / (graph.size() * twins.len());
+    for (ceiling, vertex) in graph.vertices().map(ceiling).k_largest(cuts) {
+        if ceiling <= Some(bound) || search.control.is_stopped() {
+            break;
+        }
+        let on = |device: DeviceId| {
+            if !pays(device) {
+                return demand.time(vertex, device);
+            }
+            let mut network = Network::new(graph, |net| graph.least_price(net).0);
+            network.pull_in(vertex, Network::FIRMLY);
+            for other in graph.vertices() {
+                let is_allowed = demand.allows(other, device);
+                network.push_out(
+                    other,
+                    if is_allowed { demand.time(other, device).0 } else { Network::FIRMLY },
+                );
+            }
+            Nanos(network.cut().0)
+        };
+        bound = bound.max(usable(vertex).map(on).min().unwrap_or_default());
+    }
+    bound
+}
+
+/// Transfers that the load cap and the pins force.
+///
+/// Take the nets of at least some volume. A component of them that needs `m` devices has at least
+/// `m - 1` of them cut. Summing that over every threshold, heaviest first, bounds the volume.
+pub fn volume(graph: &Hypergraph, cap: Option<Nanos>) -> u64 {
+    let demand = &graph.demand;
+    // Per component: its time, and the devices that its pinned vertices force.
+    let forced = |vertex| demand.devices(vertex).exactly_one().ok().into_iter().collect();
+    let mut parts: Vec<(Nanos, Vec<DeviceId>)> =
+        graph.vertices().map(|vertex| (demand.least_time(vertex), forced(vertex))).collect();
+    let cuts = |(time, forced): &(Nanos, Vec<DeviceId>)| {
+        cap.map_or(0, |cap| time.0.div_ceil(cap.0.max(1))).max(forced.len() as u64).max(1) - 1
+    };
+    let mut components = petgraph::unionfind::UnionFind::<u32>::new(graph.len());
+    let (mut needed, mut counted, mut bound) = (0, 0, 0);
+    // Rounding down to powers of two at worst halves the bound, and keeps a large graph in cache.
+    let weight = |volume: u64| match volume.checked_ilog2() {
+        Some(power) if graph.len() > 100_000 => 1 << power,
+        _ => volume,
+    };
+    let heaviest_first =
+        graph.net_ids().map(|net| (weight(graph.nets[net].volume), net)).sorted_unstable().rev();
+    for (volume, net) in heaviest_first {
+        for (a, b) in graph.pins[net].iter().tuple_windows() {
+            let (a, b) = (components.find_mut(a.0), components.find_mut(b.0));
+            if components.union(a, b) {
+                let [x, y] = [a, b].map(|root| std::mem::take(&mut parts[root as usize]));
+                let joined = (x.0 + y.0, x.1.iter().merge(&y.1).dedup().copied().collect());
+                needed = needed + cuts(&joined) - cuts(&x) - cuts(&y);
+                parts[components.find_mut(a) as usize] = joined;
+            }
+        }
+        bound += needed.saturating_sub(counted) * volume;
+        counted = counted.max(needed);
+    }
+    bound
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::control::Control;
+    use crate::testing::{for_cases, random_placement};
+
+    #[test]
+    fn no_simulated_placement_is_below_a_bound() {
+        for_cases(500, 30, |_, problem, rng| {
+            let (placement, control) = (random_placement(problem, rng), Control::default());
+            let (search, graph) =
+                (Search::new(problem, &control, 1.0, 0), Hypergraph::of_groups(problem).1);
+            let bounds = [
+                (Objective::Latency, latency_by_windows(problem, &Tails::new(problem)).0),
+                (Objective::Throughput, heaviest_stage(&search, &graph, Nanos::ZERO).0),
+                (Objective::MinTransfer, 0),
+            ];
+            for (objective, bound) in bounds {
+                let bound = bound.max(quick_bound(problem, objective));
+                assert!(bound <= problem.value(objective, &placement), "{objective:?}");
+            }
+        });
+    }
+}

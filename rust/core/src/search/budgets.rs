@@ -1,0 +1,48 @@
+//! How hard each search tries at effort 1.
+//!
+//! Budgets count steps, never time, so a plan is the same on any machine. A step is about one visit
+//! to a task, an edge or a pin. Together they keep a default search to a few seconds.
+
+/// Branch and bound before local search: enough to prove a graph of about ten tasks at once.
+pub const QUICK_PROOF: usize = 50_000;
+/// Branch and bound afterwards, when a good schedule prunes most of the tree.
+pub const PROOF: usize = 3_000_000;
+/// One annealing run on a schedule. Each trial takes a pass over the graph.
+pub const SCHEDULE_WALK: usize = 12_000_000;
+/// A small graph has settled after this many trials for each task.
+pub const TRIALS_PER_TASK: usize = 600;
+/// With fewer trials than this, a run is not worth starting.
+pub const FEWEST_TRIALS: usize = 50;
+
+/// One run of the pipeline's dynamic program, whose steps are very cheap.
+pub const CHAIN: usize = 150_000_000;
+/// The most cuts to list for a proof. Pairs of them are priced, so the cost grows faster than this.
+pub const CUTS: usize = 100_000;
+/// The same when each stage's activations must be measured, and the least at any effort.
+pub const FEW_CUTS: usize = 2_000;
+/// The most at any effort, as the table of cuts must fit in memory.
+pub const MOST_CUTS: usize = 4_000_000;
+
+/// All fresh multilevel partitions together, in passes of refinement over the finest graph.
+pub const PARTITIONS: usize = 400_000;
+/// On a small graph, further partitions only find the same few again.
+pub const PARTITION_RUNS: usize = 48;
+/// One annealing run on a partition, and that for each step of a pass over a small graph.
+pub const PARTITION_WALK: usize = 3_000_000;
+pub const PARTITION_SWEEPS: usize = 1_000;
+/// One of the many short walks that look for the basin of a low period, and one of the few long
+/// ones that descend it.
+pub const SHORT_PERIOD_WALK: usize = 1_400_000;
+pub const LONG_PERIOD_WALK: usize = 6_000_000;
+
+/// Every assignment is tried if there are no more than those of eight free vertices on four devices.
+pub const ASSIGNMENTS: usize = 65_536;
+/// The walk from the nearest miss to a placement that fits. Each move takes a simulation.
+pub const REPAIR: usize = 8_000_000;
+/// How often a search is run again with less room for weights. The room mostly settles in two.
+pub const ROOM_TRIES: usize = 4;
+
+/// The minimum cuts around the heaviest vertices, for the bound on the period.
+pub const STAGE_BOUND: usize = 200_000;
+/// Tuning the devices' speeds for the bound on work, at any effort.
+pub const SPEED_TUNING: usize = 4_000_000;

@@ -1,0 +1,223 @@
+//! What every search shares: its effort, its randomness, and the judge of what it finds.
+
+use crate::model::{DeviceId, PerDevice, PerTask, Placement, Problem, TaskId};
+use crate::search::estimate;
+use crate::units::{Bytes, Nanos};
+use std::sync::OnceLock;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use super::orders;
+use crate::Stop;
+use crate::control::Control;
+use crate::memory::order;
+use crate::plan::Objective;
+
+pub type Rng = ChaCha8Rng;
+
+/// No search has more jobs to run at once.
+pub const MOST_THREADS: usize = 16;
+
+pub struct Search<'a> {
+    pub problem: &'a Problem<'a>,
+    pub control: &'a Control,
+    pub effort: f64,
+    seed: u64,
+    orders: OnceLock<Vec<Vec<TaskId>>>,
+    frugal: OnceLock<Option<Vec<TaskId>>>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(problem: &'a Problem, control: &'a Control, effort: f64, seed: u64) -> Self {
+        Self { problem, control, effort, seed, orders: OnceLock::new(), frugal: OnceLock::new() }
+    }
+
+    /// A budget, given what it is at effort 1. Budgets count steps, never time.
+    pub fn steps(&self, usual: usize) -> usize {
+        (usual as f64 * self.effort) as usize
+    }
+
+    /// Each job draws from a stream of its own, so no result depends on which thread runs it.
+    pub fn rng(&self, job: usize) -> Rng {
+        let mut rng = Rng::seed_from_u64(self.seed);
+        rng.set_stream(job as u64);
+        rng
+    }
+
+    pub fn orders(&self) -> &[Vec<TaskId>] {
+        self.orders.get_or_init(|| orders::candidates(self.problem))
+    }
+
+    /// For when memory is tight: the usual orders, and then one that is searched for on demand.
+    pub fn tight_orders(&self) -> impl Iterator<Item = &Vec<TaskId>> {
+        let search = || {
+            let steps = self.steps(order::STEPS / 8).max(order::STEPS / 100);
+            let found = order::search(self.problem.graph, steps, self.control).ok()?;
+            let order = found.order.iter().map(|&node| self.problem.task_of[node]).collect();
+            Some(order).filter(|order| !self.orders().contains(order))
+        };
+        self.orders()
+            .iter()
+            .chain(std::iter::once_with(move || self.frugal.get_or_init(search)).flatten())
+    }
+}
+
+/// The best placement offered so far, and what is proved about the best possible.
+pub struct Best<'a> {
+    pub search: &'a Search<'a>,
+    pub objective: Objective,
+    pub load_cap: Option<Nanos>,
+    pub found: Option<(u64, Placement)>,
+    /// While nothing fits, the placement that overflows least.
+    pub nearest: Option<(Bytes, Placement)>,
+    /// No placement has a lower value. `u64::MAX` proves that none exists.
+    pub bound: u64,
+    /// Whether some search ran out of steps while it had more to try.
+    pub is_cut_short: bool,
+}
+
+impl<'a> Best<'a> {
+    pub fn new(search: &'a Search, objective: Objective) -> Self {
+        Self {
+            search,
+            objective,
+            load_cap: None,
+            found: None,
+            nearest: None,
+            bound: 0,
+            is_cut_short: false,
+        }
+    }
+
+    pub fn value(&self) -> u64 {
+        self.found.as_ref().map_or(u64::MAX, |(value, _)| *value)
+    }
+
+    pub fn placement(&self) -> Option<&Placement> {
+        self.found.as_ref().map(|(_, placement)| placement)
+    }
+
+    pub fn raise_bound(&mut self, bound: u64) {
+        self.bound = self.bound.max(bound);
+    }
+
+    pub fn is_settled(&self) -> bool {
+        self.value() <= self.bound
+    }
+
+    pub fn stop(&self) -> Stop {
+        match (self.is_settled(), self.is_cut_short) {
+            (true, _) => Stop::Proved,
+            (false, true) => Stop::Budget,
+            (false, false) => Stop::Stalled,
+        }
+    }
+
+    /// Keeps the placement if it is better. Returns false if it would be, but does not fit.
+    pub fn offer(&mut self, placement: Placement) -> bool {
+        let problem = self.search.problem;
+        let exceeds = |cap| problem.busy(&placement.devices).iter().any(|&busy| busy > cap);
+        let is_hopeless = self.objective == Objective::Latency
+            && self.found.is_some()
+            && estimate::latest(&estimate::finishes(problem, &placement)).0 >= self.value();
+        if is_hopeless || self.load_cap.is_some_and(exceeds) {
+            return true;
+        }
+        let Some((value, overflow)) = problem.score(self.objective, &placement, self.value())
+        else {
+            return true;
+        };
+        if overflow.is_zero() {
+            self.found = Some((value, placement));
+        } else if self.nearest.as_ref().is_none_or(|(least, _)| overflow < *least) {
+            self.nearest = Some((overflow, placement));
+        }
+        overflow.is_zero()
+    }
+
+    /// Offers the devices in canonical order and, if that does not fit, in the other orders.
+    pub fn offer_devices(&mut self, devices: PerTask<DeviceId>) -> bool {
+        let search = self.search;
+        self.offer(Placement::in_canonical_order(devices.clone()))
+            || search.tight_orders().skip(1).any(|order| {
+                self.offer(Placement { devices: devices.clone(), order: order.clone() })
+            })
+    }
+
+    /// Offers the whole graph on one device of each kind, as far as the constraints let it.
+    /// Being simpler, that wins a tie.
+    pub fn offer_single_devices(&mut self) {
+        let problem = self.search.problem;
+        let mut single = Self { load_cap: self.load_cap, ..Self::new(self.search, self.objective) };
+        for twins in &problem.twins {
+            let devices: PerTask<_> =
+                problem.tasks().map(|task| problem.demand.nearest(task, twins[0])).collect();
+            let is_too_slow = problem.busy(&devices).iter().any(|busy| busy.0 > self.value());
+            if self.objective == Objective::MinTransfer || !is_too_slow {
+                single.offer_devices(devices);
+            }
+        }
+        if single.value() <= self.value() {
+            self.found = single.found;
+        }
+        let misses = [self.nearest.take(), single.nearest].into_iter().flatten();
+        self.nearest = misses.min_by_key(|(overflow, _)| *overflow);
+    }
+
+    /// Moves the tasks that weigh nothing next to a task that waits for them, if that is no worse.
+    /// Searches scatter them, which changes no figure but makes a plan hard to read.
+    pub fn gather_weightless(&mut self) {
+        let (problem, value) = (self.search.problem, self.value());
+        let weightless = problem.weightless();
+        let Some(mut gathered) = self.placement().filter(|_| weightless.contains(&true)).cloned()
+        else {
+            return;
+        };
+        for &task in gathered.order.iter().rev() {
+            for &before in problem.after[task].iter().filter(|&&before| weightless[before]) {
+                gathered.devices[before] = gathered.devices[task];
+            }
+        }
+        if problem.value(self.objective, &gathered) == value {
+            self.found = Some((value, gathered));
+        }
+    }
+
+    /// The resident bytes that each device has room for, if activations peak as in the best so far.
+    pub fn room(&self) -> PerDevice<Bytes> {
+        let problem = self.search.problem;
+        let mut room = problem.capacity.clone();
+        if let Some(placement) = self.placement().filter(|_| problem.memory_may_bind) {
+            for (room, footprint) in room.iter_mut().zip(&problem.simulate(placement).footprints) {
+                *room -= footprint.activations;
+            }
+        }
+        room
+    }
+
+    /// Offers the result of a search that counts only resident bytes against some room. While the
+    /// activations do not fit beside them, it takes what they need out of the room and tries again.
+    pub fn offer_within_room(
+        &mut self,
+        tries: usize,
+        search: impl Fn(&PerDevice<Bytes>) -> Placement,
+    ) {
+        let problem = self.search.problem;
+        let mut room = problem.capacity.clone();
+        for _ in 0..tries {
+            let placement = search(&room);
+            if self.search.control.is_stopped() || self.offer(placement.clone()) {
+                return;
+            }
+            let before = room.clone();
+            for (device, footprint) in problem.simulate(&placement).footprints.entries() {
+                let left = problem.capacity[device].saturating_sub(footprint.activations);
+                room[device] = room[device].min(left);
+            }
+            if room == before {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The shortest schedule: list schedulers and pipelines for a start, local search to improve it,
+//! and branch and bound to prove it on small graphs.
+
+mod exact;
+mod gaps;
+mod improve;
+mod list;
+
+use crate::search::budgets;
+use crate::units::Nanos;
+use rayon::prelude::*;
+
+use super::bounds::{self, Tails};
+use super::fit;
+use super::pipeline::{self, Units};
+use crate::Result;
+use crate::plan::Objective;
+use crate::search::Best;
+use list::{Lister, Rule};
+
+pub fn search(best: &mut Best) -> Result<()> {
+    let (search, problem) = (best.search, best.search.problem);
+    search.control.enter("list scheduling")?;
+    let tails = Tails::new(problem);
+    best.raise_bound(bounds::latency(problem, &tails).0);
+    let lister = Lister::new(search, &tails);
+    let rules = [Rule::Heft, Rule::Lookahead, Rule::Cpop, Rule::EarliestFinish];
+    let rules = if search.effort > 0.0 { &rules[..] } else { &rules[..1] };
+    if search.effort > 0.0 {
+        best.raise_bound(bounds::latency_by_windows(problem, &tails).0);
+    }
+    let schedule = |&rule: &Rule| (rule, lister.schedule(rule, &problem.capacity));
+    for (rule, placement) in rules.par_iter().map(schedule).collect::<Vec<_>>() {
+        search.control.check()?;
+        if !best.offer(placement) {
+            best.offer_within_room(budgets::ROOM_TRIES, |room| lister.schedule(rule, room));
+        }
+    }
+    best.offer_single_devices();
+    // A greedy scheduler never moves to a faster device for a later gain, or plans its memory.
+    let needs_foresight =
+        search.effort > 0.0 && (problem.memory_may_bind || problem.twins.len() > 1);
+    if !best.is_settled() && (needs_foresight || best.found.is_none()) {
+        offer_pipelines(best)?;
+    }
+    fit::repair(best);
+
+    search.control.enter("improving the critical path")?;
+    exact::search(best, &tails, search.steps(budgets::QUICK_PROOF));
+    improve_critical_path(best);
+    search.control.enter("proving the schedule")?;
+    exact::search(best, &tails, search.steps(budgets::PROOF));
+    search.control.check()
+}
+
+/// Whenever the throughput strategy finds a pipeline that fits, so does this.
+fn offer_pipelines(best: &mut Best) -> Result<()> {
+    let Ok(units) = Units::new(best.search.problem) else { return Ok(()) };
+    pipeline::search(best, &units, false)?;
+    if best.found.is_none() {
+        let mut by_period = Best::new(best.search, Objective::Throughput);
+        super::throughput::contiguous(&mut by_period)?;
+        by_period.found.into_iter().for_each(|(_, placement)| _ = best.offer(placement));
+    }
+    Ok(())
+}
+
+fn improve_critical_path(best: &mut Best) {
+    const RUNS: usize = 4;
+    let (search, problem, bound) = (best.search, best.search.problem, Nanos(best.bound));
+    let trials = search.steps(
+        (budgets::SCHEDULE_WALK / problem.size()).min(budgets::TRIALS_PER_TASK * problem.len()),
+    );
+    best.is_cut_short = trials < budgets::FEWEST_TRIALS;
+    for round in 0..2 {
+        let Some(start) =
+            best.placement().filter(|_| trials >= budgets::FEWEST_TRIALS && !best.is_settled())
+        else {
+            return;
+        };
+        let run =
+            |job| improve::anneal(search, start, bound, trials, search.rng(round * RUNS + job));
+        let before = best.value();
+        for placement in (0..RUNS).into_par_iter().map(run).collect::<Vec<_>>() {
+            best.offer(placement);
+        }
+        best.is_cut_short = best.value() < before;
+    }
+}

@@ -1,0 +1,107 @@
+//! The orders in which a pipeline may use the devices, as a small automaton.
+
+use crate::model::{DeviceId, Problem};
+use indexmap::IndexMap;
+use itertools::Itertools;
+
+use crate::search::hypergraph::Hypergraph;
+
+/// How a stage is priced: on which twins, and at the fastest of which links.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Pricing {
+    pub twins: usize,
+    pub receive: Vec<usize>,
+    pub send: Vec<usize>,
+}
+
+/// Adding one stage.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub state: usize,
+    pub device: DeviceId,
+    pub next: usize,
+}
+
+/// A state stands for the devices used so far; state 0 for none.
+#[derive(Default)]
+pub struct Lines {
+    /// Each with its steps, by ascending state.
+    pub pricings: IndexMap<Pricing, Vec<Step>>,
+    /// Per state, how many of each set of twins remain.
+    pub unused: Vec<Vec<usize>>,
+}
+
+impl Lines {
+    /// Any order. Twins need only be counted, but their combinations may still be too many.
+    pub fn any_order(problem: &Problem, graph: &Hypergraph) -> Option<Self> {
+        const MOST_STATES: usize = 2048;
+        let twins = &problem.twins;
+        let mut strides = vec![1];
+        for twins in twins {
+            let states = strides[strides.len() - 1] * (twins.len() + 1);
+            strides.push(Some(states).filter(|&states| states <= MOST_STATES)?);
+        }
+        let (states, sets) = (0..strides[twins.len()], 0..twins.len());
+        let used = |state: usize, i: usize| state % strides[i + 1] / strides[i];
+        let pricing = |i: usize| {
+            let links = graph.links_of(twins[i][0]);
+            let step = |state| {
+                Some(Step {
+                    state,
+                    device: *twins[i].get(used(state, i))?,
+                    next: state + strides[i],
+                })
+            };
+            let steps = states.clone().filter_map(step).collect();
+            (Pricing { twins: i, receive: links.clone(), send: links }, steps)
+        };
+        let unused = |state| sets.clone().map(|i| twins[i].len() - used(state, i)).collect();
+        Some(Self {
+            pricings: sets.clone().map(pricing).collect(),
+            unused: states.map(unused).collect(),
+        })
+    }
+
+    /// A few orders that keep twins side by side, so that most hops use their fast links.
+    pub fn fixed(problem: &Problem) -> Vec<Self> {
+        let blocks = problem.twins.len();
+        let orders = match blocks {
+            ..=3 => (0..blocks).permutations(blocks).collect(),
+            _ => vec![(0..blocks).collect_vec(), (0..blocks).rev().collect()],
+        };
+        let line =
+            |order: Vec<usize>| order.iter().flat_map(|&i| problem.twins[i].clone()).collect_vec();
+        orders.into_iter().map(|order| Self::along(problem, &line(order))).collect()
+    }
+
+    /// This order, skipping devices at will. Each stage is priced for its neighbours in the line.
+    fn along(problem: &Problem, line: &[DeviceId]) -> Self {
+        /// Skipping further than this many sets of twins at once is not worth the search.
+        const MOST_SKIPS: usize = 4;
+        let (cluster, twins_of) = (problem.cluster, &problem.twins_of);
+        let mut lines = Self::default();
+        for state in 0..=line.len() {
+            let choices =
+                (state..line.len()).dedup_by(|&a, &b| twins_of[line[a]] == twins_of[line[b]]);
+            for at in choices.take(MOST_SKIPS + 1) {
+                let device = line[at];
+                let before = state.checked_sub(1).map(|before| line[before]);
+                let after = line.get(at + 1).copied();
+                let link = |other: Option<DeviceId>| {
+                    Vec::from_iter(other.map(|other| cluster.link(other, device)))
+                };
+                let (receive, send) = (link(before.or(after)), link(after.or(before)));
+                let pricing = Pricing { twins: twins_of[device], receive, send };
+                lines.pricings.entry(pricing).or_default().push(Step {
+                    state,
+                    device,
+                    next: at + 1,
+                });
+            }
+            let mut unused = vec![0; problem.twins.len()];
+            line[state..].iter().for_each(|&device| unused[twins_of[device]] += 1);
+            lines.unused.push(unused);
+        }
+        lines
+    }
+}

@@ -1,0 +1,110 @@
+//! An estimate of one stage's memory, without the rest of the pipeline.
+//!
+//! Given the order, a device's memory depends only on which tasks it has. Measuring those costs
+//! O(m log m) for the m flows that they touch, where a simulation would take the whole graph.
+
+use crate::model::{DeviceId, FlowId, PerFlow, PerTask, Problem, Residency, TaskId};
+use crate::tables::{Table, inverse, sort_by_key};
+use crate::units::Bytes;
+
+const END: u32 = u32::MAX;
+
+pub struct Occupancy<'a> {
+    problem: &'a Problem<'a>,
+    step: PerTask<u32>,
+    /// The last step at which each flow's original is needed.
+    last_use: PerFlow<u32>,
+    /// Scratch: the last step at which the stage needs each flow.
+    needed: PerFlow<Option<u32>>,
+}
+
+impl<'a> Occupancy<'a> {
+    pub fn new(problem: &'a Problem, order: &[TaskId]) -> Self {
+        let step = inverse(order);
+        let mut last_use =
+            problem.flows.map(|flow| if flow.is_kept { END } else { step[flow.source] });
+        for task in problem.tasks() {
+            for &flow in problem.reads[task].iter().chain(&problem.glances[task]) {
+                last_use[flow] = last_use[flow].max(step[task]);
+            }
+        }
+        Self { problem, step, needed: Table::filled(last_use.len(), None), last_use }
+    }
+
+    /// The memory of a device that runs `tasks`, which are in ascending order.
+    pub fn stage(&mut self, tasks: &[TaskId], is_home: impl Fn(FlowId) -> bool) -> Bytes {
+        let Self { problem, step, last_use, needed } = self;
+        let mut touched = Vec::new();
+        let mut need = |needed: &mut PerFlow<Option<u32>>, flow: FlowId, until: u32| {
+            touched.extend(needed[flow].is_none().then_some(flow));
+            needed[flow] = needed[flow].max(Some(until));
+        };
+        for &task in tasks.iter().rev() {
+            for &flow in &problem.makes[task] {
+                need(needed, flow, last_use[flow]);
+                // A view made here has no bytes; it keeps its base alive instead.
+                if let Some(base) = problem.flows[flow].base {
+                    let until = needed[flow].take().unwrap_or(0);
+                    need(needed, base, until);
+                }
+            }
+            problem.reads[task].iter().for_each(|&flow| need(needed, flow, step[task]));
+        }
+        problem.inputs().filter(|&input| is_home(input)).for_each(|input| need(needed, input, END));
+        let held: Vec<_> =
+            touched.into_iter().filter_map(|flow| Some((flow, needed[flow].take()?))).collect();
+        Residency::new(problem).with(tasks, DeviceId(0)) + self.peak(held.into_iter())
+    }
+
+    /// Activations that no device exceeds under this order, whatever tasks it has.
+    pub fn ceiling(&self) -> Bytes {
+        let mut last = self.last_use.clone();
+        for (id, flow) in self.problem.flows.entries().rev() {
+            flow.base.into_iter().for_each(|base| last[base] = last[base].max(last[id]));
+        }
+        self.peak(last.entries().map(|(flow, &last)| (flow, last)))
+    }
+
+    /// The most bytes live at once, given each flow's last step.
+    fn peak(&self, held: impl Iterator<Item = (FlowId, u32)>) -> Bytes {
+        let (mut births, mut deaths) = (Vec::new(), Vec::new());
+        for (id, last) in held.filter(|&(flow, _)| !self.problem.flows[flow].bytes.is_zero()) {
+            let flow = &self.problem.flows[id];
+            let first = if self.problem.is_input(id) { 0 } else { self.step[flow.source] };
+            births.push((first, flow.bytes));
+            deaths.push((last, flow.bytes));
+        }
+        sort_by_key(&mut births, |&(step, _)| step);
+        sort_by_key(&mut deaths, |&(step, _)| step);
+        let mut deaths = deaths.into_iter().peekable();
+        let (mut live, mut peak) = (Bytes::ZERO, Bytes::ZERO);
+        for (step, bytes) in births {
+            while let Some((_, freed)) = deaths.next_if(|&(last, _)| last < step) {
+                live -= freed;
+            }
+            live += bytes;
+            peak = peak.max(live);
+        }
+        peak
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{for_cases, random_placement};
+
+    #[test]
+    fn a_stage_measured_alone_has_its_simulated_peak() {
+        for_cases(500, 30, |_, problem, rng| {
+            let placement = random_placement(problem, rng);
+            let mut occupancy = Occupancy::new(problem, &placement.order);
+            for (device, footprint) in problem.simulate(&placement).footprints.entries() {
+                let tasks = problem.tasks().filter(|&task| placement.devices[task] == device);
+                let is_home = |input| problem.home(input, &placement.devices) == device;
+                assert_eq!(occupancy.stage(&Vec::from_iter(tasks), is_home), footprint.peak());
+                assert!(footprint.activations <= occupancy.ceiling());
+            }
+        });
+    }
+}

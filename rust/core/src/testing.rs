@@ -1,0 +1,133 @@
+//! Random jobs for the tests, valid by construction, with every feature that a rule must honour.
+
+use std::sync::Arc;
+
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use crate::constraints::{Constraints, Pin, Target};
+use crate::graph::{
+    CostKey, Detail, Graph, NewNode, NewTensor, NodeId, Snapshot, TensorId, TensorKind,
+};
+use crate::job::Job;
+use crate::model::{Cluster, Device, DeviceId, Link, Placement, Problem, Revision, TaskId};
+use crate::search::Rng;
+use crate::tables::Lists;
+use crate::units::{Bytes, Nanos};
+
+pub struct Case {
+    pub graph: Snapshot,
+    pub cluster: Cluster,
+    pub constraints: Constraints,
+}
+
+pub fn device(id: u32, capacity: Option<Bytes>, overlaps_transfers: bool) -> Device {
+    let (preset, roofline, unsupported) = Default::default();
+    Device { kind: "gpu".into(), id, preset, roofline, capacity, overlaps_transfers, unsupported }
+}
+
+fn random_graph(rng: &mut Rng, nodes: usize, devices: u32) -> Graph {
+    let mut graph = Graph::default();
+    let tensor = |graph: &mut Graph, rng: &mut Rng, kind, view_of| {
+        let name = Some(format!("t{}", graph.num_tensors()).into());
+        let nbytes = Some(Bytes(rng.random_range(0..9)));
+        graph.add_tensor(NewTensor { name, kind, nbytes, view_of, ..NewTensor::default() }).unwrap()
+    };
+    for kind in [TensorKind::Input, TensorKind::Input, TensorKind::Input, TensorKind::Weight] {
+        tensor(&mut graph, rng, kind, None);
+    }
+    let (is_alike, backward) = (rng.random_bool(0.5), *[0.0, 0.0, 0.3, 0.9].choose(rng).unwrap());
+    for _ in 0..nodes {
+        let pool = 0..graph.num_tensors();
+        let operands: Vec<_> = (0..rng.random_range(0..3))
+            .map(|_| TensorId::new(rng.random_range(pool.clone())))
+            .collect();
+        let results = match rng.random_range(0..8) {
+            0 => vec![tensor(&mut graph, rng, TensorKind::Activation, operands.first().copied())],
+            1 => vec![tensor(&mut graph, rng, TensorKind::Constant, None)],
+            2 => (0..2).map(|_| tensor(&mut graph, rng, TensorKind::Activation, None)).collect(),
+            _ => vec![tensor(&mut graph, rng, TensorKind::Activation, None)],
+        };
+        let time = |rng: &mut Rng| Nanos(rng.random_range(0..20u64).saturating_sub(3));
+        let costs = match is_alike {
+            true => vec![(CostKey::Any, time(rng))],
+            false => {
+                (0..devices).map(|id| (CostKey::Device("gpu".into(), id), time(rng))).collect()
+            }
+        };
+        let detail =
+            Some(Arc::new(Detail { backward: rng.random_bool(backward), ..Detail::default() }));
+        graph.add_node(NewNode { operands, results, costs, detail, ..NewNode::default() }).unwrap();
+    }
+    let outputs: Vec<_> = graph.tensors().filter(|_| rng.random_bool(0.15)).collect();
+    graph.add_outputs(&outputs).unwrap();
+    let later = rng.random_range(1..nodes);
+    graph
+        .add_dependencies(&[NodeId::new(rng.random_range(0..later))], &[NodeId::new(later)])
+        .unwrap();
+    graph
+}
+
+impl Case {
+    /// Up to `most_nodes` on two or three devices. Its constraints may conflict.
+    pub fn random(rng: &mut Rng, most_nodes: usize) -> Self {
+        let (nodes, count) = (rng.random_range(2..=most_nodes), rng.random_range(2..=3));
+        let graph = Snapshot::new(Arc::new(random_graph(rng, nodes, count))).unwrap();
+        let capacity = rng.random_bool(0.4).then(|| Bytes(rng.random_range(15..45)));
+        let devices = (0..count).map(|id| device(id, capacity, rng.random_bool(0.2))).collect();
+        let links = [3, 7].map(|ns| Link { latency_ns: Nanos(ns), bytes_per_second: 1e9 });
+        let kinds = rng.random_range(1..=2);
+        let link_of = (0..count * count).map(|at| (at / count + at % count) % kinds).collect();
+        let cluster = Cluster::new(devices, links[..kinds as usize].to_vec(), link_of).unwrap();
+
+        let target = |rng: &mut Rng| match rng.random_bool(0.6) {
+            true => Target::Index(rng.random_range(0..nodes as i64)),
+            false => Target::Pattern(format!("t{}", rng.random_range(0..4))),
+        };
+        let mut constraints = Constraints::default();
+        for _ in 0..rng.random_range(0..3) {
+            constraints.groups.push(vec![target(rng), target(rng)]);
+        }
+        if rng.random_bool(0.4) {
+            let barred = rng.random_range(0..count);
+            let devices = cluster.subset(|device| device.0 != barred);
+            constraints.pins.push(Pin { target: target(rng), devices });
+        }
+        Self { graph, cluster, constraints }
+    }
+
+    pub fn job(&self) -> Job<'_> {
+        let Self { graph, cluster, constraints } = self;
+        Job { graph, cluster, constraints, revision: Revision::Current }
+    }
+}
+
+/// Calls `test` with `count` seeded cases and their problems.
+pub fn for_cases(count: u64, most_nodes: usize, mut test: impl FnMut(&Case, &Problem, &mut Rng)) {
+    for seed in 0..count {
+        let mut rng = Rng::seed_from_u64(seed);
+        let case = Case::random(&mut rng, most_nodes);
+        // This shows only if the test fails.
+        println!("seed {seed}");
+        test(&case, &case.job().problem().unwrap(), &mut rng);
+    }
+}
+
+/// Random devices within the constraints, in a random topological order.
+pub fn random_placement(problem: &Problem, rng: &mut Rng) -> Placement {
+    let choose = |task| *problem.demand.devices(task).collect::<Vec<_>>().choose(rng).unwrap();
+    let chosen: Vec<DeviceId> = problem.tasks().map(choose).collect();
+    let successors = Lists::group(problem.len(), problem.edges());
+    let mut waiting = successors.occurrences(problem.len());
+    let mut ready: Vec<TaskId> = problem.tasks().filter(|&task| waiting[task] == 0).collect();
+    let mut order = Vec::new();
+    while !ready.is_empty() {
+        let task = ready.swap_remove(rng.random_range(0..ready.len()));
+        order.push(task);
+        for &after in &successors[task] {
+            waiting[after] -= 1;
+            ready.extend((waiting[after] == 0).then_some(after));
+        }
+    }
+    Placement { devices: problem.leader.map(|leader| chosen[leader.index()]), order }
+}
