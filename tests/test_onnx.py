@@ -72,7 +72,7 @@ def test_an_operator_with_no_rule_is_costed_by_traffic_and_listed():
     g = tl.load(parse("g (float[1000] x) => (float[1000] y) { y = local.Magic(x) }"))
     device = {"device": [{"type": "gpu", "memory": "1 GB", "flops": 1e12, "bandwidth": 1e9}]}
     plan = tl.plan(g, device)
-    assert plan.latency_ns == 8000
+    assert plan.finish_ns[0] - plan.start_ns[0] == 8000
     assert "Magic (1)" in plan.summary()
 
 

@@ -25,7 +25,9 @@ def test_a_profile_gives_shapes_and_the_times_of_the_device_that_was_measured(pr
     assert tl.plan(graph, "cpu").value == tl.plan(plain, "cpu").value
     assert "The profile timed core" in tl.plan(graph, "cpu").summary()
     tl.plan(graph, "core").save(tmp_path / "plan.json")
-    assert tl.Plan.load(tmp_path / "plan.json", plain).value == sum(profile.times_ns["core"])
+    opened = tl.Plan.load(tmp_path / "plan.json", plain)
+    assert (opened.finish_ns - opened.start_ns).tolist() == profile.times_ns["core"]
+    assert (opened.time_source, opened.time_error) == ("measured", profile.noise["core"])
 
 
 def test_a_profile_of_another_model_or_size_is_refused(profile):

@@ -88,3 +88,15 @@ def test_an_edited_plan_of_the_first_cost_model_is_refused(change, tmp_path):
     (tmp_path / "plan.json").write_text(json.dumps(stored | change))
     with pytest.raises(tl.InvalidPlanError):
         open_corrected("output-weight", tmp_path / "plan.json")
+
+
+def test_a_plan_that_ran_ahead_of_its_memory_opens_and_waits_for_room():
+    with pytest.warns(RuntimeWarning, match="latency_ns from 5040"):
+        plan = open_corrected("running-ahead")
+    stored = json.loads((V1 / "corrected/running-ahead.plan.json").read_bytes())
+    assert (plan.assignment.tolist(), plan.order.tolist()) == (
+        stored["assignment"],
+        stored["order"],
+    )
+    assert (plan.runtime, plan.fits) == ("dataflow", True)
+    assert plan.latency_ns > 5040

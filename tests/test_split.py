@@ -218,3 +218,23 @@ def test_profile_plan_split_and_run_from_the_command_line(cli):
         assert "--rehearse" in cli(*run, status=2).stderr
     assert "predicted" in cli(*run, "--rehearse").stdout
     assert np.load("out.npz")["y"].tolist() == [[0, 2, 3]]
+
+
+@pytest.mark.parametrize("runtime", ["stages", "dataflow"])
+def test_the_stages_are_the_plans_and_run_in_its_order(runtime, tmp_path):
+    body = "a = Abs(x) b = Exp(a) c = Neg(a) y = Add(b, c)"
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["" : 17]> g (float[4] x) => (float[4] y) {{ {body} }}'
+    )
+    plan = tl.evaluate(tl.load(model), "2xcore", [0, 1, 0, 0], order=range(4), runtime=runtime)
+    expected = [[0], [1], [2], [3]] if runtime == "stages" else [[0, 2], [1], [3]]
+    assert [stage.nodes for stage in plan.stages()] == expected
+    written = tl.split(model, plan, tmp_path / "out").stages
+    names = [
+        [n.output[0] for n in onnx.load(tmp_path / "out" / s.files[0]).graph.node] for s in written
+    ]
+    assert names == [["abcy"[node] for node in nodes] for nodes in expected]
+    x = np.arange(4, dtype="float32")
+    with tl.Pipeline.load(tmp_path / "out") as pipeline:
+        for outputs in pipeline.map([{"x": x}] * 7):
+            np.testing.assert_allclose(outputs["y"], np.exp(x) - x, rtol=1e-6)

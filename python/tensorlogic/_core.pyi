@@ -4,13 +4,15 @@ from typing import Any, ClassVar, Final, Self, TypeAlias, final, type_check_only
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorlogic._records import Cost, Detail, Setting
+from tensorlogic._records import Cost, Detail, Execution, Setting
 from tensorlogic.devices.device import DeviceSpec, Link
 from tensorlogic.planning.strategies import Options
 
 __all__ = [
     "COST_MODEL",
     "MAX_DEVICES",
+    "Accuracy",
+    "Alone",
     "Arena",
     "Bottleneck",
     "Choices",
@@ -32,16 +34,19 @@ __all__ = [
     "Pass",
     "Plan",
     "Planned",
+    "Runtime",
     "Source",
     "Stop",
     "Strategy",
     "TensorInfo",
+    "TimeSource",
     "Timing",
     "Transfers",
     "Type",
     "Usage",
     "VolumeUnit",
     "allocate",
+    "batches_in_flight",
     "default_device",
     "einsum_flops",
     "einsum_path",
@@ -151,6 +156,8 @@ class Graph:
     def add_dependencies(self, before: Sequence[int], after: Sequence[int]) -> None: ...
     def add_outputs(self, outputs: Sequence[int]) -> None: ...
     def set_setting(self, setting: Setting) -> None: ...
+    def set_execution(self, execution: Execution) -> None: ...
+    def runtime(self) -> Runtime: ...
     def setting(self) -> dict[str, Any]: ...
     def num_nodes(self) -> int: ...
     def num_tensors(self) -> int: ...
@@ -195,6 +202,19 @@ class Stop(_Named):
     Proved: ClassVar[Stop]
     Budget: ClassVar[Stop]
     Stalled: ClassVar[Stop]
+
+@final
+class Runtime(_Named):
+    Dataflow: ClassVar[Runtime]
+    Stages: ClassVar[Runtime]
+    Eager: ClassVar[Runtime]
+    Compiled: ClassVar[Runtime]
+
+@final
+class TimeSource(_Named):
+    Given: ClassVar[TimeSource]
+    Measured: ClassVar[TimeSource]
+    Inferred: ClassVar[TimeSource]
 
 @final
 class VolumeUnit(_Named):
@@ -333,7 +353,7 @@ class Liveness:
 @final
 class Cluster:
     def __new__(
-        cls, devices: Sequence[DeviceSpec], links: Sequence[Link], link_of: _Ints
+        cls, devices: Sequence[tuple[DeviceSpec, bool]], links: Sequence[Link], link_of: _Ints
     ) -> Self: ...
     @staticmethod
     def dtype(name: str) -> str: ...
@@ -361,12 +381,31 @@ class Timing:
     def critical_path(self) -> _Ints: ...
 
 @final
+class Accuracy:
+    @property
+    def source(self) -> TimeSource: ...
+    @property
+    def error(self) -> float: ...
+
+@final
+class Alone:
+    @property
+    def time_ns(self) -> int | None: ...
+    @property
+    def error(self) -> float: ...
+    @property
+    def is_known(self) -> bool: ...
+
+def batches_in_flight(devices: int) -> int: ...
+
+@final
 class Job:
     def __new__(
         cls,
         graph: Graph,
         cluster: Cluster,
         constraints: Constraints,
+        runtime: Runtime,
         *,
         first_revision: bool = False,
     ) -> Self: ...
@@ -388,7 +427,9 @@ class Plan:
     def volume_unit(self) -> VolumeUnit: ...
     def is_within_memory(self) -> bool: ...
     def is_measured(self) -> list[bool]: ...
-    def alone_ns(self) -> list[int | None]: ...
+    def accuracy(self) -> Accuracy: ...
+    def alone(self) -> list[Alone]: ...
+    def stages(self) -> list[tuple[int, _Ints]]: ...
     def input_homes(self) -> dict[int, int]: ...
     def holders(self, weight: int) -> list[int]: ...
     def assignment(self) -> _Ints: ...

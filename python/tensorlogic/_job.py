@@ -24,7 +24,7 @@ class Numbering:
 
 
 class Job:
-    """A snapshot of a graph, with its devices and constraints.
+    """A snapshot of a graph, with its devices, constraints and runtime.
 
     With `fused`, that form of the graph is `placed`, but callers still see their own nodes.
     """
@@ -36,6 +36,7 @@ class Job:
         constraints: Constraints | None,
         fused: Graph | None = None,
         *,
+        runtime: str | None = None,
         first_revision: bool = False,
     ) -> None:
         if not isinstance(constraints, Constraints | None):
@@ -49,9 +50,15 @@ class Job:
         if fused is not None:
             self.holders = Numbering(fused).holders[Numbering(graph).roots]
             constraints = constraints._renumbered(self.holders)
+        own = self.graph._native.runtime()
+        self.runtime = own if runtime is None else _core.Runtime.parse(str(runtime).strip())
         bound = constraints._bind(self.cluster)
         self.native = _core.Job(
-            self.placed._native, self.cluster._native, bound, first_revision=first_revision
+            self.placed._native,
+            self.cluster._native,
+            bound,
+            self.runtime,
+            first_revision=first_revision,
         )
 
     def per_node(self, values: IntArray) -> IntArray:

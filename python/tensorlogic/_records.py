@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tensorlogic import _core
+
 
 class Cost(NamedTuple):
     """A node's time on one device, on a type of device, or with neither, on any."""
@@ -42,3 +44,23 @@ class Setting(NamedTuple):
     shapes: list[tuple[str, list[int]]]
     open_dims: list[str]
     measured: list[tuple[str, list[int]]]
+    noise: list[tuple[str, float]]
+
+
+class Hold(NamedTuple):
+    """Memory that `node` takes as it starts. It is given back when `until` ends, or else never."""
+
+    node: int
+    nbytes: int
+    until: int | None
+
+
+class Execution(NamedTuple):
+    """How an imported model really runs."""
+
+    runtime: _core.Runtime
+    # Each state, with each result that is written into it.
+    writes: Sequence[tuple[int, int]] = ()
+    # If an eager pass was watched: all that it allocated, and the nodes that it did not run.
+    holds: Sequence[Hold] | None = None
+    skipped: Sequence[int] = ()

@@ -47,10 +47,11 @@ class Graph:
     def _setting(self) -> Setting:
         return Setting(**self._native.setting())
 
-    def _measured(self, measured: list[tuple[str, list[int]]]) -> Self:
-        graph = self._snapshot()
-        if self._setting.measured != measured:
-            graph._native.set_setting(self._setting._replace(measured=measured))
+    def _measured(self, times: dict[str, list[int]], noise: dict[str, float]) -> Self:
+        graph, old = self._snapshot(), self._setting
+        new = old._replace(measured=[*times.items()], noise=[*(dict(old.noise) | noise).items()])
+        if new != old:
+            graph._native.set_setting(new)
         return graph
 
     def _snapshot(self) -> Self:

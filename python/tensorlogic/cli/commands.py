@@ -62,6 +62,12 @@ def analyze(
     show_default=True,
 )
 @click.option(
+    "--runtime",
+    type=click.Choice(["dataflow", "stages", "eager", "compiled"], False),
+    help="What will run it.  [default: stages for ONNX, eager for PyTorch, else dataflow]",
+)
+@click.option("--max-stages", type=click.IntRange(1), metavar="N", help="On all devices together.")
+@click.option(
     "--pin",
     "pins",
     multiple=True,
@@ -99,6 +105,8 @@ def plan(
     profiles: tuple[str, ...],
     fuse: bool,
     strategy: str,
+    runtime: str | None,
+    max_stages: int | None,
     pins: list[tuple[int | str, list[str]]],
     together: list[list[int | str]],
     no_contiguous: bool,
@@ -116,12 +124,11 @@ def plan(
     cluster = None if devices is None else Cluster(devices)
     graph, own_cluster, own = load_with_devices(model, dims, shapes, profiles)
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
-    job = Job(graph, cluster or own_cluster or "local", constraints)
+    job = Job(graph, cluster or own_cluster or "local", constraints, runtime=runtime)
     with showing_progress() as progress:
         job = fused_job(job) if fuse else job
-        result = search(
-            job, strategy, Options(not no_contiguous, imbalance, effort, seed), progress
-        )
+        steering = Options(not no_contiguous, imbalance, effort, seed, max_stages=max_stages)
+        result = search(job, strategy, steering, progress)
     for path, write in [
         (output, result.save),
         (report, result.write_report),

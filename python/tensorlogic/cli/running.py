@@ -51,7 +51,7 @@ def profile(model: str, inputs: str, output: str, device: str | None) -> None:
     "--inputs", metavar="IN.npz", help="Verify the stages against the whole model on this batch."
 )
 def split(model: str, plan: str, output: str, inputs: str | None) -> None:
-    """Cut MODEL into ONNX stages, one for each visit to a device."""
+    """Cut MODEL into ONNX stages, as the plan has them."""
     click.echo(stages.split(model, plan, output, inputs=inputs))
 
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, SupportsIndex, Union
 
@@ -14,7 +15,7 @@ import numpy as np
 from tensorlogic import _core
 from tensorlogic._files import StrPath
 from tensorlogic.devices.device import Device, DeviceSpec, Hardware, parse_selector
-from tensorlogic.devices.file import check_count, read_description, read_file
+from tensorlogic.devices.file import check_count, has_given_rates, read_description, read_file
 from tensorlogic.devices.presets import PRESETS, expand, preset_key
 from tensorlogic.errors import FormatError, PlacementError
 
@@ -48,7 +49,8 @@ class Cluster:
             if count > 1:
                 raise PlacementError(f"{device} is listed {count} times. List each device once.")
         link_of = np.array(hardware.link_of, np.int64)
-        self._native = _core.Cluster(hardware.devices, hardware.links, link_of)
+        specs = [(spec, has_given_rates(spec)) for spec in hardware.devices]
+        self._native = _core.Cluster(specs, hardware.links, link_of)
 
     def _select(self, name: str | Device) -> list[int]:
         """The positions of a device, or of all devices of a type."""
@@ -117,7 +119,9 @@ def _parse(text: str) -> Hardware:
             return read_file(text)
         raise
     check_count(sum(entry.get("count", 1) for entry in entries))
-    return read_description({"device": entries})
+    hardware = read_description({"device": entries})
+    ours = [replace(s, is_estimate=True) if has_given_rates(s) else s for s in hardware.devices]
+    return replace(hardware, devices=ours)
 
 
 def _is_preset(kind: str) -> bool:

@@ -13,6 +13,8 @@ from tensorlogic._numbers import Amount
 from tensorlogic.errors import FormatError, PlacementError
 
 _SELECTOR = re.compile(r"\s*([^\W\d][\w.-]*)\s*(?::\s*([0-9]{1,9})\s*)?")
+# Typical of eager PyTorch, with the Python code around each operator. It is assumed, not measured.
+DISPATCH_NS = 30_000
 # Per second, as a file holds it.
 Rate = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -88,12 +90,22 @@ class DeviceSpec:
     bandwidth: Rate | None = None
     launch_ns: Amount = 0
     unsupported: tuple[str, ...] = ()
+    # Files leave out what is unset.
+    dispatch_ns: Amount | msgspec.UnsetType = msgspec.UNSET
+    # Whether the rates are ours even though they are not the preset's, as for `local`.
+    is_estimate: bool | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         if self.memory_bytes is not None and self.headroom_bytes > self.memory_bytes:
             raise FormatError("headroom is more than the device's memory.")
         if ("default" in self.flops) != (self.bandwidth is not None):
             raise FormatError("A device needs both a default rate and a bandwidth, or neither.")
+
+    @property
+    def host_ns(self) -> int:
+        """The host's time to issue a kernel. A bare device's times are abstract, so it has none."""
+        usual = 0 if self.bandwidth is None else DISPATCH_NS
+        return usual if self.dispatch_ns is msgspec.UNSET else self.dispatch_ns
 
     @property
     def capacity_bytes(self) -> int | None:

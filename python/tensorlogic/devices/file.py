@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import combinations
 from typing import Any
+
+from msgspec import UNSET
 
 from tensorlogic import _core
 from tensorlogic._files import StrPath, read_text
@@ -17,7 +20,15 @@ from tensorlogic.errors import FormatError, PlacementError, TensorLogicError
 Table = Mapping[str, Any]
 
 _REQUIRED = ["type", "memory", "flops", "bandwidth"]
-_OPTIONAL = ["count", "preset", "launch", "headroom", "overlaps_transfers", "unsupported"]
+_OPTIONAL = [
+    "count",
+    "preset",
+    "launch",
+    "dispatch",
+    "headroom",
+    "overlaps_transfers",
+    "unsupported",
+]
 
 
 def read_file(path: StrPath) -> Hardware:
@@ -106,7 +117,23 @@ def _device(given: Table) -> DeviceSpec:
         bandwidth=units.bandwidth(entry["bandwidth"], "bandwidth"),
         launch_ns=units.time(entry.get("launch", 0), "launch"),
         unsupported=tuple(name.strip() for name in unsupported),
+        dispatch_ns=units.time(entry["dispatch"], "dispatch") if "dispatch" in entry else UNSET,
     )
+
+
+def has_given_rates(spec: DeviceSpec) -> bool:
+    """Whether a user wrote both of its rates, so that no time on it rests on a preset."""
+    preset = presets.PRESETS.get(presets.preset_key(spec.preset or ""))
+    if preset is None:
+        return True
+    flops, bandwidth = _rates_of(preset.name)
+    return spec.flops != flops and spec.bandwidth != bandwidth and not spec.is_estimate
+
+
+@cache
+def _rates_of(preset: str) -> tuple[dict[str, float], float | None]:
+    spec = _device({"preset": preset})
+    return spec.flops, spec.bandwidth
 
 
 def _flops(value: object) -> dict[str, float]:

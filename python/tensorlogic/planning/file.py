@@ -49,6 +49,8 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     assignment: list[Amount]
     order: list[Amount]
     stopped: str | None = None
+    runtime: str = "dataflow"
+    noise: dict[str, Annotated[float, msgspec.Meta(ge=0)]] = {}
     cost_model: Annotated[int, msgspec.Meta(ge=1)] = 1
     # Once the cost model has been corrected, the figures can no longer show that the file is for
     # another graph, or was edited. These two can.
@@ -77,6 +79,8 @@ def encode(plan: Plan) -> bytes:
         dims=dict(job.graph._setting.dims),
         shapes=dict(job.graph._setting.shapes),
         measured_ns=dict(job.graph._setting.measured),
+        noise=dict(job.graph._setting.noise),
+        runtime=plan.runtime,
         strategy=plan.strategy,
         objective=plan.objective,
         value=plan.value,

@@ -36,7 +36,7 @@ def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
             f"'{path}' was made by cost model {stored.cost_model}, and this release knows those up "
             f"to {_core.COST_MODEL}. Open it with the release that wrote it, or a later one."
         )
-    graph = graph._measured(list(stored.measured_ns.items()))
+    graph = graph._measured(stored.measured_ns, stored.noise)
     if stored.cost_model == _core.COST_MODEL:
         return _as_stated(stored, graph, path, first_revision=False)
     if stored.checksum is None:
@@ -150,7 +150,14 @@ def _evaluate(
         fused = Graph._wrap(_core.regroup(graph._native, stored.fusion_groups))
         assignment, order = _collapse(Numbering(fused), assignment, order, path)
     constraints = constraints._renumbered(Numbering(graph).holders)
-    job = Job(graph, cluster, constraints, None if groups else fused, first_revision=first_revision)
+    job = Job(
+        graph,
+        cluster,
+        constraints,
+        None if groups else fused,
+        runtime=stored.runtime,
+        first_revision=first_revision,
+    )
     return job, job.native.evaluate(assignment, order, _core.Objective.parse(stored.objective))
 
 

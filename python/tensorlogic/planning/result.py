@@ -35,6 +35,13 @@ class Transfer(NamedTuple):
     destination: Device
 
 
+class Stage(NamedTuple):
+    """A stretch of a plan that runs in one go: its nodes in running order, and where they run."""
+
+    nodes: list[int]
+    devices: list[Device]
+
+
 class Plan:
     """Where and when each node runs, and what that costs. `plan` and `evaluate` make one.
 
@@ -50,7 +57,7 @@ class Plan:
 
     def __init__(self, job: Job, native: _core.Plan, strategy: str) -> None:
         self._job, self._native = job, native
-        self.strategy = strategy
+        self.strategy, self.runtime = strategy, job.runtime.name
         # One of `latency`, `throughput` and `min-transfer`: what `value` measures.
         self.objective = native.objective().name
         self.value = native.value()
@@ -101,8 +108,22 @@ class Plan:
 
     @property
     def period_ns(self) -> int:
-        """The time between batches: the greatest load of a device."""
+        """The time between batches: the greatest load of a device or a link."""
         return self._native.period_ns()
+
+    @property
+    def time_source(self) -> str:
+        """The weakest source of the nodes' times: `given`, `measured` or `inferred`."""
+        return self._accuracy.source.name
+
+    @property
+    def time_error(self) -> float:
+        """The expected relative error of the times."""
+        return self._accuracy.error
+
+    @cached_property
+    def _accuracy(self) -> _core.Accuracy:
+        return self._native.accuracy()
 
     @cached_property
     def transfer_bytes(self) -> int:
@@ -128,6 +149,18 @@ class Plan:
             sent.tensors.tolist(), sent.sources.tolist(), sent.destinations.tolist(), strict=True
         )
         return [Transfer(Tensor(graph, t), devices[a], devices[b]) for t, a, b in rows]
+
+    def stages(self) -> list[Stage]:
+        """The stages in running order. Each reads only inputs, and what earlier ones give."""
+        stages = self._native.stages()
+        order = np.concatenate([nodes for _, nodes in stages])
+        numbers = np.repeat(np.arange(len(stages)), [len(nodes) for _, nodes in stages])
+        sizes = np.bincount(self._job.per_node(numbers[np.argsort(order)]))
+        parts = np.split(self._job.expand_order(order), np.cumsum(sizes)[:-1])
+        return [
+            Stage(nodes.tolist(), [self.cluster.devices[device]])
+            for (device, _), nodes in zip(stages, parts, strict=True)
+        ]
 
     def devices(self) -> list[Device]:
         """The devices in use, including any that only hold an input."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from enum import StrEnum
-from numbers import Real
+from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,7 @@ class Options(NamedTuple):
     effort: float
     seed: int
     threads: int | None = None
+    max_stages: int | None = None
 
     def checked(self) -> "Options":
         return Options(
@@ -47,6 +48,7 @@ class Options(NamedTuple):
             _scale(self.effort, "effort"),
             amount(self.seed, "seed", PlacementError),
             thread_count(self.threads),
+            None if self.max_stages is None else _stage_count(self.max_stages),
         )
 
 
@@ -62,8 +64,14 @@ def plan(
     seed: int = 0,
     threads: int | None = None,
     progress: Callable[[str], object] | None = None,
+    runtime: str | None = None,
+    max_stages: int | None = None,
 ) -> Plan:
     """Places every node within the constraints and the devices' memory, and checks the result.
+
+    `runtime` is what will execute the plan: `dataflow`, `stages`, `eager` or `compiled`. By default
+    it is `stages` for ONNX, `eager` for PyTorch and `dataflow` for the rest. `max_stages` limits
+    the stages on all devices together.
 
     `contiguous` makes each device one pipeline stage, and is read by `throughput` only.
     `imbalance` caps each device's time above its fair share, and is read by `min-transfer` only;
@@ -78,8 +86,9 @@ def plan(
     >>> best.latency_ns, best.gap
     (6, 0.0)
     """
-    job = Job(graph, devices, constraints)
-    return search(job, strategy, Options(contiguous, imbalance, effort, seed, threads), progress)
+    job = Job(graph, devices, constraints, runtime=runtime)
+    options = Options(contiguous, imbalance, effort, seed, threads, max_stages)
+    return search(job, strategy, options, progress)
 
 
 def search(
@@ -102,6 +111,12 @@ def _scale(value: object, what: str) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise PlacementError(f"{what} must be a finite number, 0 or more, not {value!r}.")
     return min(float(value), 1e9)
+
+
+def _stage_count(value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise PlacementError(f"max_stages must be a whole number, 1 or more, not {value!r}.")
+    return min(int(value), 2**32)
 
 
 def _ask(choose: Custom, job: Job) -> IntArray:

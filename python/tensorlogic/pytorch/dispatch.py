@@ -5,12 +5,11 @@ from collections import Counter
 
 import torch
 
-from tensorlogic.analysis.memory import MemoryAnalysis
 from tensorlogic.constraints import Constraints, Target, Where
 from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.errors import DoesNotFitError
 from tensorlogic.importers.torch.convert import Converter, identity
-from tensorlogic.planning import PlacementStrategy, Plan, evaluate, plan
+from tensorlogic.planning import PlacementStrategy, Plan, plan
 from tensorlogic.pytorch.tracing import Args, Kwargs, convert
 from tensorlogic.pytorch.units import START, Units, tensors_in
 
@@ -37,7 +36,8 @@ def device_map(
     are too small, and the disk never.
     """
     cluster = Cluster(devices)
-    return map_traced(model, convert(model, args, kwargs, cache_length), cluster, strategy)
+    on_cpu = all(device.type == "cpu" for device in cluster.devices)
+    return map_traced(model, convert(model, args, kwargs, cache_length, on_cpu), cluster, strategy)
 
 
 def map_traced(
@@ -69,16 +69,15 @@ def _place(
     offload: bool,
 ) -> DeviceMap:
     graph, (homes, ties) = traced.graph._snapshot(), units.homes()
-    # An anchor stands for each unit, and holds the weights that these inputs leave unread.
     read = {tensor for reads in traced.reads for tensor in reads}
     sizes, unread = Counter[str](), Counter[str]()
     for name, tensor in {identity(t): (n, t) for n, t in tensors_in(model).items()}.values():
         sizes[units.of_weight[name]] += tensor.nbytes
         unread[units.of_weight[name]] += tensor.nbytes * (traced.weights.get(name) not in read)
-    anchors = {
-        name: graph.task(name or "inputs", cost=0, resident_bytes=unread[name]).index
-        for name in [START, *units.names]
-    }
+    # A node stands for each unit. One is added to hold any weights that these inputs leave unread.
+    anchors = {home: node for node, home in enumerate(homes) if not unread[home]}
+    for name in (name for name in [START, *units.names] if name not in anchors):
+        anchors[name] = graph.task(name or "inputs", cost=0, resident_bytes=unread[name]).index
     together = [[anchors[home], node] for node, home in enumerate(homes)]
     together += [[anchors[a], anchors[b]] for a, b in ties]
 
@@ -88,20 +87,15 @@ def _place(
     if offload or any(START in tie for tie in ties):
         pins[anchors[START]] = min(main)
     if offload:
-        working = (
-            max(sizes.values()) + traced.cache_bytes + MemoryAnalysis(graph, None).activation_bytes
-        )
+        alone = plan(traced.graph, 1, "single")._native.usage()
+        activations = int(alone.peak_bytes[0] - alone.resident_bytes[0])
+        working = max(sizes.values()) + traced.cache_bytes + activations
         pins[graph.task("room for offloaded modules", cost=0, resident_bytes=working).index] = min(
             main
         )
     constraints = Constraints(pins=pins, together=together)
     # Tied weights may lead back to a device, which a pipeline would not allow.
     best = plan(graph, cluster, strategy, constraints=constraints, contiguous=False)
-    if evaluate(graph, cluster, best.assignment, constraints=constraints).fits is False:
-        # It fits only in another order, and PyTorch will keep its own.
-        for node in range(1, len(homes)):
-            graph.add_dependency(node - 1, node)
-        best = plan(graph, cluster, strategy, constraints=constraints, contiguous=False)
 
     places = {name: _spelled(best.device_of(anchors[name])) for name in units.names}
     if offload and "cpu" in places.values() and len(set(places.values())) > 1:

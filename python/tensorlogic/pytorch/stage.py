@@ -41,24 +41,32 @@ def _plain(arg: Any) -> Any:
 
 
 def _target(node: Node) -> Any:
+    # A tensor that has crossed a cut may not have the strides that it was traced with.
+    if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        return "aten.reshape.default"
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return f"higher_order.{node.target.__name__}"
     return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target
 
 
 class Stage(torch.nn.Module):
-    """Takes the values named in `inputs` from any device, and returns those named in `outputs`."""
+    """Takes the values named in `inputs` from any device, and returns those named in `outputs`.
+
+    What it hands to a later stage is contiguous, and so fit to be sent.
+    """
 
     def __init__(
         self,
         nodes: list[Node],
         inputs: list[str],
-        outputs: list[str],
+        outputs: dict[str, bool],
         held: dict[str, Any],
         device: torch.device,
     ) -> None:
+        """`outputs` says of each whether a later stage reads it."""
         super().__init__()
-        self.inputs, self.outputs, self._held = inputs, outputs, list(held)
+        self.inputs, self.outputs, self._held = inputs, list(outputs), list(held)
+        self._sent = [name for name, is_sent in outputs.items() if is_sent]
         self.register_buffer("_place", torch.empty(0, device=device), persistent=False)
         for name, value in held.items():
             if isinstance(value, torch.nn.Parameter | torch.nn.Module):
@@ -88,18 +96,17 @@ class Stage(torch.nn.Module):
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         device = self.device
         values = {name: getattr(self, name) for name in self._held}
-        for name, value in zip(self.inputs, inputs, strict=True):
-            values[name] = value.to(device) if isinstance(value, torch.Tensor) else value
+        values.update(zip(self.inputs, inputs, strict=True))
+        away = {name for name in self.inputs if isinstance(values[name], torch.Tensor)}
 
         def resolve(arg: Any) -> Any:
-            # The trace names the device that it ran on.
-            return (
-                values[arg]
-                if isinstance(arg, Name)
-                else device
-                if isinstance(arg, torch.device)
-                else arg
-            )
+            if not isinstance(arg, Name):
+                # The trace names the device that it ran on.
+                return device if isinstance(arg, torch.device) else arg
+            if arg in away:
+                away.remove(arg)
+                values[arg] = values[arg].to(device)
+            return values[arg]
 
         for result, target, args, kwargs, dead in self._calls:
             function = _operator(target) if isinstance(target, str) else target
@@ -108,6 +115,8 @@ class Stage(torch.nn.Module):
             )
             for name in dead:
                 del values[name]
+        for name in (name for name in self._sent if isinstance(values[name], torch.Tensor)):
+            values[name] = values[name].contiguous()
         return tuple(values[name] for name in self.outputs)
 
     def extra_repr(self) -> str:

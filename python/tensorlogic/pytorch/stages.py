@@ -16,7 +16,6 @@ from tensorlogic.importers.torch.convert import Converter, identity
 from tensorlogic.planning import PlacementStrategy, Plan, plan
 from tensorlogic.pytorch.stage import Name, Stage
 from tensorlogic.pytorch.tracing import Args, Kwargs, as_tuple, export
-from tensorlogic.stages.visits import visits
 
 
 def split(
@@ -78,45 +77,44 @@ def _cut(program: ExportedProgram, traced: Converter, best: Plan) -> list[Stage]
         needed.update(node.all_input_nodes if node in needed else ())
     order = [node for node in program.graph.nodes if node in needed and node.op == "call_function"]
 
-    # Views of weights have no device, and are copied. Numbers and items stay with their source.
-    planned, devices = {node: at for at, node in enumerate(traced.sources)}, dict[Node, int]()
+    # Views of weights are in no stage, and are copied. Numbers and items stay with their source.
+    planned = best.stages()
+    numbers = {traced.sources[node]: at for at, stage in enumerate(planned) for node in stage.nodes}
+    kinds = {node: traced.graph.node(at).outputs[0].kind for at, node in enumerate(traced.sources)}
+    stage_of = dict[Node, int]()
     for node in order:
-        sources = [devices[read] for read in node.all_input_nodes if read in devices]
-        if node in planned:
-            is_static = traced.graph.node(planned[node]).outputs[0].kind != "activation"
-            device = int(best.assignment[planned[node]])
-        else:
-            is_static, device = not sources, min(sources, default=0)
-        if not is_static or final in node.users:
-            devices[node] = device
-    makers = {node: [n for n in node.all_input_nodes if n.op == "call_function"] for node in order}
-    homes = {
-        device: _torch_device(best.cluster.devices[device])
-        for device in sorted(set(devices.values()))
-    }
+        sources = [stage_of[read] for read in node.all_input_nodes if read in stage_of]
+        if (kinds[node] == "activation" if node in kinds else sources) or final in node.users:
+            stage_of[node] = max([numbers.get(node, 0), *sources])
+    homes = {d: _torch_device(d) for d in dict.fromkeys(stage.devices[0] for stage in planned)}
 
     stages, moved = list[Stage](), dict[Any, Any]()
-    wanted = dict.fromkeys(final.all_input_nodes)
-    for device, own in reversed(visits(order, makers, devices)):
+    wanted, sent = dict.fromkeys(final.all_input_nodes), set[Node]()
+    for at in reversed(range(len(planned))):
+        own, home = (
+            [node for node in order if stage_of.get(node) == at],
+            homes[planned[at].devices[0]],
+        )
         reads, inside = [read for node in own for read in node.all_input_nodes], set(own)
         reads += [node for node in wanted if node in stored and not stages]
         held, inputs = {}, dict[Node, None]()
         for read in (read for read in reads if read not in inside):
             if read in stored:
-                held[read.name] = _moved(stored[read], homes[device], moved)
-            elif read.op == "placeholder" or read in devices:
+                held[read.name] = _moved(stored[read], home, moved)
+            elif read.op == "placeholder" or read in stage_of:
                 inputs[read] = None
             else:
                 inside.add(read)
                 reads += read.all_input_nodes
-        outputs = [
-            n.name
+        outputs = {
+            n.name: n in sent
             for n in wanted
-            if (n in devices and n in inside) or (n.name in held and not stages)
-        ]
+            if (n in stage_of and n in inside) or (n.name in held and not stages)
+        }
         nodes = [node for node in order if node in inside]
-        stages.append(Stage(nodes, [node.name for node in inputs], outputs, held, homes[device]))
+        stages.append(Stage(nodes, [node.name for node in inputs], outputs, held, home))
         wanted |= inputs
+        sent.update(inputs)
     return stages[::-1]
 
 

@@ -1,5 +1,6 @@
 """`torch.export`, with errors that say what to change."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,9 @@ from tensorlogic._numbers import amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.torch.convert import Converter
+from tensorlogic.importers.torch.work import tensors_of
+from tensorlogic.pytorch.lifetimes import execution
+from tensorlogic.pytorch.watching import watch
 
 Args = tuple[Any, ...] | list[Any] | torch.Tensor
 Kwargs = Mapping[str, Any] | None
@@ -27,16 +31,49 @@ def from_module(
 ) -> Graph:
     """The graph of `model(*args, **kwargs)`. Tied weights are one tensor, and views take no memory.
 
-    With `cache_length`, each attention node keeps its keys and values for that many tokens.
+    The model is also run once without its weights, to see how long Python holds each tensor. With
+    `cache_length`, each attention node keeps its keys and values for that many tokens.
     """
     return convert(model, args, kwargs, cache_length).graph
 
 
 def convert(
-    model: torch.nn.Module, args: Args, kwargs: Kwargs, cache_length: int | None
+    model: torch.nn.Module,
+    args: Args,
+    kwargs: Kwargs,
+    cache_length: int | None,
+    on_cpu: bool | None = None,
 ) -> Converter:
+    """The trace, with the memory of an eager pass: on a CPU, or by default where the model is."""
     length = amount(cache_length or 0, "cache_length")
-    return Converter(export(model, args, kwargs), length)
+    traced = Converter(export(model, args, kwargs), length)
+    if on_cpu is None:
+        on_cpu = all(t.is_cpu for t in [*model.parameters(), *tensors_of((args, kwargs))])
+    return watched(model, args, kwargs, traced, on_cpu)
+
+
+def watched(
+    model: torch.nn.Module, args: Args, kwargs: Kwargs, traced: Converter, on_cpu: bool
+) -> Converter:
+    try:
+        with _without_cache(model):
+            calls, allocations = watch(model, as_tuple(args), dict(kwargs or {}), on_cpu)
+    except Exception as error:
+        # It passes on whatever the model's own code raises.
+        warnings.warn(
+            "The model cannot run without its weights, so each tensor is taken to be freed at its "
+            f"last use. Eager PyTorch may hold several times as much. {_cause(error)}",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    else:
+        if traced.sources:
+            traced.graph._native.set_execution(execution(model, traced, calls, allocations))
+    return traced
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
 
 
 def as_tuple(args: Args) -> tuple[Any, ...]:
@@ -56,7 +93,7 @@ def export(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgra
             return torch.export.export(model, given, dict(kwargs or {}))
     except Exception as error:
         # It passes on whatever the model's own code raises.
-        cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
+        cause = _cause(error)
         hints = (advice for sign, advice in _ADVICE.items() if sign in cause.lower())
         advice = next(hints, "Check that model(*args, **kwargs) runs, and returns only tensors.")
         raise GraphError(f"torch.export cannot trace the model. {advice}\n{cause}") from error

@@ -9,8 +9,8 @@ from tensorlogic.report.modules import placement_by_module
 from tensorlogic.report.views import PlanView
 from tensorlogic.report.why import bottleneck
 
-# A smaller gain is within the error of any cost model.
-WORTHWHILE = 1.02
+# Replicas need no cuts, so a split that gains less than this on them is not worth having.
+WORTHWHILE = 0.02
 MOST_DEVICES, MOST_TRANSFERS = 32, 5
 
 
@@ -41,7 +41,7 @@ def measure(plan: PlanView, value: int) -> str:
 
 def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
     """The best single device and its time; the period of whole replicas and their number."""
-    alone = [(time, i) for i, time in enumerate(plan.alone_ns) if time is not None]
+    alone = [(own.time_ns, i) for i, own in enumerate(plan.alone) if own.time_ns is not None]
     if not alone:
         return None
     time, device = min(alone)
@@ -62,6 +62,8 @@ def _answer(plan: PlanView) -> list[str]:
     rows.insert(
         1, ("lower bound", measure(plan, plan.claims.lower_bound), gap if plan.gap < np.inf else "")
     )
+    if plan.runtime != "dataflow":
+        rows.append(("stages", f"{plan.stages:,}", f"for the {plan.runtime} runtime"))
     if alone := baselines(plan):
         device, time, period, replicas = alone
         where, copies = plan.devices[device], text.plural(replicas, "device")
@@ -77,23 +79,31 @@ def _answer(plan: PlanView) -> list[str]:
 
 
 def verdict(plan: PlanView) -> str:
+    """Splitting pays only if its gain is more than the error of the times."""
     alone = baselines(plan)
+    if alone is None and not all(own.is_known for own in plan.alone):
+        return "No order was found in which one device holds the whole graph, though one may exist."
     if alone is None:
         return (
             "No single device can hold and run the whole graph, so neither one device nor whole "
             "replicas are an option."
         )
     position, time, period, replicas = alone
-    device = plan.devices[position]
+    device, error = plan.devices[position], max(plan.accuracy.error, plan.alone[position].error)
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
-    if plan.objective != "latency" and replicas > 1 and period <= own * WORTHWHILE:
+    if plan.objective != "latency" and replicas > 1 and period <= own * (1 + WORTHWHILE):
         return (
             f"Splitting does not pay: {replicas} whole replicas, each with its own batches, give "
             "about the same throughput or more."
         )
-    if time <= own * WORTHWHILE:
+    if time <= own * (1 + min(error, WORTHWHILE)):
         return f"Splitting does not pay: {device} alone is about as fast or faster."
     gain = f"{time / own:.2f}x" if own else "immeasurably"
+    if time <= own * (1 + error):
+        return (
+            f"Splitting may not pay: it is {gain} faster than {device} alone, which is within the "
+            f"{error:.0%} error of these times."
+        )
     return f"Splitting pays: {gain} faster than {device} alone."
 
 
@@ -169,4 +179,6 @@ def notes(plan: PlanView) -> list[str]:
             f"The devices are bare: {unlimited}a node's explicit or abstract cost as its time (one "
             "FLOP per ns), and transfers free unless explicit."
         )
+    if plan.accuracy.source != _core.TimeSource.Given:
+        notes[-1] += f" Expect an error of about {plan.accuracy.error:.0%}."
     return notes

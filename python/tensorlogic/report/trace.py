@@ -56,7 +56,7 @@ def _nodes(plan: PlanView) -> Iterator[Event]:
 
 
 def _transfers(plan: PlanView) -> Iterator[Event]:
-    """Links are not contended, so transfers can overlap. Those that do share one slice."""
+    """Under dataflow, transfers on one link can overlap. Those that do share one slice."""
     graph = plan.placed
     for tid, route in enumerate(routes(plan), start=len(plan.devices) + 1):
         yield _title("thread", LINKS, tid, route.name)

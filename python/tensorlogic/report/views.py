@@ -39,6 +39,9 @@ class PlanView:
     assumes_fusion: bool
     strategy: str
     objective: str
+    runtime: str
+    stages: int
+    accuracy: _core.Accuracy
     volume_unit: _core.VolumeUnit
     value: int
     gap: float
@@ -51,10 +54,10 @@ class PlanView:
     devices_used: int
     specs: Sequence[DeviceSpec]
     usage: _core.Usage
-    # Per device: how many of the caller's nodes it runs, the time of the whole graph there if it
-    # can run it alone, and whether its times were measured.
+    # Per device: how many of the caller's nodes it runs, what the whole graph does there
+    # alone, and whether its times were measured.
     node_counts: IntArray
-    alone_ns: list[int | None]
+    alone: list[_core.Alone]
     is_measured: list[bool]
     # What the graph's profile timed.
     profiled: list[str]

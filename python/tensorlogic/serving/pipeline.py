@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
@@ -69,10 +70,11 @@ class Pipeline:
         """Each batch's outputs, in order. It reads only a few batches ahead."""
         if isinstance(batches, Mapping):
             raise GraphError("map takes several batches. For one, write map([batch]).")
+        most = _core.batches_in_flight(len({stage.device for stage in self._manifest.stages}))
         flying: deque[tuple[Batch, Any]] = deque()
         source, landings, failure = iter(batches), list[int](), None
         while True:
-            while failure is None and len(flying) <= len(self._manifest.stages):
+            while failure is None and len(flying) < most:
                 try:
                     batch = check_batch(next(source), self._manifest.inputs)
                 except Exception as error:
@@ -92,10 +94,11 @@ class Pipeline:
             landings = [*landings[-REMEMBERED:], time.perf_counter_ns()]
             if len(landings) > 1:
                 self._period_ns = (landings[-1] - landings[0]) / (len(landings) - 1)
-            yield {
-                name: values[name] if name in values else batch[name]
-                for name in self._manifest.outputs
-            }
+            known = batch | values
+            outputs = {name: known[name] for name in self._manifest.outputs}
+            # The rest of the batch must not stay beside those in flight.
+            del batch, ticket, values, known
+            yield outputs
 
     def summary(self) -> str:
         """Each stage's median time so far, beside the plan's prediction."""

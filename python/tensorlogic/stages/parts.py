@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from tensorlogic.importers.onnx.structure import captured
-from tensorlogic.stages.visits import visits
 
 
 @dataclass
@@ -24,9 +23,12 @@ class Part:
 
 
 class Stager:
-    def __init__(self, graph: ir.Graph, order: list[ir.Node], devices: dict[ir.Node, int]) -> None:
-        """`order` is topological. The nodes that have no device may be copied."""
-        self.graph, self.devices = graph, devices
+    def __init__(
+        self, graph: ir.Graph, stages: list[tuple[int, list[ir.Node]]], placed: set[ir.Node]
+    ) -> None:
+        """`stages` has each one's device and nodes. Those that are not `placed` may be copied."""
+        self.graph, self.stages, self.placed = graph, stages, placed
+        order = [node for _, nodes in stages for node in nodes]
         self.reads = {node: [*filter(None, node.inputs), *captured(node)] for node in order}
         needed = {value.producer() for value in graph.outputs}
         for node in reversed(order):
@@ -35,9 +37,8 @@ class Stager:
 
     def parts(self) -> list[Part]:
         makers = {n: [m for value in self.reads[n] if (m := value.producer())] for n in self.order}
-        parts = [Part(*visit) for visit in visits(self.order, makers, self.devices)] or [
-            Part(0, [])
-        ]
+        own = self.placed.intersection(self.order)
+        parts = [Part(device, [n for n in nodes if n in own]) for device, nodes in self.stages]
         home = {node: at for at, part in enumerate(parts) for node in part.own}
         # The first stage that has all that a node needs.
         for node in self.order:
@@ -63,7 +64,7 @@ class Stager:
             elif maker in part.nodes:
                 continue
             elif home[maker] == at or (
-                maker not in self.devices
+                maker not in self.placed
                 and all(read in present or not self._moves(read) for read in self.reads[maker])
             ):
                 part.nodes.add(maker)
@@ -73,4 +74,4 @@ class Stager:
 
     def _moves(self, value: ir.Value) -> bool:
         maker = value.producer()
-        return value.const_value is None if maker is None else maker in self.devices
+        return value.const_value is None if maker is None else maker in self.placed

@@ -74,12 +74,14 @@ class _Writer:
         self.source, self.plan, graph = source, plan, plan.graph
         nodes = list(source.model.graph)
         self.index = {node: at for at, node in enumerate(nodes)}
-        devices = {
-            node: int(plan.assignment[at])
+        placed = {
+            node
             for at, node in enumerate(nodes)
             if any(tensor.kind == "activation" for tensor in graph.node(at).outputs)
         }
-        self.stager = Stager(source.model.graph, [nodes[at] for at in plan.order], devices)
+        position = plan.cluster.devices.index
+        stages = [(position(s.devices[0]), [nodes[at] for at in s.nodes]) for s in plan.stages()]
+        self.stager = Stager(source.model.graph, stages, placed)
         self.parts = self.stager.parts()
         if not self.parts:
             raise InvalidPlanError("The model's outputs are its inputs, so it has no stages.")

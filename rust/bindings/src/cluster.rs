@@ -20,6 +20,8 @@ struct Spec {
     flops: std::collections::BTreeMap<String, f64>,
     bandwidth: Option<f64>,
     launch_ns: u64,
+    #[pyo3(attribute("host_ns"))]
+    dispatch_ns: u64,
     overlaps_transfers: bool,
     unsupported: Vec<String>,
 }
@@ -32,7 +34,7 @@ struct LinkSpec {
 }
 
 impl Spec {
-    fn into_device(mut self) -> Result<Device> {
+    fn into_device(mut self, is_given: bool) -> Result<Device> {
         let usual = self.flops.remove("default");
         let rates = self.flops.iter().map(|(dtype, &rate)| Ok((dtype.parse()?, rate)));
         let (flops_by_dtype, launch_ns) = (rates.collect::<Result<_>>()?, Nanos(self.launch_ns));
@@ -41,10 +43,20 @@ impl Spec {
             flops_by_dtype,
             flops,
             bytes_per_second,
+            is_given,
         });
-        let capacity = self.capacity_bytes.map(Bytes);
+        let (capacity, dispatch_ns) = (self.capacity_bytes.map(Bytes), Nanos(self.dispatch_ns));
         let Self { kind, id, preset, overlaps_transfers, unsupported, .. } = self;
-        Ok(Device { kind, id, preset, roofline, capacity, overlaps_transfers, unsupported })
+        Ok(Device {
+            kind,
+            id,
+            preset,
+            roofline,
+            capacity,
+            overlaps_transfers,
+            dispatch_ns,
+            unsupported,
+        })
     }
 }
 
@@ -53,9 +65,11 @@ pub struct Cluster(pub model::Cluster);
 
 #[pymethods]
 impl Cluster {
+    /// Each device comes with whether a user wrote its rates.
     #[new]
-    fn new(devices: Vec<Spec>, links: Vec<LinkSpec>, link_of: Ints) -> Result<Self> {
-        let devices = devices.into_iter().map(Spec::into_device).collect::<Result<_>>()?;
+    fn new(devices: Vec<(Spec, bool)>, links: Vec<LinkSpec>, link_of: Ints) -> Result<Self> {
+        let devices = devices.into_iter().map(|(spec, is_given)| spec.into_device(is_given));
+        let devices = devices.collect::<Result<_>>()?;
         let links = links
             .into_iter()
             .map(|link| Link { latency_ns: Nanos(link.latency_ns), bytes_per_second: link.rate });

@@ -11,8 +11,9 @@ use tensorlogic_core::transfers;
 use tensorlogic_core::units::{Bytes, Nanos};
 
 use crate::convert::{Ints, ids};
+use crate::enums::Runtime;
 use crate::error::Result;
-use crate::records::{Cost, Detail, NodeInfo, Setting, TensorInfo};
+use crate::records::{Cost, Detail, Execution, NodeInfo, Setting, TensorInfo};
 
 #[derive(Clone, Default)]
 struct State {
@@ -238,13 +239,21 @@ impl Graph {
 
     fn set_setting(&self, setting: Setting) -> Result<()> {
         self.change(|graph| {
-            graph.set_setting(Arc::new(setting.into()));
+            graph.set_setting(Arc::new(setting.with(graph.execution().clone())));
             Ok(())
         })
     }
 
     fn setting(&self) -> Setting {
-        graph::Setting::clone(&self.get().setting).into()
+        Setting::from(&*self.get().setting)
+    }
+
+    fn set_execution(&self, execution: Execution) -> Result<()> {
+        self.change(|graph| graph.set_execution(execution.convert(graph.num_nodes())))
+    }
+
+    fn runtime(&self) -> Runtime {
+        self.get().execution().runtime.into()
     }
 
     fn num_nodes(&self) -> usize {

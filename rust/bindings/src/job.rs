@@ -11,7 +11,7 @@ use tensorlogic_core::search::{self, Budget};
 
 use crate::cluster::{Cluster, Constraints};
 use crate::convert::{Column, Ints, column, ids};
-use crate::enums::{Objective, Strategy};
+use crate::enums::{Objective, Runtime, Strategy};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::plan::Plan;
@@ -22,6 +22,7 @@ pub struct Job {
     pub graph: Arc<Snapshot>,
     cluster: Py<Cluster>,
     constraints: Py<Constraints>,
+    runtime: Runtime,
     revision: Revision,
 }
 
@@ -33,6 +34,7 @@ struct Options {
     effort: f64,
     seed: u64,
     threads: Option<usize>,
+    max_stages: Option<usize>,
 }
 
 /// The solved constraints.
@@ -55,6 +57,7 @@ impl Job {
             graph: &self.graph,
             cluster: &self.cluster.get().0,
             constraints: &self.constraints.get().0,
+            runtime: self.runtime.into(),
             revision: self.revision,
         }
     }
@@ -63,16 +66,20 @@ impl Job {
 #[pymethods]
 impl Job {
     #[new]
-    #[pyo3(signature = (graph, cluster, constraints, *, first_revision=false))]
+    #[pyo3(signature = (graph, cluster, constraints, runtime, *, first_revision=false))]
     fn new(
         py: Python,
         graph: &Graph,
         cluster: Py<Cluster>,
         constraints: Py<Constraints>,
+        runtime: Runtime,
         first_revision: bool,
     ) -> Result<Self> {
-        let revision = if first_revision { Revision::First } else { Revision::Current };
-        Ok(Self { graph: graph.snapshot(py)?, cluster, constraints, revision })
+        let (graph, revision) = match first_revision {
+            true => (Arc::new(Snapshot::new(graph.get().without_state()?)?), Revision::First),
+            false => (graph.snapshot(py)?, Revision::Current),
+        };
+        Ok(Self { graph, cluster, constraints, runtime, revision })
     }
 
     fn resolve(&self, py: Python) -> Result<Choices> {
@@ -91,7 +98,7 @@ impl Job {
         options: Options,
         progress: Option<Bound<PyAny>>,
     ) -> Result<Plan> {
-        let Options { contiguous, imbalance, effort, seed, threads } = options;
+        let Options { contiguous, imbalance, effort, seed, threads, max_stages } = options;
         let strategy = match strategy.extract() {
             Ok(Strategy::Single) => search::Strategy::Single,
             Ok(Strategy::RoundRobin) => search::Strategy::RoundRobin,
@@ -100,11 +107,11 @@ impl Job {
             Ok(Strategy::Latency) => search::Strategy::Latency,
             Ok(Strategy::Throughput) => search::Strategy::Throughput { contiguous },
             Err(_) => {
-                let given: Ints = strategy.extract().map_err(PyErr::from)?;
+                let given: Ints = strategy.extract()?;
                 search::Strategy::Given(ids(&given, "the assignment", DeviceId)?.into())
             }
         };
-        let (job, budget) = (this.get().get(), Budget { effort, seed, threads });
+        let (job, budget) = (this.get().get(), Budget { effort, seed, threads, max_stages });
         let plan =
             watch(this.py(), progress.as_ref(), |control| job.plan(&strategy, budget, control))?;
         Ok(Plan { job: this.unbind(), plan })

@@ -6,10 +6,10 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::TensorId;
 use tensorlogic_core::model::{self, Timer};
 use tensorlogic_core::units::{Bytes, Nanos};
-use tensorlogic_core::{job, plan, transfers};
+use tensorlogic_core::{explain, job, plan, transfers};
 
 use crate::convert::{Column, column};
-use crate::enums::{Objective, Stop, VolumeUnit};
+use crate::enums::{Objective, Stop, TimeSource, VolumeUnit};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::job::Job;
@@ -78,6 +78,21 @@ pub struct Bottleneck {
     with_faster_link_ns: Option<u64>,
 }
 
+/// The weakest source of a plan's times, and their expected relative error.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Accuracy {
+    source: TimeSource,
+    error: f64,
+}
+
+/// The whole graph on one device. With no time it does not run there, as far as `is_known`.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Alone {
+    time_ns: Option<u64>,
+    error: f64,
+    is_known: bool,
+}
+
 impl Plan {
     fn job(&self) -> job::Job<'_> {
         self.job.get().get()
@@ -137,11 +152,31 @@ impl Plan {
         Ok(timers.map(|timer| timer.measured.is_some()).into())
     }
 
-    fn alone_ns(&self) -> Vec<Option<u64>> {
-        self.plan.alone_ns.map(|time| time.map(u64::from)).into()
+    fn accuracy(&self, py: Python) -> Result<Accuracy> {
+        let (source, error) = py.detach(|| self.job().accuracy(&self.plan))?;
+        Ok(Accuracy { source: source.into(), error })
     }
 
-    /// The device of each input in use, by tensor.
+    fn alone(&self, py: Python) -> Result<Vec<Alone>> {
+        let job = self.job();
+        let convert = |alone: &explain::Alone| match *alone {
+            explain::Alone::Runs(time, error) => {
+                Alone { time_ns: Some(time.0), error, is_known: true }
+            }
+            other => Alone { time_ns: None, error: 0.0, is_known: other == explain::Alone::Cannot },
+        };
+        Ok(watch_if_large(py, job.graph, |control| job.alone(&self.plan, control))?
+            .map(convert)
+            .into())
+    }
+
+    /// The device and the nodes of each.
+    fn stages(&self, py: Python) -> Result<Vec<(u32, Column)>> {
+        let stages = py.detach(|| self.job().stages(&self.plan))?.into_iter();
+        Ok(stages.map(|(device, nodes)| (device.0, column(py, &nodes, |node| node.0))).collect())
+    }
+
+    /// The device of each input and state in use, by tensor.
     fn input_homes(&self) -> std::collections::HashMap<u32, u32> {
         self.plan.input_homes.iter().map(|(input, device)| (input.0, device.0)).collect()
     }
@@ -219,4 +254,10 @@ impl Plan {
         let job = self.job();
         Ok(py.detach(|| transfers::with_copies(job.graph, job.cluster, &self.plan))?.into())
     }
+}
+
+/// How many batches a pipeline on this many devices holds at once.
+#[pyfunction]
+pub fn batches_in_flight(devices: usize) -> u64 {
+    model::batches_in_flight(devices)
 }

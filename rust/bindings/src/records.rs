@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::{self, CostKey, DType, Inner, NodeId, Op, TensorId};
 use tensorlogic_core::units::{Bytes, Nanos};
 
+use crate::enums::Runtime;
 use crate::error::Result;
 
 /// A `tensorlogic._records.Cost`.
@@ -72,19 +73,66 @@ pub struct Setting {
     shapes: Vec<(String, Vec<u64>)>,
     open_dims: Vec<String>,
     measured: Vec<(String, Vec<u64>)>,
+    noise: Vec<(String, f64)>,
 }
 
-impl From<Setting> for graph::Setting {
-    fn from(Setting { dims, shapes, open_dims, measured }: Setting) -> Self {
+impl Setting {
+    pub fn with(self, execution: graph::Execution) -> graph::Setting {
+        let Self { dims, shapes, open_dims, measured, noise } = self;
         let typed = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(Nanos).collect());
-        Self { dims, shapes, open_dims, measured: measured.into_iter().map(typed).collect() }
+        let measured = measured.into_iter().map(typed).collect();
+        graph::Setting { dims, shapes, open_dims, measured, noise, execution }
     }
 }
 
-impl From<graph::Setting> for Setting {
-    fn from(graph::Setting { dims, shapes, open_dims, measured }: graph::Setting) -> Self {
-        let plain = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(u64::from).collect());
-        Self { dims, shapes, open_dims, measured: measured.into_iter().map(plain).collect() }
+impl From<&graph::Setting> for Setting {
+    fn from(setting: &graph::Setting) -> Self {
+        let plain = |(name, times): &(String, Vec<Nanos>)| {
+            (name.clone(), times.iter().map(|t| t.0).collect())
+        };
+        Self {
+            dims: setting.dims.clone(),
+            shapes: setting.shapes.clone(),
+            open_dims: setting.open_dims.clone(),
+            measured: setting.measured.iter().map(plain).collect(),
+            noise: setting.noise.clone(),
+        }
+    }
+}
+
+/// A `tensorlogic._records.Execution`.
+#[derive(FromPyObject)]
+pub struct Execution {
+    runtime: Runtime,
+    writes: Vec<(u32, u32)>,
+    holds: Option<Vec<Hold>>,
+    skipped: Vec<u32>,
+}
+
+#[derive(FromPyObject)]
+struct Hold {
+    node: u32,
+    nbytes: u64,
+    until: Option<u32>,
+}
+
+impl Execution {
+    /// For a graph of this many nodes.
+    pub fn convert(self, nodes: usize) -> graph::Execution {
+        let hold = |Hold { node, nbytes, until }| graph::Hold {
+            node: NodeId(node),
+            nbytes: Bytes(nbytes),
+            until: until.map(NodeId),
+        };
+        graph::Execution {
+            runtime: self.runtime.into(),
+            writes: self.writes.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect(),
+            pass: self.holds.map(|holds| graph::EagerPass {
+                nodes: nodes as u32,
+                holds: holds.into_iter().map(hold).collect(),
+                skipped: self.skipped.into_iter().map(NodeId).collect(),
+            }),
+        }
     }
 }
 
@@ -102,7 +150,7 @@ impl TensorInfo {
     pub fn new(graph: &graph::Graph, tensor: TensorId) -> Self {
         Self {
             name: graph.tensor_name(tensor).into(),
-            kind: graph.kind(tensor).name(),
+            kind: graph.public_kind(tensor).name(),
             dtype: graph.dtype(tensor).map(DType::name),
             shape: graph.shape(tensor).map(Vec::from),
             nbytes: graph.nbytes(tensor).map(u64::from),

@@ -1,24 +1,31 @@
 //! The way in: search, lower, simulate, check. No plan leaves here unchecked.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use itertools::Itertools;
 
 use crate::check::{Checker, check_arenas, check_order};
 use crate::constraints::{Constraints, Requirements};
 use crate::control::{Control, with_threads};
-use crate::graph::{NodeId, PerNode, Snapshot, TensorId};
+use crate::graph::{Graph, NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
-use crate::model::{Cluster, DeviceId, Lifetime, PerDevice, Problem, Revision, weight_holders};
+use crate::model::{
+    Cluster, DeviceId, Lifetime, Pace, PerDevice, Placement, Problem, Revision, TimeSource,
+    weight_holders,
+};
 use crate::plan::{Claims, Objective, Plan};
 use crate::search::{self, Budget, Search, Strategy};
 use crate::units::Bytes;
 use crate::{Result, Stop, bail, explain};
 
-/// What is to be placed, where, and under which constraints.
+/// What is to be placed, where, under which constraints, and for which runtime.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     pub graph: &'a Snapshot,
     pub cluster: &'a Cluster,
     pub constraints: &'a Constraints,
+    pub runtime: Runtime,
     pub revision: Revision,
 }
 
@@ -30,18 +37,19 @@ impl<'a> Job<'a> {
             check_order(self.graph, self.cluster, assignment, self.graph.order())?;
         }
         let (needs, problem) = self.prepare()?;
-        let search = Search::new(&problem, control, budget.effort, budget.seed);
-        let find = || search::run(&search, strategy)?.map_err(|failure| explain::misfit(*failure));
+        let search = Search::new(&problem, control, budget);
+        let find = || match search::run(&search, strategy)? {
+            Ok(found) => Ok(found),
+            Err(failure) => Err(explain::misfit(*failure, strategy)),
+        };
         let (placement, claims) = with_threads(budget.threads, search::MOST_THREADS, find)??;
         drop(search);
         control.enter("checking the plan")?;
-        let plan = problem.plan(strategy.objective(), &placement, claims, control)?;
-        drop(placement);
-        self.replay(&problem, &plan, control)?.finish(&needs)?;
-        Ok(plan)
+        self.checked(&needs, &problem, &placement, strategy.objective(), claims, control)
     }
 
-    /// Scores a placement made elsewhere, whether or not it fits.
+    /// Scores a placement made elsewhere, whether or not it fits. Without an order, it takes the
+    /// one that the runtime would.
     pub fn evaluate(
         self,
         assignment: &PerNode<DeviceId>,
@@ -49,23 +57,33 @@ impl<'a> Job<'a> {
         objective: Objective,
         control: &Control,
     ) -> Result<Plan> {
-        let order = order.unwrap_or(self.graph.order());
-        check_order(self.graph, self.cluster, assignment, order)?;
+        let steps = order.unwrap_or(self.graph.order());
+        check_order(self.graph, self.cluster, assignment, steps)?;
+        if self.runtime.keeps_program_order() && steps != self.graph.order() {
+            bail!(
+                InvalidPlan,
+                "The {} runtime keeps program order, so it cannot follow this one. Leave the order \
+                 out, or use the dataflow runtime.",
+                self.runtime.name()
+            );
+        }
         let (needs, problem) = self.prepare()?;
-        let placement = problem.placement(assignment, order);
-        let lower_bound = search::quick_bound(&problem, objective);
-        let mut plan =
-            problem.plan(objective, &placement, Claims { lower_bound, ..Claims::NONE }, control)?;
-        if plan.value == lower_bound {
+        let placement = problem.placement(assignment, steps);
+        let placement = if order.is_some() { placement } else { problem.arranged(placement) };
+        let claims =
+            Claims { lower_bound: search::quick_bound(&problem, objective), ..Claims::NONE };
+        let mut plan = self.checked(&needs, &problem, &placement, objective, claims, control)?;
+        if plan.value == claims.lower_bound {
             plan.claims.stopped = Stop::Proved;
         }
-        self.replay(&problem, &plan, control)?.finish(&needs)?;
         Ok(plan)
     }
 
     pub fn check(self, plan: &Plan, control: &Control) -> Result<()> {
         let (needs, problem) = self.prepare()?;
-        self.replay(&problem, plan, control)?.finish(&needs)
+        let checker = Checker::new(self, plan)?;
+        let placement = problem.placement(&plan.assignment, &plan.order);
+        replay(checker, &problem, &placement, &problem.pace(&placement), control)?.finish(&needs)
     }
 
     /// The activations that each device holds under the plan, and their offsets in one arena.
@@ -75,17 +93,40 @@ impl<'a> Job<'a> {
         alignment: Bytes,
         control: &Control,
     ) -> Result<PerDevice<(Vec<TensorId>, Arena)>> {
-        let problem = self.problem()?;
-        let placement = problem.placement(&plan.assignment, &plan.order);
+        if self.graph.execution().pass.as_ref().is_some_and(|pass| !pass.holds.is_empty()) {
+            // An arena takes the place of PyTorch's allocator, and so of what that was seen to hold.
+            let (mut graph, mut execution) =
+                (Graph::clone(self.graph), self.graph.execution().clone());
+            execution.pass.iter_mut().for_each(|pass| pass.holds.clear());
+            graph.set_execution(execution)?;
+            return Job { graph: &Snapshot::new(Arc::new(graph))?, ..self }
+                .arenas(plan, alignment, control);
+        }
+        let (problem, placement) = self.placed(plan)?;
         let pack = |held: &Vec<Lifetime>| {
             let (tensors, spans): (_, Vec<_>) = held.iter().map(|l| (l.tensor, l.span)).unzip();
             Ok((tensors, arena::allocate(&spans, None, alignment, control)?))
         };
         let arenas = problem.lifetimes(&placement).iter().map(pack).collect::<Result<_>>()?;
-        let mut checker = Checker::new(self, plan)?.recording();
-        problem.try_simulate(&placement, |action, start| checker.replay(action, start))?;
-        check_arenas(checker, &arenas)?;
+        let (checker, pace) = (Checker::new(self, plan)?.recording(), problem.pace(&placement));
+        check_arenas(replay(checker, &problem, &placement, &pace, control)?, &arenas)?;
         Ok(arenas)
+    }
+
+    /// The device and the nodes of each of the plan's stages, in running order.
+    pub fn stages(self, plan: &Plan) -> Result<Vec<(DeviceId, Vec<NodeId>)>> {
+        let (problem, placement) = self.placed(plan)?;
+        let (placement, stages) = problem.cut(&placement);
+        let nodes = |steps: Range<usize>| {
+            placement.order[steps].iter().map(|&task| problem.node(task)).collect()
+        };
+        Ok(stages.into_iter().map(|stage| (stage.device, nodes(stage.steps))).collect())
+    }
+
+    /// The weakest source of the plan's times, and their expected relative error.
+    pub fn accuracy(self, plan: &Plan) -> Result<(TimeSource, f64)> {
+        let (problem, placement) = self.placed(plan)?;
+        Ok(problem.accuracy(&placement.devices))
     }
 
     /// The devices that hold the storage of a weight or a constant, ascending.
@@ -100,26 +141,51 @@ impl<'a> Job<'a> {
         Ok(self.prepare()?.1)
     }
 
-    fn prepare(self) -> Result<(Requirements<'a>, Problem<'a>)> {
-        let Self { graph, cluster, constraints, revision } = self;
+    pub(crate) fn placed(self, plan: &Plan) -> Result<(Problem<'a>, Placement)> {
+        let problem = self.problem()?;
+        let placement = problem.placement(&plan.assignment, &plan.order);
+        Ok((problem, placement))
+    }
+
+    pub(crate) fn prepare(self) -> Result<(Requirements<'a>, Problem<'a>)> {
+        let Self { graph, cluster, constraints, runtime, revision } = self;
         if graph.num_nodes() == 0 {
             bail!(EmptyGraph, "The graph has no nodes, so there is nothing to place.");
         }
         let needs = constraints.match_to(graph)?;
-        let problem = Problem::new(graph, cluster, needs.solve(graph, cluster, false)?, revision)?;
-        Ok((needs, problem))
+        let rules = needs.solve(graph, cluster, false)?;
+        Ok((needs, Problem::new(graph, cluster, rules, runtime, revision)?))
     }
 
-    /// Lowers the plan's decisions again, and takes a checker through the program.
-    fn replay<'b>(self, problem: &Problem, plan: &'b Plan, control: &Control) -> Result<Checker<'b>>
-    where
-        'a: 'b,
-    {
-        let mut checker = Checker::new(self, plan)?;
-        let placement = problem.placement(&plan.assignment, &plan.order);
-        problem.try_simulate(&placement, |action, start| {
-            checker.replay(action, start).and_then(|()| control.check())
-        })?;
-        Ok(checker)
+    /// The placement with all its figures, once the checker has agreed with them.
+    pub(crate) fn checked(
+        self,
+        needs: &Requirements,
+        problem: &Problem,
+        placement: &Placement,
+        objective: Objective,
+        claims: Claims,
+        control: &Control,
+    ) -> Result<Plan> {
+        let pace = problem.pace(placement);
+        let plan = problem.plan(objective, placement, &pace, claims, control)?;
+        replay(Checker::new(self, &plan)?, problem, placement, &pace, control)?.finish(needs)?;
+        Ok(plan)
     }
+}
+
+/// Lowers the decisions again, and takes the checker through the program.
+fn replay<'a>(
+    mut checker: Checker<'a>,
+    problem: &Problem,
+    placement: &Placement,
+    pace: &Pace,
+    control: &Control,
+) -> Result<Checker<'a>> {
+    // The checker keeps a timeline of its own, so the simulation needs one only to wait for room.
+    let pace = if pace.room.is_some() { pace } else { &Pace::default() };
+    problem.try_simulate(placement, pace, |action, start| {
+        checker.replay(action, start).and_then(|()| control.check())
+    })?;
+    Ok(checker)
 }

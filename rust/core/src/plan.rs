@@ -73,13 +73,13 @@ pub struct Plan {
     pub order: Vec<NodeId>,
     pub start_ns: PerNode<Nanos>,
     pub finish_ns: PerNode<Nanos>,
-    /// Where each input in use lives, by ascending tensor.
+    /// Where each input and state in use lives, by ascending tensor.
     pub input_homes: Vec<(TensorId, DeviceId)>,
     /// Sorted by tensor, then destination.
     pub transfers: Vec<Transfer>,
     pub usage: PerDevice<Usage>,
-    /// The time of the whole graph on each device, if it can run there alone and fits.
-    pub alone_ns: PerDevice<Option<Nanos>>,
+    /// Whether the peaks are those of the timeline, and not of the order's steps.
+    pub peaks_in_time: bool,
 }
 
 impl Plan {

@@ -7,10 +7,13 @@ use rand::{RngExt, SeedableRng};
 
 use crate::constraints::{Constraints, Pin, Target};
 use crate::graph::{
-    CostKey, Detail, Graph, NewNode, NewTensor, NodeId, Snapshot, TensorId, TensorKind,
+    CostKey, Detail, EagerPass, Execution, Graph, Hold, NewNode, NewTensor, NodeId, Runtime,
+    Snapshot, TensorId, TensorKind,
 };
 use crate::job::Job;
-use crate::model::{Cluster, Device, DeviceId, Link, Placement, Problem, Revision, TaskId};
+use crate::model::{
+    Cluster, Device, DeviceId, Link, Placement, Problem, Revision, Roofline, TaskId,
+};
 use crate::search::Rng;
 use crate::tables::Lists;
 use crate::units::{Bytes, Nanos};
@@ -19,11 +22,21 @@ pub struct Case {
     pub graph: Snapshot,
     pub cluster: Cluster,
     pub constraints: Constraints,
+    pub runtime: Runtime,
 }
 
 pub fn device(id: u32, capacity: Option<Bytes>, overlaps_transfers: bool) -> Device {
-    let (preset, roofline, unsupported) = Default::default();
-    Device { kind: "gpu".into(), id, preset, roofline, capacity, overlaps_transfers, unsupported }
+    let (preset, roofline, unsupported, dispatch_ns) = Default::default();
+    Device {
+        kind: "gpu".into(),
+        id,
+        preset,
+        roofline,
+        capacity,
+        overlaps_transfers,
+        dispatch_ns,
+        unsupported,
+    }
 }
 
 fn random_graph(rng: &mut Rng, nodes: usize, devices: u32) -> Graph {
@@ -93,12 +106,56 @@ impl Case {
             let devices = cluster.subset(|device| device.0 != barred);
             constraints.pins.push(Pin { target: target(rng), devices });
         }
-        Self { graph, cluster, constraints }
+        Self { graph, cluster, constraints, runtime: Runtime::Dataflow }
+    }
+
+    /// The case under a random runtime, on devices whose stages and kernels have a cost, with a
+    /// state that some nodes write and with the memory of an eager pass.
+    pub fn under_any_runtime(mut self, rng: &mut Rng) -> Self {
+        let (mut graph, mut execution) = (Graph::clone(&self.graph), Execution::default());
+        let nodes = graph.num_nodes() as u32;
+        let hold = |rng: &mut Rng| {
+            let node = rng.random_range(0..nodes);
+            let until = rng.random_bool(0.8).then(|| NodeId(rng.random_range(node..nodes)));
+            Hold { node: NodeId(node), nbytes: Bytes(rng.random_range(0..9)), until }
+        };
+        let holds = (0..nodes).map(|_| hold(rng)).collect();
+        execution.pass =
+            rng.random_bool(0.5).then_some(EagerPass { nodes, holds, skipped: Vec::new() });
+        let new = |kind, view_of| NewTensor {
+            kind,
+            view_of,
+            nbytes: Some(Bytes(5)),
+            ..NewTensor::default()
+        };
+        let state = graph.add_tensor(new(TensorKind::State, None)).unwrap();
+        let mut latest = state;
+        for _ in 0..rng.random_range(0..3) {
+            let operands = vec![latest, TensorId::new(rng.random_range(0..state.index()))];
+            latest = graph.add_tensor(new(TensorKind::Activation, Some(latest))).unwrap();
+            let detail = Some(Arc::new(Detail { in_place: true, ..Detail::default() }));
+            graph
+                .add_node(NewNode { operands, results: vec![latest], detail, ..NewNode::default() })
+                .unwrap();
+            execution.writes.push((state, latest));
+        }
+        graph.set_execution(execution).unwrap();
+        self.graph = Snapshot::new(Arc::new(graph)).unwrap();
+        let (is_real, is_given) = (rng.random_bool(0.5), rng.random_bool(0.5));
+        for device in self.cluster.devices.iter_mut() {
+            let (launch_ns, flops_by_dtype) = Default::default();
+            let roofline =
+                Roofline { launch_ns, flops_by_dtype, flops: 1e9, bytes_per_second: 1e9, is_given };
+            device.roofline = is_real.then_some(roofline);
+            device.dispatch_ns = Nanos(rng.random_range(0..3) * 4);
+            device.capacity = device.capacity.map(|bytes| bytes * 2);
+        }
+        Self { runtime: *Runtime::ALL.choose(rng).unwrap(), ..self }
     }
 
     pub fn job(&self) -> Job<'_> {
-        let Self { graph, cluster, constraints } = self;
-        Job { graph, cluster, constraints, revision: Revision::Current }
+        let Self { graph, cluster, constraints, runtime } = self;
+        Job { graph, cluster, constraints, runtime: *runtime, revision: Revision::Current }
     }
 }
 
@@ -113,7 +170,17 @@ pub fn for_cases(count: u64, most_nodes: usize, mut test: impl FnMut(&Case, &Pro
     }
 }
 
-/// Random devices within the constraints, in a random topological order.
+/// As [`for_cases`], under every runtime.
+pub fn for_runs(count: u64, most_nodes: usize, mut test: impl FnMut(&Case, &Problem, &mut Rng)) {
+    for seed in 0..count {
+        let mut rng = Rng::seed_from_u64(seed);
+        let case = Case::random(&mut rng, most_nodes).under_any_runtime(&mut rng);
+        println!("seed {seed}, {:?}", case.runtime);
+        test(&case, &case.job().problem().unwrap(), &mut rng);
+    }
+}
+
+/// Random devices within the constraints, in a random order that the runtime can follow.
 pub fn random_placement(problem: &Problem, rng: &mut Rng) -> Placement {
     let choose = |task| *problem.demand.devices(task).collect::<Vec<_>>().choose(rng).unwrap();
     let chosen: Vec<DeviceId> = problem.tasks().map(choose).collect();
@@ -128,6 +195,9 @@ pub fn random_placement(problem: &Problem, rng: &mut Rng) -> Placement {
             waiting[after] -= 1;
             ready.extend((waiting[after] == 0).then_some(after));
         }
+    }
+    if problem.runtime.keeps_program_order() {
+        order.sort_unstable();
     }
     Placement { devices: problem.leader.map(|leader| chosen[leader.index()]), order }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::graph::{
-    CostKey, Graph, NewNode, NewTensor, Op, PerNode, PerTensor, Snapshot, TensorId,
+    CostKey, Execution, Graph, NewNode, NewTensor, Op, PerNode, PerTensor, Setting, Snapshot,
+    TensorId,
 };
 use crate::limits::MAX_DEVICES;
 use crate::model::{Cluster, DeviceId};
@@ -27,7 +28,8 @@ pub fn count_transfers(
     let home = |(input, reader): (TensorId, Option<_>)| {
         Some((input, start(input).or(reader.map(|node: crate::graph::NodeId| assignment[node]))?))
     };
-    let homes: Vec<_> = graph.inputs().into_iter().filter_map(home).collect();
+    let states = graph.states().into_iter().map(|(state, node)| (state, assignment[node]));
+    let homes: Vec<_> = graph.inputs().into_iter().filter_map(home).chain(states).collect();
     let devices = assignment.iter().fold(0, |last, device| device.0.max(last)).saturating_add(1);
     if devices as usize > MAX_DEVICES {
         bail!(
@@ -62,7 +64,9 @@ pub fn count_transfers(
 pub fn with_copies(planned: &Graph, cluster: &Cluster, plan: &Plan) -> Result<Arc<Graph>> {
     let (graph, device) = (planned.unfused(), |node| plan.assignment[planned.holder(node)]);
     let mut result = Graph::default();
-    result.setting = Arc::clone(&graph.setting);
+    // A record of how the model runs names the old tensors, and knows nothing of the copies.
+    let execution = Execution { runtime: graph.execution().runtime, ..Execution::default() };
+    result.setting = Arc::new(Setting { execution, ..Setting::clone(&graph.setting) });
     let arrives = |transfer: &crate::plan::Transfer| (transfer.tensor, transfer.destination);
     let mut leaving = plan.transfers.iter().peekable();
 

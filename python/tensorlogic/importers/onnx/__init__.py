@@ -8,8 +8,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from tensorlogic import _core
 from tensorlogic._files import StrPath, accessing
-from tensorlogic._records import Setting
+from tensorlogic._records import Execution, Setting
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.onnx.convert import Converter
@@ -25,7 +26,10 @@ def load_onnx(
     sort_nodes(model)
     open_dims = resolve_shapes(model, dims, shapes)
     graph = Converter(model).convert(nodes)
-    graph._native.set_setting(Setting(sorted(dims.items()), sorted(shapes.items()), open_dims, []))
+    graph._native.set_setting(
+        Setting(sorted(dims.items()), sorted(shapes.items()), open_dims, [], [])
+    )
+    graph._native.set_execution(Execution(_core.Runtime.Stages))
     return graph
 
 

@@ -37,4 +37,4 @@ def load_profiled(
         raise FormatError(
             "The profile does not have a time for every node. Profile the model again."
         )
-    return graph._measured(list(times.items()))
+    return graph._measured(times, {d: noise for p in profiles for d, noise in p.noise.items()})

@@ -12,12 +12,14 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tensorlogic._records import Detail
+from tensorlogic import _core
+from tensorlogic._records import Detail, Execution
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.torch.cache import cache_bytes
 from tensorlogic.importers.torch.work import (
     GATHERS,
+    SCATTERS,
     Meter,
     concrete,
     operands,
@@ -47,7 +49,19 @@ class Converter:
     """With a `cache_length`, each attention node keeps its keys and values for that many tokens."""
 
     def __init__(self, program: ExportedProgram, cache_length: int = 0) -> None:
-        self.graph, self._meter, self._cache_length = Graph(), Meter(), cache_length
+        self._meter, self._cache_length = Meter(), cache_length
+        self._convert(program, set())
+        # Which weights are state is known only once the program has been read.
+        if changed := {state for state, _ in self.execution.writes}:
+            self._convert(program, changed)
+        self.graph._native.set_execution(self.execution)
+        if cache_length and not self.cache_bytes:
+            raise GraphError(
+                "No attention was found, so there is no cache. Leave cache_length out."
+            )
+
+    def _convert(self, program: ExportedProgram, states: set[int]) -> None:
+        self.graph = Graph()
         # Per node of the graph: where it came from, its operands, and the module calls around it.
         self.sources: list[Node] = []
         self.reads: list[list[int]] = []
@@ -55,6 +69,8 @@ class Converter:
         # The tensor of each parameter and buffer, by name. Per tensor, its node if it has one.
         self.weights: dict[str, int] = {}
         self.makers: list[int | None] = []
+        # The tensors whose elements do not lie in one block.
+        self.strided: set[int] = set()
         self.cache_bytes = 0
         # What each of the program's nodes holds: a tensor, a list of them, or nothing.
         self._values: dict[Node, Any] = {}
@@ -63,16 +79,19 @@ class Converter:
         # Per storage, the result of its last change, and the nodes that have read it since.
         self._changed: dict[int, int] = {}
         self._readers: defaultdict[int, list[int]] = defaultdict(list)
+        self._writes: list[tuple[int, int]] = []
 
-        self._add_sources(program)
+        self._add_sources(program, states)
         results = tree_leaves(self._add_body(program.graph_module, {}))
         self.graph._native.add_outputs([tensor for tensor in results if tensor is not None])
-        if cache_length and not self.cache_bytes:
-            raise GraphError(
-                "No attention was found, so there is no cache. Leave cache_length out."
-            )
+        # A program without mutation gives the new value of a buffer as an output.
+        for spec, result in zip(program.graph_signature.output_specs, results, strict=False):
+            is_made = result is not None and self._owners[result] not in self.weights.values()
+            if spec.target in self.weights and is_made and self.makers[result] is not None:
+                self._writes.append((self.weights[spec.target], result))
+        self.execution = Execution(_core.Runtime.Eager, self._writes)
 
-    def _add_sources(self, program: ExportedProgram) -> None:
+    def _add_sources(self, program: ExportedProgram, states: set[int]) -> None:
         stored, tied = {**program.constants, **program.state_dict}, dict[Any, int]()
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -82,7 +101,8 @@ class Converter:
             if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER) and spec.target:
                 key = identity(stored[spec.target])
                 if key not in tied:
-                    tied[key] = self._add_tensor(spec.target, "weight", value)
+                    kind = "state" if len(self.makers) in states else "weight"
+                    tied[key] = self._add_tensor(spec.target, kind, value)
                 self._values[node] = self.weights[spec.target] = tied[key]
             else:
                 kind = "input" if spec.kind == InputKind.USER_INPUT else "constant"
@@ -101,6 +121,8 @@ class Converter:
         )
         self._owners.append(tensor if base is None else self._owners[base])
         self._sizes.append(size)
+        if shape is not None and not value.is_contiguous():
+            self.strided.add(tensor)
         self.makers.append(len(self.sources) if kind == "activation" else None)
         return tensor
 
@@ -143,11 +165,12 @@ class Converter:
         cache = cache_bytes(node, self._cache_length) if self._cache_length else 0
         written = sum(self._sizes[tensor] or 0 for tensor in results)
         indices = sum(self._sizes[tensor] or 0 for tensor in direct[1:])
+        traffic = 2 * written + indices if name in GATHERS else None
         detail = Detail(
             operator=name,
             module=next(reversed(calls.values()), None),
             flops=work.flops,
-            traffic_bytes=2 * written + indices if name in GATHERS else None,
+            traffic_bytes=2 * indices if is_in_place and name in SCATTERS else traffic,
             resident_bytes=cache,
             role=work.role,
             einsum=work.einsum,
@@ -161,6 +184,8 @@ class Converter:
                     [n for n in earlier if n != self.makers[base]], [index]
                 )
                 self._changed[self._owners[base]] = result
+                if self._owners[base] in self.weights.values():
+                    self._writes.append((self._owners[base], result))
         for tensor in reads if None in bases else ():
             self._readers[self._owners[tensor]].append(index)
         self.cache_bytes += cache

@@ -27,7 +27,9 @@ _PER_RESULT = {
 _FACTORS = {name: count for count, names in _PER_RESULT.items() for name in names.split()}
 _MAPS = {"to", "to_copy", "type_as", "and", "or", "rsub", "where"}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "prod", "any", "all", "var", "std", "logsumexp"}
+# These touch only the elements that their indices name.
 GATHERS = {"embedding", "gather", "index", "index_select"}
+SCATTERS = {"index_add", "index_copy", "index_put", "scatter", "scatter_add"}
 
 
 @dataclass(frozen=True)

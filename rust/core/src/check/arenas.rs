@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::Checker;
+use super::replay::Held;
 use crate::Result;
 use crate::graph::TensorId;
 use crate::memory::arena::{Arena, Buffer};
@@ -34,20 +35,32 @@ pub fn check_arena(buffers: &[Buffer], arena: &Arena) -> Result<()> {
 }
 
 /// Checks that each device's arena holds, for the tensors listed with it, every buffer that a
-/// recording checker has seen.
+/// recording checker has seen: both by step and on the timeline.
 pub fn check_arenas(
     mut checker: Checker,
     arenas: &PerDevice<(Vec<TensorId>, Arena)>,
 ) -> Result<()> {
-    let left = std::mem::take(&mut checker.buffers);
-    left.iter().flatten().for_each(|&held| checker.record(held));
-    let needed = checker.freed.unwrap_or_default();
-    require!(arenas.len() == needed.len(), "The plan does not have an arena for every device.");
-    for (needed, (tensors, arena)) in needed.iter().zip(arenas) {
-        let needed = needed.iter().sorted_by_key(|lifetime| lifetime.tensor);
-        let (expected, buffers): (Vec<_>, Vec<_>) = needed.map(|l| (l.tensor, l.span)).unzip();
-        require!(*tensors == expected, "An arena does not list the tensors that its device holds.");
-        check_arena(&buffers, arena)?;
+    let mut needed = checker.freed.take().unwrap_or_default();
+    let left = checker.buffers.iter().flatten();
+    needed.extend(left.map(|&held| (Held { last_use: checker.end, ..held }, checker.step)));
+    needed.retain(|(held, _)| !held.buffer.bytes.is_zero());
+    needed.sort_by_key(|(held, _)| held.buffer.tensor);
+    require!(
+        arenas.len() == checker.cluster.len(),
+        "The plan does not have an arena for every device."
+    );
+    for (device, (tensors, arena)) in arenas.entries() {
+        let here = || needed.iter().filter(|(held, _)| held.buffer.device == device);
+        require!(
+            here().map(|(held, _)| &held.buffer.tensor).eq(tensors),
+            "An arena does not list the tensors that its device holds."
+        );
+        let span = |held: &Held, start, stop| Buffer { start, stop, nbytes: held.buffer.bytes };
+        let by_step = here().map(|(held, step)| span(held, held.first_step.into(), *step as i64));
+        let in_time =
+            here().map(|(held, _)| span(held, held.made.0 as i64, held.last_use.0 as i64));
+        check_arena(&by_step.collect_vec(), arena)?;
+        check_arena(&in_time.collect_vec(), arena)?;
     }
     Ok(())
 }

@@ -74,6 +74,13 @@ impl Checker<'_> {
         let joined = Joined::new(self.graph, needs, &readers);
         self.check_pins_and_groups(needs, &joined, &readers)?;
         self.check_inputs(needs, &readers)?;
+        for (state, node) in self.graph.states() {
+            let (is_home, name) = (
+                self.home(state) == Some(self.plan.assignment[node]),
+                self.graph.tensor_name(state),
+            );
+            require!(is_home, "The state '{name}' is not with its first writer.");
+        }
         self.check_support()?;
         if self.plan.claims.contiguous { self.check_contiguity(&joined) } else { Ok(()) }
     }
@@ -178,7 +185,8 @@ impl Checker<'_> {
     }
 
     /// The devices must form a line along which every forward edge goes. An edge between backward
-    /// nodes goes against it, unless both follow forward nodes of their groups.
+    /// nodes goes against it, unless both follow forward nodes of their groups. Where program order
+    /// is kept, the forward nodes that compute must follow the line too.
     fn check_contiguity(&self, joined: &Joined) -> Result<()> {
         let Self { graph, plan, .. } = self;
         let label = |node| joined.label(Subject::Node(node));
@@ -189,7 +197,10 @@ impl Checker<'_> {
             (true, true) if !has_forward[label(a)] || !has_forward[label(b)] => Some((b, a)),
             _ => None,
         };
-        let hops = (graph.edges().filter_map(along))
+        let program = graph.order().iter().copied().filter(|_| self.runtime.keeps_program_order());
+        let turns =
+            program.filter(|&n| !graph.is_backward(n) && !graph.is_folded(n)).tuple_windows();
+        let hops = (graph.edges().filter_map(along).chain(turns))
             .map(|(a, b)| (plan.assignment[a].0, plan.assignment[b].0))
             .filter(|(from, to)| from != to);
         let devices = DiGraph::<(), ()>::from_edges(hops.unique());

@@ -5,7 +5,7 @@
 //! it adds up every figure afresh.
 //!
 //! It reads the graph and the user's constraints, not the planner's tables or the unifier's answer.
-//! All that it takes on trust is the time of one node or one transfer, and which nodes a name matches.
+//! All that it takes on trust is the cost of one node, tensor or stage, and which nodes a name matches.
 
 use crate::graph::{NodeId, PerNode, Snapshot};
 use crate::model::{Cluster, DeviceId};
@@ -24,6 +24,8 @@ macro_rules! require {
 mod arenas;
 mod constraints;
 mod figures;
+mod memory;
+mod pacing;
 mod replay;
 #[cfg(test)]
 mod tests;

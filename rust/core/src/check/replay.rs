@@ -2,18 +2,18 @@
 
 use std::hash::BuildHasher;
 
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::check_order;
-use crate::graph::{NodeId, Snapshot, TensorId};
+use super::memory::Tally;
+use super::pacing::OpenStage;
+use crate::graph::{NodeId, Runtime, Snapshot, TensorId};
 use crate::job::Job;
-use crate::memory::arena;
 use crate::model::{
-    Action, Buffer, BufferId, Cluster, DeviceId, Lifetime, PerDevice, Revision, Timer, Work,
-    transfer_time,
+    Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Revision, Work, transfer_time,
 };
 use crate::plan::{Plan, Transfer};
-use crate::tables::{BLOCK, Table};
+use crate::tables::{BLOCK, Column, Table};
 use crate::units::{Bytes, Nanos};
 use crate::{Result, error};
 
@@ -27,6 +27,8 @@ pub(super) struct Held {
     pub is_unread_copy: bool,
     pub views: u32,
     pub first_step: u32,
+    pub made: Nanos,
+    pub last_use: Nanos,
 }
 
 /// What the actions so far add up to on one device.
@@ -35,25 +37,37 @@ pub(super) struct Totals {
     pub free_at: Nanos,
     pub busy: Nanos,
     pub moving: Nanos,
-    pub used: Bytes,
-    pub peak: Bytes,
+    pub overheads: Nanos,
+    pub issuing: Nanos,
+    pub has_stage: bool,
 }
 
 /// Give it every action with [`Self::replay`], and then call [`Self::finish`].
 pub struct Checker<'a> {
     pub(super) graph: &'a Snapshot,
     pub(super) cluster: &'a Cluster,
+    pub(super) runtime: Runtime,
     pub(super) revision: Revision,
     pub(super) plan: &'a Plan,
-    pub(super) timers: PerDevice<Timer<'a>>,
+    pub(super) meter: Meter<'a>,
     pub(super) buffers: Table<BufferId, Option<Held>>,
     pub(super) totals: PerDevice<Totals>,
-    /// How many nodes have run.
+    pub(super) tallies: PerDevice<Tally>,
+    pub(super) holds: FxHashMap<NodeId, (Bytes, Vec<(DeviceId, Bytes)>)>,
+    /// When the host is free; and per link, that and its load.
+    pub(super) host: Nanos,
+    pub(super) links: FxHashMap<(DeviceId, DeviceId), (Nanos, Nanos)>,
+    pub(super) stage: Option<OpenStage>,
+    /// Stages count from 1, so a node that is in none has 0.
+    pub(super) stage_of: Column<NodeId, usize>,
+    pub(super) stage_ends: Vec<Nanos>,
+    /// How many nodes have run, and when the last action ends.
     pub(super) step: usize,
+    pub(super) end: Nanos,
     /// The sum of the sends' digests, which does not depend on their order.
     pub(super) sent: u64,
-    /// The buffers that have been freed, if they are being recorded.
-    pub(super) freed: Option<PerDevice<Vec<Lifetime>>>,
+    /// The buffers that have been freed and the step of that, if they are being recorded.
+    pub(super) freed: Option<Vec<(Held, usize)>>,
     /// The latest tensor to be sent, and its slowest send so far.
     sending: Option<(TensorId, Nanos)>,
     /// Scratch: the tensors in some buffers.
@@ -66,38 +80,60 @@ pub(super) fn digest(transfer: &Transfer) -> u64 {
 
 impl<'a> Checker<'a> {
     pub fn new(job: Job<'a>, plan: &'a Plan) -> Result<Self> {
-        let Job { graph, cluster, revision, .. } = job;
+        let Job { graph, cluster, runtime, revision, .. } = job;
         check_order(graph, cluster, &plan.assignment, &plan.order)?;
         require!(
             [plan.start_ns.len(), plan.finish_ns.len()] == [graph.num_nodes(); 2]
-                && [plan.usage.len(), plan.alone_ns.len()] == [cluster.len(); 2],
+                && plan.usage.len() == cluster.len(),
             "The plan does not have times for every node and figures for every device."
         );
-        Ok(Self {
+        let can_run_ahead = runtime == Runtime::Dataflow && revision > Revision::First;
+        let sizes = graph.tensors().map(|tensor| graph.known_bytes(tensor));
+        let everything = sizes.fold(Bytes::ZERO, Bytes::saturating_add);
+        let tally = |id: DeviceId| {
+            let most = everything.saturating_add(plan.usage[id].resident_bytes);
+            let may_overflow = cluster.devices[id].capacity.is_some_and(|bytes| bytes < most);
+            Tally::new(can_run_ahead && (plan.peaks_in_time || may_overflow))
+        };
+        let checker = Self {
             graph,
             cluster,
+            runtime,
             revision,
             plan,
-            timers: Timer::all(graph, cluster)?,
+            meter: Meter::new(graph, cluster, runtime)?,
             buffers: Table::default(),
             totals: cluster.per_device(Totals::default()),
+            tallies: cluster.ids().map(tally).collect(),
+            holds: FxHashMap::default(),
+            host: Nanos::ZERO,
+            links: FxHashMap::default(),
+            stage: None,
+            stage_of: Column::default(),
+            stage_ends: Vec::new(),
             step: 0,
+            end: Nanos::ZERO,
             sent: 0,
             freed: None,
             sending: None,
             found: Vec::new(),
-        })
+        };
+        Ok(Self { holds: checker.index_holds(), ..checker })
     }
 
     /// Keeps each buffer's lifetime, for checking arenas.
     pub fn recording(self) -> Self {
-        Self { freed: Some(self.cluster.per_device(Vec::new())), ..self }
+        Self { freed: Some(Vec::new()), ..self }
     }
 
     pub fn replay(&mut self, action: &Action, start: Nanos) -> Result<()> {
-        action.makes.iter().try_for_each(|&buffer| self.make(buffer))?;
+        let finish = start + action.time;
+        self.end = self.end.max(finish);
+        action.makes.iter().try_for_each(|&buffer| self.make(buffer, start, finish))?;
         match action.work {
             Work::Start => self.arrive(action)?,
+            Work::Open(device) => return self.open(action, start, device),
+            Work::Close(device) => return self.close(action, device),
             Work::Compute(node, device) => self.compute(action, start, node, device)?,
             Work::Send { tensor, source, destination } => {
                 let transfer =
@@ -106,7 +142,13 @@ impl<'a> Checker<'a> {
             }
         }
         for &buffer in &action.writes {
-            self.held(buffer)?.written = Some(start + action.time);
+            self.held(buffer)?.written = Some(finish);
+        }
+        for list in [&action.reads, &action.keeps] {
+            for &buffer in list {
+                let held = self.held(buffer)?;
+                held.last_use = held.last_use.max(finish);
+            }
         }
         action.frees.iter().try_for_each(|&buffer| self.free(buffer))
     }
@@ -125,7 +167,7 @@ impl<'a> Checker<'a> {
         held.ok_or_else(|| error!(InvalidPlan, "The program uses a buffer that has been freed."))
     }
 
-    fn make(&mut self, buffer: Buffer) -> Result<()> {
+    fn make(&mut self, buffer: Buffer, made: Nanos, last_use: Nanos) -> Result<()> {
         let Buffer { id, tensor, device, bytes, within } = buffer;
         let graph = self.graph;
         let name = || graph.tensor_name(tensor);
@@ -140,14 +182,15 @@ impl<'a> Checker<'a> {
                 name()
             );
         } else {
-            require!(bytes == graph.known_bytes(tensor), "'{}' does not fill its buffer.", name());
+            let is_apart = self.meter.is_counted_apart(tensor) && self.home(tensor) == Some(device);
+            let size = if is_apart { Bytes::ZERO } else { self.meter.bytes(tensor) };
+            require!(bytes == size, "'{}' does not fill its buffer.", name());
         }
-        let first_step = self.step as u32;
-        let held = Held { buffer, written: None, is_unread_copy: false, views: 0, first_step };
+        let (written, first_step) = (None, self.step as u32);
+        let held =
+            Held { buffer, written, is_unread_copy: false, views: 0, first_step, made, last_use };
         self.buffers.put(id, Some(held));
-        let totals = &mut self.totals[device];
-        totals.used += bytes;
-        totals.peak = totals.peak.max(totals.used);
+        self.tallies[device].take(made, bytes);
         Ok(())
     }
 
@@ -157,20 +200,13 @@ impl<'a> Checker<'a> {
         require!(held.views == 0, "'{}' is freed while a view of it lives.", name());
         require!(!held.is_unread_copy, "'{}' is sent where no node needs it.", name());
         if let Some(base) = held.buffer.within {
-            self.held(base)?.views -= 1;
+            let base = self.held(base)?;
+            (base.views, base.last_use) = (base.views - 1, base.last_use.max(held.last_use));
         }
         self.buffers[id] = None;
-        self.totals[held.buffer.device].used -= held.buffer.bytes;
-        self.record(held);
+        self.tallies[held.buffer.device].give_back(held.last_use, held.buffer.bytes);
+        self.freed.iter_mut().for_each(|freed| freed.push((held, self.step)));
         Ok(())
-    }
-
-    pub(super) fn record(&mut self, Held { buffer, first_step, .. }: Held) {
-        if let Some(freed) = self.freed.as_mut().filter(|_| !buffer.bytes.is_zero()) {
-            let (start, stop) = (first_step.into(), self.step as i64);
-            let span = arena::Buffer { start, stop, nbytes: buffer.bytes };
-            freed[buffer.device].push(Lifetime { tensor: buffer.tensor, span });
-        }
     }
 
     /// The tensor that a buffer holds on `device` at `start`.
@@ -196,7 +232,7 @@ impl<'a> Checker<'a> {
         for &id in &action.writes {
             let Buffer { tensor, device, .. } = self.held(id)?.buffer;
             require!(
-                self.graph.is_input(tensor) && self.home(tensor) == Some(device),
+                self.graph.producer(tensor).is_none() && self.home(tensor) == Some(device),
                 "'{}' is not an input that arrives on {}.",
                 self.graph.tensor_name(tensor),
                 self.cluster.devices[device]
@@ -226,23 +262,22 @@ impl<'a> Checker<'a> {
         self.check_operands(action, start, node, device)?;
         self.check_results(action, node, device)?;
 
-        let (timer, totals) = (&self.timers[device], &mut self.totals[device]);
         let place = &cluster.devices[device];
         require!(
-            timer.can_run(graph, node),
+            self.meter.timers[device].can_run(graph, node),
             "'{}' is on {place}, for which it has no cost.",
             name()
         );
-        let time = timer.time(graph, node)?;
+        let time = self.meter.time(node, device)?;
         require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
-        require!(start >= totals.free_at, "'{}' starts on a busy device.", name());
+        self.take_turn(action, start, node, device)?;
         require!(
             (plan.start_ns[node], plan.finish_ns[node]) == (start, finish),
             "'{}' runs from {start} to {finish}, not as stated.",
             name()
         );
-        (totals.free_at, totals.busy) = (finish, totals.busy + time);
-        Ok(())
+        self.totals[device].busy += time;
+        if self.holds.is_empty() { Ok(()) } else { self.hold(action, start, node) }
     }
 
     /// A plan's order jumps about in the graph's tables, so the misses of a block are made to overlap.
@@ -271,7 +306,9 @@ impl<'a> Checker<'a> {
         }
         self.found.sort_unstable();
         // A constant or a shape needs no buffer, but it must have been worked out.
-        let is_data = |tensor| !graph.is_static(tensor) && !graph.is_folded(node);
+        let computes = !graph.is_folded(node) && !self.meter.is_skipped(node);
+        let is_data =
+            |tensor| computes && !graph.is_static(tensor) && !self.meter.is_unmade(tensor);
         for &tensor in graph.operands(node).iter().filter(|&&tensor| is_data(tensor)) {
             let is_read = self.found.binary_search(&tensor).is_ok();
             require!(is_read, "'{}' does not get '{}'.", name(), graph.tensor_name(tensor));
@@ -318,14 +355,17 @@ impl<'a> Checker<'a> {
         require!(copy.written.is_none(), "'{}' is sent to {to}, which has it.", name());
         copy.is_unread_copy = true;
         let link = cluster.links[cluster.link(source, destination)];
-        let time = transfer_time(graph.transfer_cost(tensor), graph.known_bytes(tensor), link)?;
+        let time = transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)?;
         require!(time_ns == time, "Sending '{}' to {to} takes {time}, not {time_ns}.", name());
 
         self.sent = self.sent.wrapping_add(digest(&transfer));
-        let slowest = self.sending.filter(|sent| sent.0 == tensor).map_or(Nanos::ZERO, |s| s.1);
+        // A device sends to all at once, unless each copy holds it up.
+        let along =
+            self.sending.filter(|sent| sent.0 == tensor && !self.runtime.keeps_program_order());
+        let slowest = along.map_or(Nanos::ZERO, |sent| sent.1);
         self.sending = Some((tensor, slowest.max(time)));
         self.totals[source].moving += time.saturating_sub(slowest);
         self.totals[destination].moving += time;
-        Ok(())
+        self.carry(transfer)
     }
 }

@@ -7,10 +7,10 @@ use rand::seq::IteratorRandom;
 use super::Checker;
 use crate::constraints::{Constraints, Pin, Target};
 use crate::control::Control;
-use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Snapshot};
-use crate::model::{Action, Cluster, DeviceId, Link, Work};
+use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Runtime, Snapshot};
+use crate::model::{Action, Cluster, Device, DeviceId, Link, Work};
 use crate::plan::{Claims, Objective, Plan};
-use crate::testing::{Case, device, for_cases, random_placement};
+use crate::testing::{Case, device, for_runs, random_placement};
 use crate::units::{Bytes, Nanos};
 use crate::{ErrorKind, Result};
 
@@ -25,7 +25,9 @@ struct Run {
 fn program_of(case: &Case, plan: &Plan) -> Program {
     let (problem, mut program) = (case.job().problem().unwrap(), Vec::new());
     let placement = problem.placement(&plan.assignment, &plan.order);
-    problem.follow(&placement, |action, start| program.push((action.clone(), start)));
+    problem.follow(&placement, &problem.pace(&placement), |action, start| {
+        program.push((action.clone(), start))
+    });
     program
 }
 
@@ -37,8 +39,8 @@ fn replay(case: &Case, plan: &Plan, program: &Program) -> Result<()> {
 
 /// A diamond of 10 ns nodes and 8-byte tensors. Node 1 is on the second device, 5 ns away.
 ///
-/// The program is: start, node 0, its send, node 1, its send, node 2, node 3.
-fn diamond() -> Run {
+/// Under `dataflow` the program is: start, node 0, its send, node 1, its send, node 2, node 3.
+fn diamond(runtime: Runtime) -> Run {
     let edges = EdgeList {
         src: &[0, 0, 1, 2],
         dst: &[1, 2, 3, 3],
@@ -47,22 +49,32 @@ fn diamond() -> Run {
         data: EdgeData::NodeBytes(&[8; 4]),
     };
     let graph = Snapshot::new(Arc::new(Graph::from_edges(&edges).unwrap())).unwrap();
-    let devices = (0..3).map(|id| device(id, Some(Bytes(24)), false)).collect();
+    let capacity = (runtime == Runtime::Dataflow).then_some(Bytes(24));
+    let devices =
+        (0..3).map(|id| Device { dispatch_ns: Nanos(2), ..device(id, capacity, false) }).collect();
     let link = Link { latency_ns: Nanos(5), ..Link::FREE };
     let cluster = Cluster::new(devices, vec![link], vec![0; 9]).unwrap();
-    let case = Case { graph, cluster, constraints: Constraints::default() };
+    let case = Case { graph, cluster, constraints: Constraints::default(), runtime };
     let on = [0, 1, 0, 0].into_iter().map(DeviceId).collect();
     let mut plan = case.job().evaluate(&on, None, Objective::Latency, &Control::default()).unwrap();
-    assert_eq!(plan.start_ns.as_slice(), [0, 15, 10, 30].map(Nanos));
+    let starts = match runtime {
+        Runtime::Dataflow => [0, 15, 10, 30],
+        // Nodes 0 and 2 are one stage.
+        Runtime::Stages => [0, 25, 10, 40],
+        // The first waits to be issued, and the first copy holds up node 2.
+        Runtime::Eager => [2, 17, 17, 32],
+        Runtime::Compiled => [0, 15, 15, 30],
+    };
+    assert_eq!(plan.start_ns.as_slice(), starts.map(Nanos));
     plan.claims.fits = true;
     Run { program: program_of(&case, &plan), case, plan }
 }
 
 type Damage = fn(&mut Run);
 
-fn assert_refused(cases: &[(&str, Damage)]) {
+fn assert_refused(runtime: Runtime, cases: &[(&str, Damage)]) {
     for &(expected, damage) in cases {
-        let mut run = diamond();
+        let mut run = diamond(runtime);
         replay(&run.case, &run.plan, &run.program).unwrap();
         damage(&mut run);
         let error = replay(&run.case, &run.plan, &run.program).expect_err(expected);
@@ -73,40 +85,73 @@ fn assert_refused(cases: &[(&str, Damage)]) {
 
 #[test]
 fn a_damaged_program_is_refused_by_name() {
-    assert_refused(&[
-        // A dropped send.
-        ("on gpu:1, which it never reached", |run| _ = run.program.remove(2)),
-        // A send to the wrong device, with and without a buffer there.
-        ("read on gpu:1, but is on gpu:2", |run| {
-            run.program[1].0.makes[1].device = DeviceId(2);
-            redirect(&mut run.program[2].0, DeviceId(2));
-        }),
-        ("not between buffers for it", |run| redirect(&mut run.program[2].0, DeviceId(2))),
-        // A read before the write.
-        ("read at 14 ns, but is ready at 15 ns", |run| run.program[3].1 = Nanos(14)),
-        ("read at 9 ns, but is ready at 10 ns", |run| run.program[2].1 = Nanos(9)),
-        ("which it never reached", |run| run.program.swap(2, 3)),
-        // A buffer freed early.
-        ("has been freed", |run| {
-            let first = run.program[1].0.writes[0];
-            run.program[2].0.frees.push(first);
-        }),
-        // Two tasks at once on one resource.
-        ("busy device", |run| {
-            run.plan.assignment.fill(DeviceId(0));
-            run.program = program_of(&run.case, &run.plan);
-            run.plan.start_ns[NodeId(1)] = Nanos(10);
-            run.plan.finish_ns[NodeId(1)] = Nanos(20);
-            run.program[3].1 = Nanos(15);
-        }),
-        ("does not get", |run| _ = run.program[6].0.reads.pop()),
-        ("does not write just its results", |run| run.program[5].0.writes.clear()),
-        ("which has it", |run| run.program.insert(2, run.program[2].clone())),
-        ("does not fill its buffer", |run| run.program[1].0.makes[0].bytes = Bytes(7)),
-        ("does not last the 10 ns", |run| run.program[6].0.time = Nanos(9)),
-        ("takes 5 ns, not 4 ns", |run| run.program[2].0.time = Nanos(4)),
-        ("does not run every node", |run| _ = run.program.pop()),
-    ]);
+    assert_refused(
+        Runtime::Dataflow,
+        &[
+            // A dropped send.
+            ("on gpu:1, which it never reached", |run| _ = run.program.remove(2)),
+            // A send to the wrong device, with and without a buffer there.
+            ("read on gpu:1, but is on gpu:2", |run| {
+                run.program[1].0.makes[1].device = DeviceId(2);
+                redirect(&mut run.program[2].0, DeviceId(2));
+            }),
+            ("not between buffers for it", |run| redirect(&mut run.program[2].0, DeviceId(2))),
+            // A read before the write.
+            ("read at 14 ns, but is ready at 15 ns", |run| run.program[3].1 = Nanos(14)),
+            ("read at 9 ns, but is ready at 10 ns", |run| run.program[2].1 = Nanos(9)),
+            ("which it never reached", |run| run.program.swap(2, 3)),
+            // A buffer freed early.
+            ("has been freed", |run| {
+                let first = run.program[1].0.writes[0];
+                run.program[2].0.frees.push(first);
+            }),
+            // Two tasks at once on one resource.
+            ("busy device", |run| {
+                run.plan.assignment.fill(DeviceId(0));
+                run.program = program_of(&run.case, &run.plan);
+                run.plan.start_ns[NodeId(1)] = Nanos(10);
+                run.plan.finish_ns[NodeId(1)] = Nanos(20);
+                run.program[3].1 = Nanos(15);
+            }),
+            ("does not get", |run| _ = run.program[6].0.reads.pop()),
+            ("does not write just its results", |run| run.program[5].0.writes.clear()),
+            ("which has it", |run| run.program.insert(2, run.program[2].clone())),
+            ("does not fill its buffer", |run| run.program[1].0.makes[0].bytes = Bytes(7)),
+            ("does not last the 10 ns", |run| run.program[6].0.time = Nanos(9)),
+            ("takes 5 ns, not 4 ns", |run| run.program[2].0.time = Nanos(4)),
+            ("does not run every node", |run| _ = run.program.pop()),
+        ],
+    );
+}
+
+#[test]
+fn a_program_that_outruns_its_runtime_is_refused_by_name() {
+    // Start; open, nodes 0 and 2, close, send; open, node 1, close, send; open, node 3, close.
+    assert_refused(
+        Runtime::Stages,
+        &[
+            ("read at 10 ns, but is ready at 20 ns", |run| run.program[5].1 = Nanos(10)),
+            ("before all its inputs are there", |run| run.program[6].1 = Nanos(24)),
+            ("in the middle of a stage", |run| run.program.swap(4, 5)),
+            ("outside any stage", |run| _ = run.program.remove(1)),
+            ("peak of gpu:1", |run| run.plan.usage[DeviceId(1)].peak_bytes = Bytes(16)),
+        ],
+    );
+    // Start, node 0, its send, nodes 1 and 2, the send of node 1, node 3.
+    assert_refused(
+        Runtime::Eager,
+        &[
+            ("before it is issued", |run| run.program[1].1 = Nanos(1)),
+            ("busy device", |run| run.program[4].1 = Nanos(16)),
+        ],
+    );
+    assert_refused(
+        Runtime::Compiled,
+        &[("an end is busy", |run| {
+            (run.plan.start_ns[NodeId(2)], run.plan.finish_ns[NodeId(2)]) = (Nanos(16), Nanos(26));
+            run.program[4].1 = Nanos(16);
+        })],
+    );
 }
 
 fn redirect(send: &mut Action, to: DeviceId) {
@@ -117,49 +162,57 @@ fn redirect(send: &mut Action, to: DeviceId) {
 
 #[test]
 fn a_plan_that_misstates_its_program_is_refused_by_name() {
-    assert_refused(&[
-        ("3 entries", |run| run.plan.assignment = vec![DeviceId(0); 3].into()),
-        ("device 3", |run| run.plan.assignment[NodeId(0)] = DeviceId(3)),
-        ("twice", |run| run.plan.order[1] = NodeId(0)),
-        ("depends on", |run| run.plan.order.swap(2, 3)),
-        ("in its turn", |run| run.plan.order.swap(1, 2)),
-        ("every node", |run| run.plan.finish_ns = Vec::new().into()),
-        ("from 30 ns to 40 ns", |run| run.plan.finish_ns[NodeId(3)] = Nanos(39)),
-        ("does not list", |run| _ = run.plan.transfers.pop()),
-        ("does not list", |run| run.plan.transfers[0].time_ns = Nanos(4)),
-        ("does not list", |run| run.plan.transfers.insert(0, run.plan.transfers[0])),
-        ("load of gpu:1", |run| run.plan.usage[DeviceId(1)].load_ns -= Nanos(1)),
-        ("peak of gpu:0", |run| run.plan.usage[DeviceId(0)].peak_bytes -= Bytes(1)),
-        ("alone takes 40 ns", |run| run.plan.alone_ns[DeviceId(2)] = Some(Nanos(39))),
-        ("latency is 40 ns", |run| run.plan.latency_ns = Nanos(39)),
-        ("value is 40", |run| run.plan.value = 39),
-        ("lower bound", |run| run.plan.claims.lower_bound = 41),
-        ("over the cap", |run| run.plan.claims.load_cap_ns = Some(Nanos(29))),
-        ("not a pipeline", |run| run.plan.claims.contiguous = true),
-        ("needs 24 bytes", |run| run.case.cluster.devices[DeviceId(0)].capacity = Some(Bytes(23))),
-        ("not support", |run| {
-            run.case.cluster.devices[DeviceId(1)].unsupported.push("task".into())
-        }),
-        ("together", |run| run.case.constraints.paired = vec![NodeId(0), NodeId(1)]),
-        ("pinned", |run| {
-            let devices = run.case.cluster.subset(|device| device.0 == 0);
-            run.case.constraints.pins.push(Pin { target: Target::Index(1), devices });
-        }),
-    ]);
+    assert_refused(
+        Runtime::Dataflow,
+        &[
+            ("3 entries", |run| run.plan.assignment = vec![DeviceId(0); 3].into()),
+            ("device 3", |run| run.plan.assignment[NodeId(0)] = DeviceId(3)),
+            ("twice", |run| run.plan.order[1] = NodeId(0)),
+            ("depends on", |run| run.plan.order.swap(2, 3)),
+            ("in its turn", |run| run.plan.order.swap(1, 2)),
+            ("every node", |run| run.plan.finish_ns = Vec::new().into()),
+            ("from 30 ns to 40 ns", |run| run.plan.finish_ns[NodeId(3)] = Nanos(39)),
+            ("does not list", |run| _ = run.plan.transfers.pop()),
+            ("does not list", |run| run.plan.transfers[0].time_ns = Nanos(4)),
+            ("does not list", |run| run.plan.transfers.insert(0, run.plan.transfers[0])),
+            ("load of gpu:1", |run| run.plan.usage[DeviceId(1)].load_ns -= Nanos(1)),
+            ("peak of gpu:0", |run| run.plan.usage[DeviceId(0)].peak_bytes -= Bytes(1)),
+            ("latency is 40 ns", |run| run.plan.latency_ns = Nanos(39)),
+            ("value is 40", |run| run.plan.value = 39),
+            ("lower bound", |run| run.plan.claims.lower_bound = 41),
+            ("over the cap", |run| run.plan.claims.load_cap_ns = Some(Nanos(29))),
+            ("not a pipeline", |run| run.plan.claims.contiguous = true),
+            ("needs 24 bytes", |run| {
+                run.case.cluster.devices[DeviceId(0)].capacity = Some(Bytes(23))
+            }),
+            ("not support", |run| {
+                run.case.cluster.devices[DeviceId(1)].unsupported.push("task".into())
+            }),
+            ("together", |run| run.case.constraints.paired = vec![NodeId(0), NodeId(1)]),
+            ("pinned", |run| {
+                let devices = run.case.cluster.subset(|device| device.0 == 0);
+                run.case.constraints.pins.push(Pin { target: Target::Index(1), devices });
+            }),
+        ],
+    );
 }
 
 #[test]
 fn no_send_of_a_random_program_can_be_dropped_and_no_read_outlives_its_buffer() {
     let mut damaged = 0;
-    for_cases(300, 12, |case, problem, rng| {
+    for_runs(600, 12, |case, problem, rng| {
         let (placement, control) = (random_placement(problem, rng), Control::default());
-        let plan = problem.plan(Objective::Latency, &placement, Claims::NONE, &control).unwrap();
+        let plan = problem
+            .plan(Objective::Latency, &placement, &problem.pace(&placement), Claims::NONE, &control)
+            .unwrap();
         let program = program_of(case, &plan);
         replay(case, &plan, &program).unwrap();
 
         let sends =
             (0..program.len()).filter(|&at| matches!(program[at].0.work, Work::Send { .. }));
-        let readers = (1..program.len()).filter(|&at| !program[at].0.reads.is_empty());
+        let is_stage = |at: usize| matches!(program[at].0.work, Work::Open(_) | Work::Close(_));
+        let readers = (1..program.len())
+            .filter(|&at| !program[at].0.reads.is_empty() && !is_stage(at) && !is_stage(at - 1));
         let (Some(send), Some(reader)) = (sends.choose(rng), readers.choose(rng)) else { return };
         let (mut dropped, mut freed) = (program.clone(), program.clone());
         dropped.remove(send);

@@ -94,7 +94,9 @@ fn match_patterns<'a>(
     }
 
     let static_reads = graph.nodes().flat_map(|node| {
-        graph.operands(node).iter().filter(|&&t| graph.is_static(t)).map(move |&t| (t, node))
+        let stored =
+            graph.operands(node).iter().filter(|&&t| graph.is_static(t) || graph.is_state(t));
+        stored.map(move |&t| (t, node))
     });
     let readers = Lists::group(graph.num_tensors(), static_reads);
     let subjects = |named: Named| match named {

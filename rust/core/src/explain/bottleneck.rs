@@ -51,13 +51,20 @@ fn critical_actions(problem: &Problem, placement: &Placement) -> Vec<(Work, Nano
     let mut done = Table::<u32, Done>::default();
     let (mut writers, mut users) = (Table::default(), FxHashMap::default());
     let mut computed = Table::filled(problem.len(), 0);
-    problem.follow(placement, |action, start| {
+    // The host is no action of its own, so what waited for it follows what was issued before it.
+    let mut issued = None;
+    problem.follow(placement, &problem.pace(placement), |action, start| {
         let operands = action.reads.iter().map(|&buffer| writers[buffer]);
         let nodes = action.after.iter().map(|&node| computed[node]);
         let resources = action.resources.iter().filter_map(|resource| users.get(resource).copied());
-        let cause = operands.chain(nodes).chain(resources).find(|&at| done[at].finish == start);
+        let mut causes = operands.chain(nodes).chain(resources);
+        let cause = causes.clone().find(|&at| done[at].finish == start);
+        // Or else it waited for the host, or for room.
+        let cause =
+            cause.or(issued.filter(|_| !action.issue.is_zero())).or_else(|| causes.next_back());
         let (work, time) = (action.work, action.time);
         let at = done.push(Done { work, time, finish: start + time, cause });
+        issued = if action.issue.is_zero() { issued } else { Some(at) };
         action.makes.iter().for_each(|buffer| writers.put(buffer.id, at));
         action.writes.iter().for_each(|&buffer| writers[buffer] = at);
         users.extend(action.resources.iter().map(|&resource| (resource, at)));
@@ -75,12 +82,11 @@ fn critical_actions(problem: &Problem, placement: &Placement) -> Vec<(Work, Nano
 impl Job<'_> {
     /// The placement and the order stay as they are; planning again might gain more.
     pub fn bottleneck(self, plan: &Plan) -> Result<Bottleneck> {
-        let mut problem = self.problem()?;
-        let placement = problem.placement(&plan.assignment, &plan.order);
+        let (mut problem, placement) = self.placed(plan)?;
         let (mut critical_path, mut computing, mut sending) = (Vec::new(), Vec::new(), Vec::new());
         for (work, time) in critical_actions(&problem, &placement) {
             match work {
-                Work::Start => {}
+                Work::Start | Work::Open(_) | Work::Close(_) => {}
                 Work::Compute(node, device) => {
                     critical_path.push(node);
                     computing.push((device, time));

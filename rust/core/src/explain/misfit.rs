@@ -3,14 +3,18 @@
 use itertools::Itertools;
 
 use crate::graph::TensorId;
-use crate::model::{DeviceId, Placement, Problem, weight_holders};
-use crate::search::{Failure, Obstacle};
+use crate::model::{DeviceId, Pace, Placement, Problem, weight_holders};
+use crate::search::{self, Budget, Failure, Obstacle, Search, Strategy};
 use crate::tables::Table;
 use crate::units::Bytes;
 use crate::{Error, Stop, error};
 
 /// The error for a search that found nothing.
-pub fn misfit(mut failure: Failure) -> Error {
+pub fn misfit(mut failure: Failure, strategy: &Strategy) -> Error {
+    if let Some(most) = failure.best.search.budget.max_stages.filter(|_| failure.obstacle.is_none())
+    {
+        return too_few_stages(&failure, strategy, most);
+    }
     let (problem, stop) = (failure.best.search.problem, failure.best.stop());
     let what = match (failure.contiguous, failure.best.load_cap) {
         (true, _) => "pipeline",
@@ -37,6 +41,33 @@ pub fn misfit(mut failure: Failure) -> Error {
         ),
         None => error!(DoesNotFit(stop), "{verdict} Allow more imbalance, or add memory."),
     }
+}
+
+/// Searches again with more stages, to say how many would do.
+fn too_few_stages(failure: &Failure, strategy: &Strategy, most: usize) -> Error {
+    let (search, problem) = (failure.best.search, failure.best.search.problem);
+    let within =
+        |max_stages| Search::new(problem, search.control, Budget { max_stages, ..search.budget });
+    let (mut too_few, mut enough) = match search::run(&within(None), strategy) {
+        Ok(Ok((placement, _))) => (most, problem.cut(&placement).1.len()),
+        Ok(Err(failure)) => return misfit(*failure, strategy),
+        Err(error) => return error,
+    };
+    while too_few + 1 < enough {
+        // The least is usually near what was asked for.
+        let middle = too_few.midpoint(enough).min(2 * too_few);
+        match search::run(&within(Some(middle)), strategy) {
+            Ok(Ok(_)) => enough = middle,
+            _ => too_few = middle,
+        }
+    }
+    let (stop, plural) = (failure.best.stop(), if most == 1 { "" } else { "s" });
+    error!(
+        DoesNotFit(stop),
+        "No plan of at most {most} stage{plural} {} the constraints and fits in memory. There is \
+         one with max_stages={enough}.",
+        if stop == Stop::Proved { "keeps" } else { "was found that keeps" }
+    )
 }
 
 fn describe(problem: &Problem, obstacle: Obstacle) -> String {
@@ -71,8 +102,9 @@ fn live_at_peak(
         during
     };
     let (mut live, mut used, mut peak) = (Table::default(), Bytes::ZERO, Bytes::ZERO);
-    problem
-        .follow(placement, |action, _| peak = peak.max(used_after(&mut live, &mut used, action)));
+    problem.follow(placement, &Pace::default(), |action, _| {
+        peak = peak.max(used_after(&mut live, &mut used, action))
+    });
     (live, used) = (Table::default(), Bytes::ZERO);
     _ = problem.lower(placement, |action| {
         if used_after(&mut live, &mut used, action) == peak {
@@ -87,7 +119,7 @@ fn live_at_peak(
 /// Which device overflows most, by how much, and what fills it.
 fn overflow(problem: &Problem, placement: &Placement) -> String {
     const MOST_HOLDERS: usize = 5;
-    let (graph, footprints) = (problem.graph, problem.simulate(placement).footprints);
+    let (graph, footprints) = (problem.graph, problem.needs(placement));
     let excess =
         |&device: &DeviceId| footprints[device].peak().saturating_sub(problem.capacity[device]);
     let device = problem.cluster.ids().rev().max_by_key(excess).unwrap_or_default();

@@ -130,7 +130,7 @@ impl Graph {
             let fault =
                 if self.producer(tensor).is_some() || new.results[..i].last() == Some(&tensor) {
                     "has two producers"
-                } else if self.kind(tensor) == TensorKind::Input {
+                } else if matches!(self.kind(tensor), TensorKind::Input | TensorKind::State) {
                     "is an input, so no node may produce it"
                 } else if self.base(tensor).is_some_and(|base| !new.operands.contains(&base)) {
                     "is a view of a tensor that its producer does not read"

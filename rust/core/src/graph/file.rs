@@ -68,6 +68,7 @@ impl Graph {
             graph.add_dependencies(&[before], &[after])?;
         }
         graph.add_outputs(&file.outputs)?;
+        graph.set_execution(graph.execution().clone())?;
         if let Some(view) =
             graph.tensors().find(|&t| graph.base(t).is_some() && graph.producer(t).is_none())
         {
@@ -110,7 +111,7 @@ impl Graph {
         }
         let weights = self
             .tensors()
-            .filter(|&t| self.kind(t) == TensorKind::Weight && self.producer(t).is_none())
+            .filter(|&t| self.public_kind(t) == TensorKind::Weight && self.producer(t).is_none())
             .map(|t| (t, self.nbytes(t)));
         let rest = (Streamed(weights), &self.dependencies, self.outputs().collect::<Vec<_>>());
         hash.update(&serde_json::to_vec(&rest).expect("writing to memory cannot fail"));

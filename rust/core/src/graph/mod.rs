@@ -8,6 +8,7 @@ mod build;
 mod bulk;
 mod costs;
 mod dtype;
+mod execution;
 mod file;
 mod infer;
 mod names;
@@ -29,6 +30,7 @@ pub use build::{NewNode, NewTensor};
 pub use bulk::{EdgeData, EdgeList};
 pub use costs::{CostKey, Costs};
 pub use dtype::DType;
+pub use execution::{EagerPass, Execution, Hold, Runtime};
 pub use names::NameIndex;
 pub use op::{BinaryOp, Detail, Inner, Op, ReduceOp, Role, UnaryOp};
 pub use order::{depths, lowest_first, on_demand};
@@ -55,11 +57,13 @@ const UNKNOWN: Bytes = Bytes::MAX;
 
 named! {
     /// Weights and constants are *static*: resident wherever they are read, and never sent.
+    /// *State* is a weight that a run changes and keeps, such as a cache. It has one home.
     TensorKind, "tensor kind", Graph:
     Activation = "activation",
     Input = "input",
     Weight = "weight",
     Constant = "constant",
+    State = "state",
 }
 
 #[expect(clippy::derivable_impls, reason = "the enum is declared by a macro")]
@@ -112,6 +116,11 @@ pub struct Setting {
     pub open_dims: Vec<String>,
     /// A device, a preset or a type, and the time that each unfused node took there.
     pub measured: Vec<(String, Vec<Nanos>)>,
+    /// How much those measurements varied: the interquartile range of the runs over their median.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub noise: Vec<(String, f64)>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub execution: Execution,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -278,9 +287,20 @@ impl Graph {
         matches!(self.kinds[tensor], TensorKind::Weight | TensorKind::Constant)
     }
 
+    pub fn is_state(&self, tensor: TensorId) -> bool {
+        self.kinds[tensor] == TensorKind::State
+    }
+
+    /// The kind that users see, for whom state is among the weights.
+    pub fn public_kind(&self, tensor: TensorId) -> TensorKind {
+        if self.is_state(tensor) { TensorKind::Weight } else { self.kind(tensor) }
+    }
+
     /// Whether the tensor arrives from outside with each batch.
     pub fn is_input(&self, tensor: TensorId) -> bool {
-        self.unfused().producer(tensor).is_none() && !self.is_static(tensor)
+        self.unfused().producer(tensor).is_none()
+            && !self.is_static(tensor)
+            && !self.is_state(tensor)
     }
 
     /// Whether the node's results are all static: it computes constants, or shapes.

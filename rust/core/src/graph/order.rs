@@ -10,10 +10,12 @@ use std::collections::binary_heap::{BinaryHeap, PeekMut};
 use super::NodeId;
 use crate::tables::{BLOCK, Lists, inverse};
 
+type Edges = Lists<u32, u32>;
+
 /// The canonical order, and per step the steps that it waits for.
 ///
 /// If there is a cycle, the error lists the nodes that are neither on one nor ahead of one.
-pub fn sort(mut before: Lists<u32, u32>) -> Result<(Vec<NodeId>, Lists<u32, u32>), Vec<u32>> {
+pub fn sort(mut before: Edges) -> Result<(Vec<NodeId>, Edges), Vec<u32>> {
     let count = before.len();
     if (0..).zip(before.iter()).all(|(node, list)| list.iter().all(|&other| other < node)) {
         return Ok((NodeId::range(count).collect(), before));

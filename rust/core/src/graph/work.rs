@@ -196,7 +196,7 @@ impl Graph {
         }
         let weights = self
             .tensors()
-            .filter(|&t| counted[t] && owners[t] == t && self.kind(t) == TensorKind::Weight);
+            .filter(|&t| counted[t] && owners[t] == t && self.public_kind(t) == TensorKind::Weight);
         Bytes::checked_sum(weights.map(|t| self.known_bytes(t)), "The size of the weights")
     }
 

@@ -59,7 +59,8 @@ impl Liveness {
         }
         let inputs = graph.tensors().filter(|&tensor| graph.is_input(tensor));
         let input_bytes = inputs.map(|tensor| nbytes[tensor]).sum();
-        let weight_bytes = resident + graph.statics().map(|tensor| nbytes[tensor]).sum::<Bytes>();
+        let stored = graph.statics().chain(graph.states().into_iter().map(|(state, _)| state));
+        let weight_bytes = resident + stored.map(|tensor| nbytes[tensor]).sum::<Bytes>();
         Ok(Self { nbytes, spans, live_bytes, weight_bytes, input_bytes, total_bytes })
     }
 

@@ -1,15 +1,17 @@
 //! The figures of a placement, from its program and its loads.
 
+use rustc_hash::FxHashMap;
+
 use super::*;
 use crate::Result;
 use crate::control::Control;
-use crate::graph::TensorId;
+use crate::graph::{Runtime, TensorId};
 use crate::memory::arena;
 use crate::plan::{Claims, Objective, Plan, Transfer, Usage};
 use crate::tables::{Table, sort_by_key};
 use crate::units::{Bytes, Nanos};
 
-/// A tensor's buffer on one device, over the steps of the order.
+/// A tensor's buffer on one device. Its span counts the changes of that device's timeline.
 #[derive(Clone, Copy)]
 pub struct Lifetime {
     pub tensor: TensorId,
@@ -21,77 +23,85 @@ impl Problem<'_> {
     pub fn value(&self, objective: Objective, placement: &Placement) -> u64 {
         match objective {
             Objective::Latency => self.simulate(placement).latency.0,
-            Objective::Throughput => self.period(&placement.devices).0,
+            Objective::Throughput => self.period(placement, || self.simulate(placement).latency).0,
             Objective::MinTransfer => self.volume(&placement.devices),
         }
     }
 
-    fn period(&self, devices: &PerTask<DeviceId>) -> Nanos {
-        self.loads(devices).iter().copied().fold(Nanos::ZERO, Nanos::max)
+    /// The greatest load. But for `dataflow`, batches can always run one after another instead.
+    fn period(&self, placement: &Placement, latency: impl FnOnce() -> Nanos) -> Nanos {
+        let (devices, link) = self.loads(placement);
+        let load = devices.iter().copied().fold(link, Nanos::max);
+        if self.runtime == Runtime::Dataflow { load } else { load.min(latency()) }
+    }
+
+    /// The value of a placement that has been simulated.
+    pub fn value_of(&self, objective: Objective, placement: &Placement, run: &Simulation) -> u64 {
+        match objective {
+            Objective::Latency => run.latency.0,
+            Objective::Throughput => self.period(placement, || run.latency).0,
+            Objective::MinTransfer => self.volume(&placement.devices),
+        }
     }
 
     /// The bytes by which the placement exceeds the devices' capacities, in all.
     pub fn overflow(&self, placement: &Placement) -> Bytes {
-        if !self.memory_may_bind {
-            return Bytes::ZERO;
-        }
-        self.excess(&self.simulate(placement).footprints)
+        if self.memory_may_bind { self.excess(&self.needs(placement)) } else { Bytes::ZERO }
     }
 
-    /// The value and the overflow, from at most one simulation, if the value is below `limit`.
+    /// The value and the overflow, if the value is below `limit`.
     pub fn score(
         &self,
         objective: Objective,
         placement: &Placement,
         limit: u64,
     ) -> Option<(u64, Bytes)> {
-        if objective == Objective::Latency {
-            let Simulation { latency, footprints } = self.simulate(placement);
-            return (latency.0 < limit).then(|| (latency.0, self.excess(&footprints)));
+        if objective == Objective::Latency || self.runtime != Runtime::Dataflow {
+            let run = self.simulate(placement);
+            let value = self.value_of(objective, placement, &run);
+            return (value < limit).then(|| (value, self.excess(&run.footprints)));
         }
         let value = self.value(objective, placement);
         (value < limit).then(|| (value, self.overflow(placement)))
     }
 
-    fn excess(&self, footprints: &PerDevice<Footprint>) -> Bytes {
+    pub fn excess(&self, footprints: &PerDevice<Footprint>) -> Bytes {
         let excess = |device| footprints[device].peak().saturating_sub(self.capacity[device]);
         self.cluster.ids().map(excess).fold(Bytes::ZERO, Bytes::saturating_add)
     }
 
-    /// The buffers that take memory on each device, by ascending tensor.
-    pub fn lifetimes(&self, placement: &Placement) -> PerDevice<Vec<Lifetime>> {
-        let mut lifetimes = self.cluster.per_device(Vec::<Lifetime>::new());
-        let (mut live, mut step) = (Table::default(), 0);
-        self.follow(placement, |action, _| {
-            for &Buffer { id, tensor, device, bytes, .. } in &action.makes {
-                live.put(id, (device, lifetimes[device].len()));
-                let span = arena::Buffer { start: step, stop: self.len() as i64, nbytes: bytes };
-                lifetimes[device].push(Lifetime { tensor, span });
-            }
-            step += i64::from(matches!(action.work, Work::Compute(..)));
-            for (device, at) in action.frees.iter().map(|&buffer| live[buffer]) {
-                lifetimes[device][at].span.stop = step;
-            }
-        });
-        for held in lifetimes.iter_mut() {
-            held.retain(|lifetime| !lifetime.span.nbytes.is_zero());
-            sort_by_key(held, |lifetime| lifetime.tensor.0);
-        }
-        lifetimes
+    /// Each device's memory over the placement's own timeline.
+    pub fn ledgers(&self, placement: &Placement) -> PerDevice<Ledger> {
+        self.follow(placement, &Pace { records: true, ..self.pace(placement) }, |_, _| ()).ledgers
     }
 
-    /// The time of the whole graph on each device, if it may all run there and fits.
-    fn times_alone(&self) -> PerDevice<Option<Nanos>> {
-        let alone = |device: DeviceId| {
-            let is_allowed = self.tasks().all(|task| self.demand.allows(task, device));
-            let placement = Placement::in_canonical_order(Table::filled(self.len(), device));
-            let fits = || {
-                self.total_resident <= self.capacity[device] && self.overflow(&placement).is_zero()
-            };
-            (is_allowed && fits()).then(|| self.busy(&placement.devices)[device])
+    /// The buffers that take memory on each device, by ascending tensor.
+    pub fn lifetimes(&self, placement: &Placement) -> PerDevice<Vec<Lifetime>> {
+        let lifetimes = |ledger: &mut Ledger| {
+            let (mut spans, changes) = (FxHashMap::default(), ledger.timeline());
+            for (at, change) in (0..).zip(changes) {
+                let Some(tensor) = change.tensor else { continue };
+                let (stop, nbytes) = (changes.len() as i64, Bytes(change.bytes.unsigned_abs()));
+                let span = arena::Buffer { start: at, stop, nbytes };
+                spans
+                    .entry(tensor)
+                    .and_modify(|span: &mut arena::Buffer| span.stop = at)
+                    .or_insert(span);
+            }
+            let mut held: Vec<_> =
+                spans.into_iter().map(|(tensor, span)| Lifetime { tensor, span }).collect();
+            sort_by_key(&mut held, |lifetime| lifetime.tensor.0);
+            held
         };
-        let by_twins: Vec<_> = self.twins.iter().map(|twins| alone(twins[0])).collect();
-        self.twins_of.map(|&twins| by_twins[twins])
+        self.ledgers(placement).iter_mut().map(lifetimes).collect()
+    }
+
+    /// The weakest source of the placement's node times, and their expected relative error.
+    pub fn accuracy(&self, devices: &PerTask<DeviceId>) -> (TimeSource, f64) {
+        let timed = devices.entries().filter(|_| !self.times_are_given);
+        let sources =
+            timed.map(|(task, &d)| self.meter.timers[d].source(self.graph, self.node(task)));
+        sources.fold((TimeSource::Given, 0.0), |all, own| (all.0.max(own.0), all.1.max(own.1)))
     }
 
     /// The placement with all its figures, in the caller's ids.
@@ -99,15 +109,16 @@ impl Problem<'_> {
         &self,
         objective: Objective,
         placement: &Placement,
+        pace: &Pace,
         claims: Claims,
         control: &Control,
     ) -> Result<Plan> {
         let devices = &placement.devices;
         let mut start_ns = Table::filled(self.len(), Nanos::ZERO);
         let (mut finish_ns, mut transfers) = (start_ns.clone(), Vec::new());
-        let simulation = self.try_simulate(placement, |action, start| {
+        let simulation = self.try_simulate(placement, pace, |action, start| {
             match action.work {
-                Work::Start => {}
+                Work::Start | Work::Open(_) | Work::Close(_) => {}
                 Work::Compute(node, _) => {
                     (start_ns[node], finish_ns[node]) = (start, start + action.time);
                 }
@@ -124,15 +135,20 @@ impl Problem<'_> {
         sort_by_key(&mut transfers, |transfer| transfer.tensor.0);
         transfers.chunk_by_mut(|a, b| a.tensor == b.tensor).for_each(<[_]>::sort_unstable);
 
-        let (busy, loads) = (self.busy(devices), self.loads(devices));
+        let (busy, loads) = (self.busy(devices), self.loads(placement).0);
         let usage = |device| Usage {
             busy_ns: busy[device],
             load_ns: loads[device],
             resident_bytes: simulation.footprints[device].resident,
             peak_bytes: simulation.footprints[device].peak(),
         };
-        let period_ns = loads.iter().copied().fold(Nanos::ZERO, Nanos::max);
+        let period_ns = match self.runtime {
+            Runtime::Dataflow => loads.iter().copied().fold(Nanos::ZERO, Nanos::max),
+            _ => self.period(placement, || simulation.latency),
+        };
         let home = |input: FlowId| (self.flows[input].tensor, self.home(input, devices));
+        let mut input_homes: Vec<_> = self.inputs().map(home).collect();
+        input_homes.sort_unstable();
         Ok(Plan {
             objective,
             value: match objective {
@@ -147,10 +163,10 @@ impl Problem<'_> {
             order: placement.order.iter().map(|&task| self.node(task)).collect(),
             start_ns,
             finish_ns,
-            input_homes: self.inputs().map(home).collect(),
+            input_homes,
             transfers,
             usage: self.cluster.ids().map(usage).collect(),
-            alone_ns: self.times_alone(),
+            peaks_in_time: pace.peaks_in_time,
         })
     }
 }

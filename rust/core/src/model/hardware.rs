@@ -29,6 +29,8 @@ pub struct Roofline {
     pub flops_by_dtype: Vec<(DType, f64)>,
     pub flops: f64,
     pub bytes_per_second: f64,
+    /// Whether a user wrote these rates. Those of a preset are only estimates.
+    pub is_given: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +43,8 @@ pub struct Device {
     /// Memory less headroom; `None` is unlimited.
     pub capacity: Option<Bytes>,
     pub overlaps_transfers: bool,
+    /// The host's time to issue one kernel, under the eager runtime.
+    pub dispatch_ns: Nanos,
     pub unsupported: Vec<String>,
 }
 
@@ -50,6 +54,11 @@ impl Device {
         // A whole processor's times say nothing about one core's.
         let kind = (self.preset.as_deref() != Some("core")).then(|| self.kind.clone());
         [self.to_string()].into_iter().chain(self.preset.clone()).chain(kind)
+    }
+
+    /// Whether the host does its work, and so can issue nothing meanwhile.
+    pub fn is_host(&self) -> bool {
+        self.kind == "cpu"
     }
 
     pub fn supports(&self, operator: &str) -> bool {

@@ -1,15 +1,21 @@
 //! From decisions to a program. O(tasks + reads).
 //!
-//! A task makes a buffer for each result and for each copy of one, and the sends follow it at once.
 //! A copy lives until its last reader on its device. The original lives until its last reader
 //! anywhere, or to the end if it is an input or an output, and a view keeps its base alive.
+//!
+//! | Runtime | A tensor is sent | The send occupies | What a stage is handed is freed |
+//! | --- | --- | --- | --- |
+//! | `dataflow` | As soon as it is made | Nothing | |
+//! | `stages` | When its stage ends | The link | With the batch |
+//! | `eager`, `compiled` | Just before its first reader | The link and both ends | When the stage ends |
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sends::Router;
 use super::*;
+use crate::graph::Runtime;
 use crate::tables::Table;
-use crate::units::Bytes;
+use crate::units::{Bytes, Nanos};
 
 /// A buffer that is live, and how many reads and views it still has to serve.
 struct Slot {
@@ -18,17 +24,22 @@ struct Slot {
     uses: u32,
 }
 
-struct Lowering<'a> {
+struct Lowering<'a, F> {
     problem: &'a Problem<'a>,
     devices: &'a PerTask<DeviceId>,
+    emit: F,
     router: Router,
     action: Action,
     slots: Table<BufferId, Slot>,
     vacant: Vec<BufferId>,
     originals: PerFlow<BufferId>,
     copies: FxHashMap<(FlowId, DeviceId), BufferId>,
-    /// The copies that have been made, and are still to be sent.
-    unsent: Vec<BufferId>,
+    /// The copies that are still to be sent, with how many readers each has.
+    unsent: Vec<(FlowId, DeviceId, u32)>,
+    /// The same for those that wait for their first reader.
+    unasked: FxHashMap<(FlowId, DeviceId), u32>,
+    /// What tasks have taken for themselves, by the task that gives it back.
+    due: FxHashMap<TaskId, Vec<(DeviceId, Bytes)>>,
 }
 
 impl Problem<'_> {
@@ -36,11 +47,12 @@ impl Problem<'_> {
     pub fn lower<E>(
         &self,
         placement: &Placement,
-        mut emit: impl FnMut(&Action) -> Result<(), E>,
+        emit: impl FnMut(&Action) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut lowering = Lowering {
             problem: self,
             devices: &placement.devices,
+            emit,
             router: Router::new(self),
             action: Action::default(),
             slots: Table::default(),
@@ -48,24 +60,141 @@ impl Problem<'_> {
             originals: Table::filled(self.flows.len(), BufferId(0)),
             copies: FxHashMap::default(),
             unsent: Vec::new(),
+            unasked: FxHashMap::default(),
+            due: FxHashMap::default(),
         };
         self.inputs().for_each(|input| lowering.write(input));
-        emit(&lowering.action)?;
-        lowering.send_all(&mut emit)?;
-        for &task in &placement.order {
-            emit(lowering.compute(task))?;
-            lowering.send_all(&mut emit)?;
+        lowering.emit()?;
+        lowering.send_all()?;
+        if self.runtime == Runtime::Dataflow {
+            return placement.order.iter().try_for_each(|&task| {
+                lowering.compute(task);
+                lowering.emit()?;
+                lowering.send_all()
+            });
         }
-        Ok(())
+        let stages = self.stages(placement);
+        let stage_of = self.stage_of(&placement.order, &stages);
+        let tasks = |stage: &Stage| &placement.order[stage.steps.clone()];
+        if self.runtime.keeps_program_order() {
+            return stages
+                .iter()
+                .try_for_each(|s| lowering.kernel_by_kernel(s.device, tasks(s), &stage_of));
+        }
+        let is_active = |task: &TaskId| !self.skeleton().is_passive[*task];
+        let lasts: Vec<_> =
+            stages.iter().map(|s| tasks(s).iter().copied().rfind(is_active)).collect();
+        stages.iter().zip(self.overheads(&stages, &stage_of)).try_for_each(|(stage, overhead)| {
+            lowering.open(stage.device, overhead, tasks(stage), &stage_of, &lasts)?;
+            lowering.run_and_close(stage.device, tasks(stage), &stage_of)
+        })
     }
 }
 
-impl Lowering<'_> {
-    fn compute(&mut self, task: TaskId) -> &Action {
-        let (problem, device) = (self.problem, self.devices[task]);
-        let work = Work::Compute(problem.node(task), device);
-        self.action.reset(work, problem.demand.time(task, device));
+impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
+    fn emit(&mut self) -> Result<(), E> {
+        (self.emit)(&self.action)
+    }
+
+    /// Whether the task reads the flow from outside its own stage.
+    fn is_handed(&self, flow: FlowId, task: TaskId, stage_of: &PerTask<usize>) -> bool {
+        self.problem.is_input(flow) || stage_of[self.problem.flows[flow].source] != stage_of[task]
+    }
+
+    /// Waits for all that a stage needs. `lasts` has the last task of each that is not passive.
+    fn open(
+        &mut self,
+        device: DeviceId,
+        overhead: Nanos,
+        tasks: &[TaskId],
+        stage_of: &PerTask<usize>,
+        lasts: &[Option<TaskId>],
+    ) -> Result<(), E> {
+        let (problem, skeleton) = (self.problem, self.problem.skeleton());
+        self.action.reset(Work::Open(device), overhead);
         self.action.resources.push(Resource::Device(device));
+        for &task in tasks.iter().filter(|&&task| !skeleton.is_passive[task]) {
+            for &flow in &problem.reads[task] {
+                if self.is_handed(flow, task, stage_of) {
+                    let buffer = self.buffer_on(flow, device);
+                    self.action.reads.push(buffer);
+                    self.slots[buffer].uses += 1;
+                }
+            }
+            let earlier = skeleton.before[task].iter().filter(|&&t| stage_of[t] != stage_of[task]);
+            let ends = earlier.filter_map(|&before| lasts[stage_of[before]]);
+            self.action.after.extend(ends.map(|last| problem.node(last)));
+        }
+        self.emit()
+    }
+
+    fn run_and_close(
+        &mut self,
+        device: DeviceId,
+        tasks: &[TaskId],
+        stage_of: &PerTask<usize>,
+    ) -> Result<(), E> {
+        let (problem, mut outputs) = (self.problem, Vec::new());
+        for &task in tasks {
+            self.compute(task);
+            for &flow in &problem.makes[task] {
+                if problem.leaves(flow, stage_of) {
+                    self.slots[self.originals[flow]].uses += 1;
+                    outputs.push(self.originals[flow]);
+                }
+            }
+            self.emit()?;
+        }
+        self.action.reset(Work::Close(device), Nanos::ZERO);
+        self.action.resources.push(Resource::Device(device));
+        self.action.writes.extend(outputs);
+        self.emit()?;
+        self.send_all()
+    }
+
+    /// A stage of a runtime that keeps program order.
+    fn kernel_by_kernel(
+        &mut self,
+        device: DeviceId,
+        tasks: &[TaskId],
+        stage_of: &PerTask<usize>,
+    ) -> Result<(), E> {
+        let (problem, mut arguments, mut seen) = (self.problem, Vec::new(), FxHashSet::default());
+        for (at, &task) in tasks.iter().enumerate() {
+            for &flow in &problem.reads[task] {
+                if let Some(readers) = self.unasked.remove(&(flow, device)) {
+                    self.send(flow, device, readers)?;
+                }
+                if self.is_handed(flow, task, stage_of) && seen.insert(flow) {
+                    for buffer in [self.originals[flow], self.buffer_on(flow, device)] {
+                        self.slots[buffer].uses += 1;
+                        arguments.push(buffer);
+                    }
+                }
+            }
+            self.compute(task);
+            if at + 1 == tasks.len() {
+                arguments.iter().for_each(|&buffer| self.release(buffer));
+            }
+            self.emit()?;
+            self.send_all()?;
+        }
+        Ok(())
+    }
+
+    /// Prepares the task's action.
+    #[inline]
+    fn compute(&mut self, task: TaskId) {
+        let (problem, device) = (self.problem, self.devices[task]);
+        let (time, is_dataflow) =
+            (problem.demand.time(task, device), problem.runtime == Runtime::Dataflow);
+        self.action.reset(Work::Compute(problem.node(task), device), time);
+        if is_dataflow {
+            self.occupy(device);
+        } else if !problem.skeleton().is_passive[task] {
+            self.action.issue = problem.meter.issue(time, device);
+            self.occupy(device);
+        }
         self.action.after.extend(problem.after[task].iter().map(|&before| problem.node(before)));
         problem.makes[task].iter().for_each(|&flow| self.write(flow));
         for &flow in &problem.reads[task] {
@@ -73,46 +202,96 @@ impl Lowering<'_> {
             self.action.reads.push(local);
             self.release(original);
             if local != original {
+                self.action.keeps.extend(is_dataflow.then_some(original));
                 self.release(local);
             }
         }
-        problem.glances[task].iter().for_each(|&flow| self.release(self.originals[flow]));
+        for &flow in &problem.glances[task] {
+            self.action.keeps.push(self.originals[flow]);
+            self.release(self.originals[flow]);
+        }
         for &flow in problem.makes[task].iter().filter(|&&flow| !problem.flows[flow].is_kept) {
             self.release(self.originals[flow]);
         }
-        &self.action
+        for &(bytes, until) in problem.holds(task) {
+            self.action.takes.push((device, bytes));
+            until
+                .into_iter()
+                .for_each(|last| self.due.entry(last).or_default().push((device, bytes)));
+        }
+        if !self.due.is_empty() {
+            self.action.returns.extend(self.due.remove(&task).into_iter().flatten());
+        }
     }
 
-    /// Makes and writes the flow's original, and makes its copies.
+    fn occupy(&mut self, device: DeviceId) {
+        let problem = self.problem;
+        self.action.resources.push(Resource::Device(device));
+        if problem.runtime == Runtime::Eager && problem.cluster.devices[device].is_host() {
+            self.action.resources.push(Resource::Host);
+        }
+    }
+
+    /// Makes and writes the flow's original, and sees to its copies.
     fn write(&mut self, id: FlowId) {
         let (problem, flow) = (self.problem, &self.problem.flows[id]);
         let home = self.router.route(problem, id, self.devices);
         let within = flow.base.map(|base| self.buffer_on(base, home));
-        // Its writer holds it too, and never lets go of one that is kept.
+        // Its writer holds it too, and never lets go of one that is kept. What is written into a
+        // state lasts as the state does.
         let uses = 1 + problem.readers[id].len() as u32 + problem.glance_counts[id];
-        self.originals[id] = self.make(id, home, within, uses);
+        let uses = uses + u32::from(problem.written_into[id].is_some());
+        self.originals[id] = self.make(id, home, flow.bytes_at_home(), within, uses);
         self.action.writes.push(self.originals[id]);
         for at in 0..self.router.destinations.len() {
             let device = self.router.destinations[at];
-            let copy = self.make(id, device, None, self.router.readers_on(device));
-            self.copies.insert((id, device), copy);
-            self.unsent.push(copy);
+            let readers = self.router.readers_on(device);
+            if problem.runtime.keeps_program_order() && readers > 0 {
+                self.unasked.insert((id, device), readers);
+                continue;
+            }
+            if problem.runtime == Runtime::Dataflow {
+                self.make_copy(id, device, readers);
+            }
+            self.unsent.push((id, device, readers));
         }
     }
 
-    fn send_all<E>(&mut self, emit: &mut impl FnMut(&Action) -> Result<(), E>) -> Result<(), E> {
-        for copy in self.unsent.drain(..) {
-            let Slot { flow, buffer: Buffer { tensor, device: destination, .. }, .. } =
-                self.slots[copy];
-            let original = self.originals[flow];
-            let source = self.slots[original].buffer.device;
-            let time = self.problem.price(flow, source, destination);
-            self.action.reset(Work::Send { tensor, source, destination }, time);
-            self.action.reads.push(original);
-            self.action.writes.push(copy);
-            emit(&self.action)?;
+    fn make_copy(&mut self, flow: FlowId, device: DeviceId, readers: u32) -> BufferId {
+        let copy = self.make(flow, device, self.problem.flows[flow].bytes, None, readers);
+        self.copies.insert((flow, device), copy);
+        copy
+    }
+
+    #[inline]
+    fn send_all(&mut self) -> Result<(), E> {
+        for at in 0..self.unsent.len() {
+            let (flow, destination, readers) = self.unsent[at];
+            self.send(flow, destination, readers)?;
         }
+        self.unsent.clear();
         Ok(())
+    }
+
+    fn send(&mut self, flow: FlowId, destination: DeviceId, readers: u32) -> Result<(), E> {
+        let (problem, original) = (self.problem, self.originals[flow]);
+        let Buffer { tensor, device: source, .. } = self.slots[original].buffer;
+        let time = problem.price(flow, source, destination);
+        self.action.reset(Work::Send { tensor, source, destination }, time);
+        let copy = match problem.runtime {
+            Runtime::Dataflow => self.copies[&(flow, destination)],
+            _ => {
+                self.action.resources.push(Resource::link(source, destination));
+                self.make_copy(flow, destination, readers)
+            }
+        };
+        if problem.runtime.keeps_program_order() {
+            self.occupy(source);
+            self.occupy(destination);
+        }
+        self.action.reads.push(original);
+        self.action.writes.push(copy);
+        self.emit()
     }
 
     fn buffer_on(&self, flow: FlowId, device: DeviceId) -> BufferId {
@@ -125,13 +304,12 @@ impl Lowering<'_> {
         &mut self,
         flow: FlowId,
         device: DeviceId,
+        bytes: Bytes,
         within: Option<BufferId>,
         uses: u32,
     ) -> BufferId {
-        let Flow { tensor, bytes, .. } = self.problem.flows[flow];
         let id = self.vacant.pop().unwrap_or(BufferId::new(self.slots.len()));
-        let bytes = if within.is_some() { Bytes::ZERO } else { bytes };
-        let buffer = Buffer { id, tensor, device, bytes, within };
+        let buffer = Buffer { id, tensor: self.problem.flows[flow].tensor, device, bytes, within };
         self.slots.put(id, Slot { buffer, flow, uses });
         within.into_iter().for_each(|base| self.slots[base].uses += 1);
         self.action.makes.push(buffer);

@@ -3,10 +3,13 @@
 //! | Rule | Module |
 //! | --- | --- |
 //! | How long a node takes on a device, and a tensor on a link | `times` |
+//! | What a runtime changes about one node, tensor or stage | `meter` |
 //! | Where a tensor lives, what is sent, and a device's load | `sends` |
 //! | What a weight occupies | `weights` |
+//! | Where stages begin and end | `stages` |
 //! | What waits for what, and how long a tensor lives | `lower` |
-//! | When each action starts, and the peak of memory | `simulate` |
+//! | When each action starts | `simulate` |
+//! | What a device's memory holds, and when there is room | `memory` |
 //!
 //! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
 //! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
@@ -15,20 +18,26 @@ mod demand;
 mod figures;
 mod hardware;
 mod lower;
+mod memory;
+mod meter;
 mod problem;
 mod program;
 mod sends;
 mod simulate;
+mod stages;
 mod times;
 mod weights;
 
 pub use demand::Demand;
 pub use figures::Lifetime;
 pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice, Roofline};
+pub use memory::{Footprint, Ledger};
+pub use meter::Meter;
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
-pub use simulate::{Footprint, Simulation};
-pub use times::{Timer, VolumeUnit, node_times, transfer_time};
+pub use simulate::{Pace, Simulation};
+pub use stages::{Stage, batches_in_flight};
+pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};
 pub use weights::{Residency, weight_holders};
 
 /// The rules are corrected from time to time, and a plan file records which ones made it.

@@ -4,11 +4,14 @@
 //! that can travel. Construction checks that all times together, and all sizes together, fit in
 //! 63 bits, so no search needs checked arithmetic.
 
+use std::sync::OnceLock;
+
 use itertools::Itertools;
 
+use super::stages::Skeleton;
 use super::*;
 use crate::constraints::{Rules, SetId};
-use crate::graph::{NodeId, PerNode, PerTensor, Snapshot, TensorId};
+use crate::graph::{NodeId, PerNode, PerTensor, Runtime, Snapshot, TensorId};
 use crate::limits::unaffordable;
 use crate::tables::{Column, Lists, Table, id, inverse};
 use crate::units::{Bytes, Nanos, narrow};
@@ -39,21 +42,33 @@ impl Placement {
 #[derive(Clone, Copy)]
 pub struct Flow {
     pub tensor: TensorId,
-    /// Its producer. For an input, the reader that it lives with.
+    /// Its producer. For an input or a state, the task that it lives with.
     pub source: TaskId,
     /// Where an input may live. It leaves `source` for the first of these if it must.
     pub origin: SetId,
     pub base: Option<FlowId>,
     /// Inputs and outputs stay in memory to the end.
     pub is_kept: bool,
+    /// As [`Meter::is_counted_apart`].
+    pub is_counted_apart: bool,
     pub bytes: Bytes,
     pub volume: u64,
 }
 
+impl Flow {
+    /// What its buffer takes where it is made.
+    pub fn bytes_at_home(&self) -> Bytes {
+        if self.base.is_some() || self.is_counted_apart { Bytes::ZERO } else { self.bytes }
+    }
+}
+
+#[derive(Clone)]
 pub struct Problem<'a> {
     pub graph: &'a Snapshot,
     pub cluster: &'a Cluster,
+    pub runtime: Runtime,
     pub revision: Revision,
+    pub meter: Meter<'a>,
     pub capacity: PerDevice<Bytes>,
     /// The devices in sets that no cost, link or constraint tells apart.
     pub twins: Vec<Vec<DeviceId>>,
@@ -66,7 +81,7 @@ pub struct Problem<'a> {
     /// Predecessors that send no data.
     pub after: Lists<TaskId, TaskId>,
 
-    /// The inputs, then the results of each task in turn.
+    /// The inputs and the states, then the results of each task in turn.
     pub flows: PerFlow<Flow>,
     num_inputs: usize,
     pub makes: Lists<TaskId, FlowId>,
@@ -77,6 +92,10 @@ pub struct Problem<'a> {
     pub glance_counts: Column<FlowId, u32>,
     /// Each flow's time on each of the cluster's distinct links.
     prices: Vec<Nanos>,
+    /// The state that a flow is written into, whose home it must reach.
+    pub written_into: Column<FlowId, Option<FlowId>>,
+    /// The memory that a task takes for itself, and the task at whose end each part is given back.
+    holds: Lists<TaskId, (Bytes, Option<TaskId>)>,
 
     /// Weights that several tasks read. The others are in `demand.bytes`.
     pub shared_bytes: Table<WeightId, Bytes>,
@@ -86,6 +105,9 @@ pub struct Problem<'a> {
     pub total_resident: Bytes,
     /// False if everything at once would fit on the smallest device.
     pub memory_may_bind: bool,
+    /// Whether every time is explicit, or follows from rates that a user wrote.
+    pub times_are_given: bool,
+    pub(super) skeleton: OnceLock<Skeleton>,
 }
 
 impl<'a> Problem<'a> {
@@ -93,8 +115,10 @@ impl<'a> Problem<'a> {
         graph: &'a Snapshot,
         cluster: &'a Cluster,
         rules: Rules,
+        runtime: Runtime,
         revision: Revision,
     ) -> Result<Self> {
+        let meter = Meter::new(graph, cluster, runtime)?;
         let task_of = inverse(graph.order()).map(|&step| TaskId(step));
         let mut first_of_group =
             vec![TaskId(0); rules.group.iter().max().map_or(0, |&group| group as usize + 1)];
@@ -106,12 +130,14 @@ impl<'a> Problem<'a> {
         let mut problem = Self {
             graph,
             cluster,
+            runtime,
             revision,
             capacity: cluster.devices.map(|device| device.capacity.unwrap_or(Bytes::MAX)),
             twins: Vec::new(),
             twins_of: Table::default(),
             task_of,
-            demand: task_demand(graph, cluster, &rules)?,
+            demand: task_demand(graph, cluster, &meter, &rules)?,
+            meter,
             leader,
             after: Lists::default(),
             flows: Table::with_capacity(graph.num_tensors()),
@@ -122,29 +148,40 @@ impl<'a> Problem<'a> {
             glances: Lists::default(),
             glance_counts: Column::default(),
             prices: Vec::new(),
+            written_into: Column::default(),
+            holds: Lists::default(),
             shared_bytes: Table::default(),
             sharers: Lists::default(),
             shares: Lists::default(),
             total_resident: Bytes::ZERO,
             memory_may_bind: false,
+            times_are_given: true,
+            skeleton: OnceLock::new(),
         };
         let flow_of = problem.add_flows(&rules)?;
         problem.add_reads(&flow_of);
         problem.add_weights()?;
-        problem.check_totals()?;
+        problem.add_holds();
         problem.find_twins();
+        problem.check_totals()?;
+        problem.times_are_given = problem.twins.iter().all(|twins| {
+            let timer = &problem.meter.timers[twins[0]];
+            graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
+        });
         Ok(problem)
     }
 
     fn add_flows(&mut self, rules: &Rules) -> Result<PerTensor<Option<FlowId>>> {
         let (graph, unit) = (self.graph, VolumeUnit::of(self.graph));
+        let meter = &self.meter;
         let flow = |tensor, source, origin| Flow {
             tensor,
             source,
             origin,
             base: None,
-            is_kept: graph.is_input(tensor) || graph.is_output(tensor),
-            bytes: graph.known_bytes(tensor),
+            is_kept: graph.producer(tensor).is_none() || graph.is_output(tensor),
+            is_counted_apart: meter.is_counted_apart(tensor),
+            bytes: meter.bytes(tensor),
             volume: unit.volume(graph, tensor),
         };
         for (input, reader) in graph.inputs() {
@@ -160,6 +197,11 @@ impl<'a> Problem<'a> {
             }
             self.flows.push(flow(input, host.map_or(TaskId(0), |node| self.task_of[node]), origin));
         }
+        for (state, node) in graph.states() {
+            self.flows.push(flow(state, self.task_of[node], SetId::ALL));
+            let held = &mut self.demand.bytes[self.task_of[node]];
+            *held = Bytes::checked_sum([*held, graph.known_bytes(state)], "The size of the state")?;
+        }
         self.num_inputs = self.flows.len();
         for (task, node) in self.tasks().zip(graph.walk()) {
             let first = self.flows.len();
@@ -171,6 +213,9 @@ impl<'a> Problem<'a> {
         for (id, flow) in self.flows.iter_mut().enumerate() {
             flow_of[flow.tensor] = Some(FlowId::new(id));
             flow.base = graph.base(flow.tensor).and_then(|base| flow_of[base]);
+        }
+        for &(state, result) in &graph.execution().writes {
+            flow_of[result].into_iter().for_each(|id| self.written_into.set(id, flow_of[state]));
         }
         for flow in &self.flows {
             for &link in &self.cluster.links {
@@ -189,10 +234,10 @@ impl<'a> Problem<'a> {
         let graph = self.graph;
         let (mut reads, mut glances, mut after) = (Vec::new(), Vec::new(), Vec::new());
         for node in graph.walk() {
-            let is_folded = graph.is_folded(node);
+            let is_idle = graph.is_folded(node) || self.meter.is_skipped(node);
             after.extend(graph.ordered_after(node).iter().map(|&before| self.task_of[before]));
             for &tensor in graph.operands(node) {
-                match (flow_of[tensor], is_folded) {
+                match (flow_of[tensor], is_idle || self.meter.is_unmade(tensor)) {
                     (Some(flow), false) => {
                         reads.push(flow);
                         continue;
@@ -236,20 +281,45 @@ impl<'a> Problem<'a> {
         Ok(())
     }
 
+    fn add_holds(&mut self) {
+        let holds = self.meter.holds().iter().map(|hold| {
+            let task = self.task_of[hold.node];
+            (task, (hold.nbytes, hold.until.map(|node| task.max(self.task_of[node]))))
+        });
+        if holds.len() > 0 {
+            self.holds = Lists::group(self.len(), holds);
+        }
+    }
+
     fn check_totals(&mut self) -> Result<()> {
         let greatest =
             |times: &[Nanos]| u128::from(times.iter().copied().max().unwrap_or_default());
         let mut time: u128 = self.tasks().map(|task| greatest(self.demand.times(task))).sum();
+        let extra = |device| self.meter.overhead(device) + self.meter.issue(Nanos(1), device);
+        time += self.len() as u128 * greatest(&self.cluster.ids().map(extra).collect_vec());
         let mut volume = 0;
         for flow in self.flows.ids() {
-            let copies = self.readers[flow].len().min(self.cluster.len() - 1) as u128;
+            let wanted = self.readers[flow].len() + usize::from(self.written_into[flow].is_some());
+            let copies = wanted.min(self.cluster.len() - 1) as u128;
             time += copies * greatest(self.prices(flow));
+            let handover = |d: &Vec<DeviceId>| self.meter.handover(self.flows[flow].tensor, d[0]);
+            time +=
+                self.twins.iter().map(handover).max().map_or(0, u128::from) * (1 + wanted as u128);
             volume += copies * u128::from(self.flows[flow].volume);
         }
         narrow(time, "The total time of the nodes and transfers")?;
         narrow(volume, "The transfer volume")?;
         let sizes = self.flows.iter().map(|flow| flow.bytes).chain([self.total_resident]);
-        let everything = Bytes::checked_sum(sizes, "The total size of the tensors")?;
+        let sizes = sizes.chain(self.holds.items().iter().map(|&(bytes, _)| bytes));
+        let mut everything =
+            u128::from(Bytes::checked_sum(sizes, "The total size of the tensors")?);
+        if self.runtime == Runtime::Stages {
+            let sharers = self.shared_bytes.iter().zip(self.sharers.iter());
+            everything *= u128::from(batches_in_flight(self.cluster.len()));
+            everything +=
+                sharers.map(|(&b, tasks)| u128::from(b) * tasks.len() as u128).sum::<u128>();
+        }
+        let everything = Bytes::narrow(everything, "The total size of the tensors")?;
         self.memory_may_bind = self.capacity.iter().any(|&capacity| capacity < everything);
         Ok(())
     }
@@ -257,7 +327,10 @@ impl<'a> Problem<'a> {
     fn find_twins(&mut self) {
         let (cluster, demand) = (self.cluster, &self.demand);
         let traits = |d: DeviceId| {
-            (demand.class_of[d], self.capacity[d], cluster.devices[d].overlaps_transfers)
+            let device = &cluster.devices[d];
+            let pace = (self.runtime != Runtime::Dataflow)
+                .then(|| (self.meter.overhead(d), device.dispatch_ns, device.is_host()));
+            (demand.class_of[d], self.capacity[d], device.overlaps_transfers, pace)
         };
         let are_twins = |a: DeviceId, b: DeviceId| {
             traits(a) == traits(b)
@@ -276,6 +349,7 @@ impl<'a> Problem<'a> {
         }
     }
 
+    #[expect(clippy::len_without_is_empty, reason = "a problem is never empty")]
     pub fn len(&self) -> usize {
         self.task_of.len()
     }
@@ -307,6 +381,15 @@ impl<'a> Problem<'a> {
         flow.index() < self.num_inputs
     }
 
+    /// Whether a pipeline must follow program order. That stays so when a search relaxes `runtime`.
+    pub fn is_in_program_order(&self) -> bool {
+        self.meter.runtime.keeps_program_order()
+    }
+
+    pub fn holds(&self, task: TaskId) -> &[(Bytes, Option<TaskId>)] {
+        if self.holds.is_empty() { &[] } else { &self.holds[task] }
+    }
+
     /// The flow's time on each distinct link.
     pub fn prices(&self, flow: FlowId) -> &[Nanos] {
         let links = self.cluster.links.len();
@@ -317,6 +400,21 @@ impl<'a> Problem<'a> {
     pub fn halve_prices(&mut self, link: usize) {
         let prices = self.prices.iter_mut().skip(link).step_by(self.cluster.links.len());
         prices.for_each(|price| price.0 = price.0.div_ceil(2));
+    }
+
+    /// Makes each flow's transfers take this much longer.
+    pub fn add_to_prices(&mut self, extra: impl Fn(&Flow) -> Nanos) {
+        for (prices, flow) in self.prices.chunks_mut(self.cluster.links.len()).zip(&self.flows) {
+            prices.iter_mut().for_each(|price| *price += extra(flow));
+        }
+    }
+
+    /// The same problem for other capacities, none of them greater.
+    pub fn with_capacity(&self, capacity: PerDevice<Bytes>) -> Self {
+        let (twins, twins_of) = Default::default();
+        let mut problem = Self { capacity, twins, twins_of, memory_may_bind: true, ..self.clone() };
+        problem.find_twins();
+        problem
     }
 
     pub fn price(&self, flow: FlowId, from: DeviceId, to: DeviceId) -> Nanos {
@@ -349,6 +447,7 @@ impl<'a> Problem<'a> {
                 && self.demand.allowed[task] == SetId::ALL
                 && self.demand.bytes[task].is_zero()
                 && self.shares[task].is_empty()
+                && self.holds(task).is_empty()
                 && self.demand.times(task).iter().all(|time| time.is_zero())
         };
         let mut weightless: PerTask<bool> = self.tasks().map(is_idle).collect();
@@ -374,20 +473,25 @@ fn check_memory(graph: &Snapshot, speeds: usize, links: usize) -> Result<()> {
     Ok(())
 }
 
-fn task_demand(graph: &Snapshot, cluster: &Cluster, rules: &Rules) -> Result<Demand<TaskId>> {
-    let mut distinct: Vec<Timer> = Vec::new();
+fn task_demand(
+    graph: &Snapshot,
+    cluster: &Cluster,
+    meter: &Meter,
+    rules: &Rules,
+) -> Result<Demand<TaskId>> {
+    // One device of each class.
+    let mut distinct: Vec<DeviceId> = Vec::new();
     let mut class_of = Table::default();
-    for timer in Vec::from(Timer::all(graph, cluster)?) {
-        class_of.push(distinct.iter().position(|known| *known == timer).unwrap_or_else(|| {
-            distinct.push(timer);
-            distinct.len() - 1
-        }));
+    for (device, timer) in meter.timers.entries() {
+        let known = distinct.iter().position(|&other| meter.timers[other] == *timer);
+        class_of.push(known.unwrap_or(distinct.len()));
+        distinct.extend(known.is_none().then_some(device));
     }
     check_memory(graph, distinct.len(), cluster.links.len())?;
     let mut time = Vec::with_capacity(graph.num_nodes() * distinct.len());
     for node in graph.nodes() {
-        for timer in &distinct {
-            time.push(timer.time(graph, node)?);
+        for &device in &distinct {
+            time.push(meter.time(node, device)?);
         }
     }
     let row = |node: &NodeId| &time[node.index() * distinct.len()..][..distinct.len()];

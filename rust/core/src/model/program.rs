@@ -30,6 +30,9 @@ pub enum Work {
     /// The batch arrives: this writes the inputs.
     #[default]
     Start,
+    /// Under the `stages` runtime: a stage takes its inputs, and later hands over its outputs.
+    Open(DeviceId),
+    Close(DeviceId),
     Compute(NodeId, DeviceId),
     Send {
         tensor: TensorId,
@@ -42,32 +45,52 @@ pub enum Work {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
     Device(DeviceId),
+    /// The link between two devices, the lower first.
+    Link(DeviceId, DeviceId),
+    /// The thread that issues eager kernels.
+    Host,
 }
 
-/// It starts once its resources are free, its `reads` are written, and the nodes `after` are done.
+impl Resource {
+    pub fn link(a: DeviceId, b: DeviceId) -> Self {
+        Self::Link(a.min(b), a.max(b))
+    }
+}
+
+/// It starts once it is issued, its resources are free, its `reads` are written, and the nodes `after` are done.
 #[derive(Clone, Debug, Default)]
 pub struct Action {
     pub work: Work,
     pub time: Nanos,
+    /// The host's time to issue it. The host then goes on to the next action without waiting.
+    pub issue: Nanos,
     pub resources: Vec<Resource>,
     pub after: Vec<NodeId>,
     /// Allocated as it starts.
     pub makes: Vec<Buffer>,
     pub reads: Vec<BufferId>,
     pub writes: Vec<BufferId>,
+    /// Not read, but kept until it ends.
+    pub keeps: Vec<BufferId>,
     /// Released as it ends.
     pub frees: Vec<BufferId>,
+    /// Memory that no one tensor stands for: taken as it starts, and given back as it ends.
+    pub takes: Vec<(DeviceId, Bytes)>,
+    pub returns: Vec<(DeviceId, Bytes)>,
 }
 
 impl Action {
     /// Starts afresh, but keeps the lists' storage.
     pub(super) fn reset(&mut self, work: Work, time: Nanos) {
-        (self.work, self.time) = (work, time);
+        (self.work, self.time, self.issue) = (work, time, Nanos::ZERO);
         self.resources.clear();
         self.after.clear();
         self.makes.clear();
         self.reads.clear();
         self.writes.clear();
+        self.keeps.clear();
         self.frees.clear();
+        self.takes.clear();
+        self.returns.clear();
     }
 }

@@ -1,8 +1,12 @@
-//! What is sent, and what that adds to a device's load. Neither depends on the order.
+//! What is sent, and what that adds to a device's load.
 //!
-//! A flow goes from its home to each other device that reads it, once. O(flows + reads).
+//! A flow goes from its home to each other device that reads it, once. What is written into a
+//! state also goes to the home of that. O(flows + reads).
+
+use rustc_hash::FxHashMap;
 
 use super::*;
+use crate::graph::Runtime;
 use crate::units::Nanos;
 
 /// Finds where one flow after another goes.
@@ -27,6 +31,11 @@ impl Router {
                 self.destinations.push(device);
             }
             self.readers[device] += 1;
+        }
+        if let Some(state) = problem.written_into[flow] {
+            let device = problem.home(state, on);
+            self.destinations
+                .extend((device != home && self.readers[device] == 0).then_some(device));
         }
         home
     }
@@ -54,21 +63,44 @@ impl Problem<'_> {
         busy
     }
 
-    /// Each device's node time. Unless it overlaps them, each flow that it receives is added, and
-    /// each that it sends, once, at its slowest link.
-    pub fn loads(&self, devices: &PerTask<DeviceId>) -> PerDevice<Nanos> {
+    /// What each device spends on a batch, and the most that any one link does.
+    ///
+    /// That is its node time and its stages' overheads. Unless it overlaps them, each flow that it
+    /// receives is added, and each that it sends, once, at its slowest link. In program order every
+    /// copy holds up both ends, and a device is no faster than its own host can issue kernels.
+    pub fn loads(&self, placement: &Placement) -> (PerDevice<Nanos>, Nanos) {
+        let (devices, holds_up) = (&placement.devices, self.runtime.keeps_program_order());
         let (mut loads, mut router) = (self.busy(devices), Router::new(self));
-        let pays = self.cluster.devices.map(|device| u64::from(!device.overlaps_transfers));
+        let pays =
+            self.cluster.devices.map(|device| u64::from(holds_up || !device.overlaps_transfers));
+        let mut links = FxHashMap::<Resource, Nanos>::default();
         for flow in self.flows.ids() {
-            let (home, mut slowest) = (router.route(self, flow, devices), Nanos::ZERO);
+            let (home, mut sending) = (router.route(self, flow, devices), Nanos::ZERO);
             for &device in &router.destinations {
                 let price = self.price(flow, home, device);
                 loads[device] += price * pays[device];
-                slowest = slowest.max(price);
+                sending = if holds_up { sending + price } else { sending.max(price) };
+                if self.runtime != Runtime::Dataflow {
+                    *links.entry(Resource::link(home, device)).or_default() += price;
+                }
             }
-            loads[home] += slowest * pays[home];
+            loads[home] += sending * pays[home];
         }
-        loads
+        if self.runtime == Runtime::Stages {
+            let stages = self.stages(placement);
+            let overheads = self.overheads(&stages, &self.stage_of(&placement.order, &stages));
+            stages.iter().zip(overheads).for_each(|(stage, time)| loads[stage.device] += time);
+        } else if self.runtime == Runtime::Eager {
+            let mut issuing = self.cluster.per_device(Nanos::ZERO);
+            for (task, &device) in devices.entries() {
+                issuing[device] += self.meter.issue(self.demand.time(task, device), device);
+            }
+            for (id, device) in self.cluster.devices.entries() {
+                let (own, host) = (loads[id], issuing[id]);
+                loads[id] = if device.is_host() { own + host } else { own.max(host) };
+            }
+        }
+        (loads, links.into_values().max().unwrap_or_default())
     }
 
     /// In the graph's [`VolumeUnit`].

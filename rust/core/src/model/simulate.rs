@@ -1,72 +1,111 @@
 //! Running a program on paper: each action starts as early as it can. O(1) for each buffer it names.
+//!
+//! Under `dataflow` a producer can run far ahead of its readers. If the results would then not fit,
+//! the program is run again, and each action also waits for room for what it makes. The other
+//! runtimes give out memory in program order, or to each stage apart, so their steps tell it all.
 
 use std::convert::Infallible;
 
+use rustc_hash::FxHashMap;
+
 use super::*;
-use crate::graph::PerNode;
+use crate::graph::{PerNode, Runtime};
 use crate::tables::Table;
 use crate::units::{Bytes, Nanos};
-
-/// The memory of one device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Footprint {
-    pub resident: Bytes,
-    /// The most that its buffers take at once.
-    pub activations: Bytes,
-}
-
-impl Footprint {
-    pub fn peak(self) -> Bytes {
-        self.resident + self.activations
-    }
-}
 
 pub struct Simulation {
     pub latency: Nanos,
     pub footprints: PerDevice<Footprint>,
+    pub ledgers: PerDevice<Ledger>,
+}
+
+/// How a placement's timeline treats memory.
+#[derive(Clone, Default)]
+pub struct Pace {
+    /// If producers must wait, the room that each device has for activations.
+    pub room: Option<PerDevice<Bytes>>,
+    /// Whether peaks are those of the timeline, and not of the steps.
+    pub peaks_in_time: bool,
+    /// Whether the ledgers must have the timeline, even if peaks do not need it.
+    pub records: bool,
 }
 
 /// What is known of a live buffer.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Copy)]
 struct Live {
-    device: DeviceId,
-    bytes: Bytes,
+    buffer: Buffer,
     written: Nanos,
+    last_use: Nanos,
 }
 
 struct Simulator {
-    free_at: PerDevice<Nanos>,
+    devices: PerDevice<Nanos>,
+    /// When the links and the host are free.
+    others: FxHashMap<Resource, Nanos>,
     finish: PerNode<Nanos>,
     buffers: Table<BufferId, Live>,
-    used: PerDevice<Bytes>,
-    result: Simulation,
+    ledgers: PerDevice<Ledger>,
+    has_stage: PerDevice<bool>,
+    latency: Nanos,
 }
 
 impl Simulator {
+    #[inline]
+    fn free_at(&mut self, resource: Resource) -> &mut Nanos {
+        match resource {
+            Resource::Device(device) => &mut self.devices[device],
+            _ => self.others.entry(resource).or_default(),
+        }
+    }
+
     /// Returns the action's start.
     fn run(&mut self, action: &Action) -> Nanos {
-        let resources = action.resources.iter().map(|&Resource::Device(d)| self.free_at[d]);
         let nodes = action.after.iter().map(|&node| self.finish[node]);
         let operands = action.reads.iter().map(|&buffer| self.buffers[buffer].written);
-        let start = resources.chain(nodes).chain(operands).fold(Nanos::ZERO, Nanos::max);
+        let mut start = nodes.chain(operands).fold(Nanos::ZERO, Nanos::max);
+        if !action.issue.is_zero() {
+            *self.free_at(Resource::Host) += action.issue;
+            start = start.max(*self.free_at(Resource::Host));
+        }
+        action.resources.iter().for_each(|&resource| start = start.max(*self.free_at(resource)));
+        action.makes.iter().for_each(|b| start = start.max(self.ledgers[b.device].ask(b.bytes)));
+        action.takes.iter().for_each(|&(d, bytes)| start = start.max(self.ledgers[d].ask(bytes)));
         let finish = start + action.time;
 
-        action.resources.iter().for_each(|&Resource::Device(d)| self.free_at[d] = finish);
-        if let Work::Compute(node, _) = action.work {
-            self.finish[node] = finish;
+        action.resources.iter().for_each(|&resource| *self.free_at(resource) = finish);
+        self.latency = self.latency.max(finish);
+        match action.work {
+            Work::Compute(node, _) => self.finish[node] = finish,
+            Work::Open(device) => self.has_stage[device] = true,
+            Work::Close(device) => self.ledgers[device].retain(finish),
+            Work::Start | Work::Send { .. } => {}
         }
-        self.result.latency = self.result.latency.max(finish);
-        for &Buffer { id, device, bytes, .. } in &action.makes {
-            self.buffers.put(id, Live { device, bytes, written: Nanos::ZERO });
-            self.used[device] += bytes;
-            let peak = &mut self.result.footprints[device].activations;
-            *peak = self.used[device].max(*peak);
-        }
-        action.writes.iter().for_each(|&buffer| self.buffers[buffer].written = finish);
-        for &buffer in &action.frees {
-            self.used[self.buffers[buffer].device] -= self.buffers[buffer].bytes;
-        }
+        self.account(action, start, finish);
         start
+    }
+
+    fn account(&mut self, action: &Action, start: Nanos, finish: Nanos) {
+        let Self { buffers, ledgers, .. } = self;
+        for &buffer in &action.makes {
+            buffers.put(buffer.id, Live { buffer, written: Nanos::ZERO, last_use: finish });
+            ledgers[buffer.device].given(start, buffer.bytes, Some(buffer.tensor));
+        }
+        action.takes.iter().for_each(|&(device, bytes)| ledgers[device].given(start, bytes, None));
+        action.writes.iter().for_each(|&id| buffers[id].written = finish);
+        for list in [&action.reads, &action.keeps] {
+            list.iter().for_each(|&id| buffers[id].last_use = buffers[id].last_use.max(finish));
+        }
+        for &id in &action.frees {
+            let Live { buffer, last_use, .. } = buffers[id];
+            if let Some(base) = buffer.within {
+                buffers[base].last_use = buffers[base].last_use.max(last_use);
+            }
+            ledgers[buffer.device].release(last_use, buffer.bytes, Some(buffer.tensor));
+        }
+        action
+            .returns
+            .iter()
+            .for_each(|&(device, bytes)| ledgers[device].release(finish, bytes, None));
     }
 }
 
@@ -75,35 +114,82 @@ impl Problem<'_> {
     pub fn try_simulate<E>(
         &self,
         placement: &Placement,
+        pace: &Pace,
         mut visit: impl FnMut(&Action, Nanos) -> Result<(), E>,
     ) -> Result<Simulation, E> {
-        let footprint = |&resident: &Bytes| Footprint { resident, activations: Bytes::ZERO };
-        let footprints = self.resident(&placement.devices).map(footprint);
+        let ledger = |device| match pace.records || pace.peaks_in_time {
+            true => Ledger::recording(pace.room.as_ref().map(|room| room[device])),
+            false => Ledger::default(),
+        };
         let mut simulator = Simulator {
-            free_at: self.cluster.per_device(Nanos::ZERO),
+            devices: self.cluster.per_device(Nanos::ZERO),
+            others: FxHashMap::default(),
             finish: Table::filled(self.len(), Nanos::ZERO),
             buffers: Table::default(),
-            used: self.cluster.per_device(Bytes::ZERO),
-            result: Simulation { latency: Nanos::ZERO, footprints },
+            ledgers: self.cluster.ids().map(ledger).collect(),
+            has_stage: self.cluster.per_device(false),
+            latency: Nanos::ZERO,
         };
         self.lower(placement, |action| visit(action, simulator.run(action)))?;
-        Ok(simulator.result)
+
+        let Simulator { mut ledgers, has_stage, latency, .. } = simulator;
+        let batches = batches_in_flight(has_stage.iter().filter(|&&has| has).count());
+        let footprint = |(ledger, &resident): (&mut Ledger, &Bytes)| {
+            ledger.queue(batches - 1);
+            let activations = if pace.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
+            Footprint { resident, activations }
+        };
+        let footprints = ledgers.iter_mut().zip(&self.resident(placement)).map(footprint).collect();
+        Ok(Simulation { latency, footprints, ledgers })
     }
 
     /// As [`Self::try_simulate`], for a visitor that cannot fail.
     pub fn follow(
         &self,
         placement: &Placement,
+        pace: &Pace,
         mut visit: impl FnMut(&Action, Nanos),
     ) -> Simulation {
-        let Ok(simulation) = self.try_simulate::<Infallible>(placement, |action, start| {
+        let Ok(simulation) = self.try_simulate::<Infallible>(placement, pace, |action, start| {
             visit(action, start);
             Ok(())
         });
         simulation
     }
 
+    /// The least memory in which the placement can run, however long its producers wait.
+    pub fn needs(&self, placement: &Placement) -> PerDevice<Footprint> {
+        self.follow(placement, &Pace::default(), |_, _| ()).footprints
+    }
+
+    /// Where times are given and memory does not bind, peaks are by step, as in the literature.
+    pub fn pace(&self, placement: &Placement) -> Pace {
+        self.paced(placement).0
+    }
+
     pub fn simulate(&self, placement: &Placement) -> Simulation {
-        self.follow(placement, |_, _| ())
+        let (pace, simulation) = self.paced(placement);
+        simulation.unwrap_or_else(|| self.follow(placement, &pace, |_, _| ()))
+    }
+
+    /// The pace, and the simulation at that pace if finding it has made one.
+    fn paced(&self, placement: &Placement) -> (Pace, Option<Simulation>) {
+        let can_run_ahead = self.runtime == Runtime::Dataflow && self.revision > Revision::First;
+        let pace =
+            Pace { peaks_in_time: can_run_ahead && !self.times_are_given, ..Pace::default() };
+        if !can_run_ahead || !self.memory_may_bind {
+            return (pace, None);
+        }
+        let mut free = self.follow(placement, &Pace { records: true, ..pace.clone() }, |_, _| ());
+        // A placement that cannot fit is shown in the least memory that it needs.
+        let room = |device: DeviceId| {
+            let left = self.capacity[device].saturating_sub(free.footprints[device].resident);
+            left.max(free.ledgers[device].peak)
+        };
+        let room: PerDevice<Bytes> = self.cluster.ids().map(room).collect();
+        if free.ledgers.iter_mut().zip(&room).all(|(ledger, &room)| ledger.peak_in_time() <= room) {
+            return (pace, Some(free));
+        }
+        (Pace { room: Some(room), peaks_in_time: true, records: true }, None)
     }
 }

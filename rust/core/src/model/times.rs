@@ -7,6 +7,19 @@ use crate::graph::{CostKey, Graph, NodeId, PerNode, TensorId};
 use crate::units::{Bytes, Nanos};
 use crate::{Result, bail};
 
+/// Where a time comes from, the most trustworthy first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TimeSource {
+    /// An explicit cost, or rates that a user wrote.
+    Given,
+    Measured,
+    /// From a preset.
+    Inferred,
+}
+
+/// The expected relative error of a time from a preset.
+const PRESET_ERROR: f64 = 0.25;
+
 /// Times the nodes of one graph on one device. Devices with equal timers are equally fast.
 #[derive(Clone, PartialEq)]
 pub struct Timer<'a> {
@@ -61,17 +74,38 @@ impl<'a> Timer<'a> {
         self.explicit(graph, node).is_some() || graph.costs().least(node).is_none()
     }
 
+    fn measured_time(&self, graph: &Graph, node: NodeId) -> Option<u128> {
+        let (_, times) = &graph.setting.measured[self.measured?];
+        graph.members(node).map(|member| times.get(member.index()).map(|&t| u128::from(t))).sum()
+    }
+
+    /// Where the node's time comes from, and its expected relative error.
+    pub fn source(&self, graph: &Graph, node: NodeId) -> (TimeSource, f64) {
+        if graph.costs().least(node).is_some() || graph.is_free(node) {
+            (TimeSource::Given, 0.0)
+        } else if let Some(index) = self.measured_time(graph, node).and(self.measured) {
+            let (name, _) = &graph.setting.measured[index];
+            let noise = graph.setting.noise.iter().rfind(|(other, _)| other == name);
+            (TimeSource::Measured, noise.map_or(PRESET_ERROR, |&(_, noise)| noise))
+        } else if self.roofline.is_some_and(|roofline| !roofline.is_given) {
+            (TimeSource::Inferred, PRESET_ERROR)
+        } else {
+            (TimeSource::Given, 0.0)
+        }
+    }
+
     /// The node's time, which means nothing unless [`Self::can_run`].
     pub fn time(&self, graph: &Graph, node: NodeId) -> Result<Nanos> {
+        self.time_with_launch(graph, node, Nanos::MAX)
+    }
+
+    /// As [`Self::time`], with a launch no longer than `most`.
+    pub fn time_with_launch(&self, graph: &Graph, node: NodeId, most: Nanos) -> Result<Nanos> {
         if let Some(explicit) = self.explicit(graph, node).or_else(|| graph.costs().least(node)) {
             return Ok(explicit);
         }
-        if let Some((_, times)) = self.measured.map(|index| &graph.setting.measured[index]) {
-            let parts =
-                graph.members(node).map(|member| times.get(member.index()).map(|&t| u128::from(t)));
-            if let Some(total) = parts.sum() {
-                return Nanos::narrow(total, "A measured time");
-            }
+        if let Some(total) = self.measured_time(graph, node) {
+            return Nanos::narrow(total, "A measured time");
         }
         let Some(roofline) = self.roofline.filter(|_| !graph.is_free(node)) else {
             return graph.abstract_cost(node);
@@ -81,10 +115,8 @@ impl<'a> Timer<'a> {
         let own_rate = roofline.flops_by_dtype.iter().find(|(other, _)| *other == dtype);
         let computing = duration(work.flops.unwrap_or(0), own_rate.map_or(roofline.flops, |r| r.1));
         let streaming = duration(work.traffic_bytes.0, roofline.bytes_per_second);
-        Nanos::narrow(
-            computing.max(streaming).saturating_add(roofline.launch_ns.into()),
-            "A node's time",
-        )
+        let launch = roofline.launch_ns.min(most);
+        Nanos::narrow(computing.max(streaming).saturating_add(launch.into()), "A node's time")
     }
 }
 

@@ -1,10 +1,11 @@
-//! What a weight occupies: its storage, once, on each device where a node holds it.
+//! What a weight occupies: its storage, once, on each device where a node holds it. Under
+//! the `stages` runtime each stage is a model of its own, so it counts once in each.
 
 use rustc_hash::FxHashSet;
 
 use super::problem::WeightId;
 use super::*;
-use crate::graph::{NodeId, Snapshot, TensorId};
+use crate::graph::{NodeId, Runtime, Snapshot, TensorId};
 use crate::units::Bytes;
 
 /// The storage of each weight or constant, with each node that holds it, sorted.
@@ -65,9 +66,18 @@ impl<'a> Residency<'a> {
 }
 
 impl Problem<'_> {
-    pub fn resident(&self, devices: &PerTask<DeviceId>) -> PerDevice<Bytes> {
-        let mut residency = Residency::new(self);
-        devices.entries().for_each(|(task, &device)| residency.add(task, device));
+    pub fn resident(&self, placement: &Placement) -> PerDevice<Bytes> {
+        let (mut residency, devices) = (Residency::new(self), &placement.devices);
+        if self.runtime == Runtime::Stages && !self.shared_bytes.is_empty() {
+            for stage in self.stages(placement) {
+                residency.held.clear();
+                placement.order[stage.steps]
+                    .iter()
+                    .for_each(|&task| residency.add(task, devices[task]));
+            }
+        } else {
+            devices.entries().for_each(|(task, &device)| residency.add(task, device));
+        }
         residency.used
     }
 }

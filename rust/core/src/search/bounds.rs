@@ -1,5 +1,7 @@
 //! Lower bounds that need no search. Each relaxes the problem, so no placement can beat it.
 
+use crate::constraints::SetId;
+use crate::graph::Runtime;
 use crate::model::{Demand, DeviceId, PerTask, Problem, TaskId};
 use crate::search::budgets;
 use crate::tables::{Key, Table};
@@ -100,11 +102,47 @@ pub fn work(problem: &Problem, demand: &Demand<impl Key>) -> Nanos {
 
 /// The quick bounds for an objective, with no cap on load.
 pub fn quick_bound(problem: &Problem, objective: Objective) -> u64 {
-    match objective {
+    let relaxed = match objective {
         Objective::Latency => latency(problem, &Tails::new(problem)).0,
         Objective::Throughput => work(problem, &Hypergraph::of_groups(problem).1.demand).0,
         Objective::MinTransfer => volume(&Hypergraph::of_groups(problem).1, None),
+    };
+    under_runtime(problem, objective, relaxed)
+}
+
+/// What a bound under the rules of `dataflow` comes to under the problem's own runtime.
+pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64 {
+    let is_timed = objective != Objective::MinTransfer && bound != u64::MAX;
+    if problem.runtime == Runtime::Dataflow || !is_timed {
+        return bound;
     }
+    let (meter, demand, tails) = (&problem.meter, &problem.demand, Tails::new(problem));
+    let overhead =
+        problem.cluster.ids().map(|device| meter.overhead(device)).min().unwrap_or_default();
+    // No task starts before the host has issued it, and has run those of its own that come first.
+    let (mut host, mut issuing, mut by_host) = (Nanos::ZERO, Nanos::ZERO, Nanos::ZERO);
+    for task in problem.tasks().filter(|_| problem.runtime == Runtime::Eager) {
+        let usable =
+            || problem.twins.iter().map(|twins| twins[0]).filter(|&d| demand.allows(task, d));
+        let issue = |device| meter.issue(demand.time(task, device), device);
+        let own = |d| {
+            if problem.cluster.devices[d].is_host() { demand.time(task, d) } else { Nanos::ZERO }
+        };
+        let least = usable().map(issue).min().unwrap_or_default();
+        if !least.is_zero() {
+            by_host = by_host.max(host + least + tails.least(task));
+        }
+        host += usable().map(|device| issue(device) + own(device)).min().unwrap_or_default();
+        issuing += least;
+    }
+    let shortest = (latency(problem, &tails) + overhead).max(by_host);
+    if objective == Objective::Latency {
+        return shortest.0.max(bound + overhead.0);
+    }
+    // A device that only sends a pinned input has a load, but no stage.
+    let is_pinned = problem.inputs().any(|input| problem.flows[input].origin != SetId::ALL);
+    let load = bound + if is_pinned { 0 } else { overhead.0 };
+    load.max(issuing.0.div_ceil(problem.cluster.len() as u64)).min(shortest.0)
 }
 
 /// Per task and set of twins, the least time from its start there to the end of the graph, if
@@ -260,21 +298,23 @@ pub fn volume(graph: &Hypergraph, cap: Option<Nanos>) -> u64 {
 mod tests {
     use super::*;
     use crate::control::Control;
-    use crate::testing::{for_cases, random_placement};
+    use crate::search::Budget;
+    use crate::testing::{for_runs, random_placement};
 
     #[test]
     fn no_simulated_placement_is_below_a_bound() {
-        for_cases(500, 30, |_, problem, rng| {
+        for_runs(1500, 30, |_, problem, rng| {
             let (placement, control) = (random_placement(problem, rng), Control::default());
             let (search, graph) =
-                (Search::new(problem, &control, 1.0, 0), Hypergraph::of_groups(problem).1);
+                (Search::new(problem, &control, Budget::USUAL), Hypergraph::of_groups(problem).1);
             let bounds = [
                 (Objective::Latency, latency_by_windows(problem, &Tails::new(problem)).0),
                 (Objective::Throughput, heaviest_stage(&search, &graph, Nanos::ZERO).0),
                 (Objective::MinTransfer, 0),
             ];
             for (objective, bound) in bounds {
-                let bound = bound.max(quick_bound(problem, objective));
+                let bound =
+                    under_runtime(problem, objective, bound).max(quick_bound(problem, objective));
                 assert!(bound <= problem.value(objective, &placement), "{objective:?}");
             }
         });

@@ -42,6 +42,11 @@ pub const REPAIR: usize = 8_000_000;
 /// How often a search is run again with less room for weights. The room mostly settles in two.
 pub const ROOM_TRIES: usize = 4;
 
+/// One descent on stages. Each trial takes a simulation, whose steps are dear.
+pub const DESCENT: usize = 6_000_000;
+/// The quick searches for a plan that is tied with the best, each counted as one pass.
+pub const TIES: usize = 600_000;
+
 /// The minimum cuts around the heaviest vertices, for the bound on the period.
 pub const STAGE_BOUND: usize = 200_000;
 /// Tuning the devices' speeds for the bound on work, at any effort.

@@ -62,11 +62,13 @@ mod tests {
     use crate::testing::{for_cases, random_placement};
 
     #[test]
-    fn the_estimate_is_the_simulated_latency() {
+    fn the_estimate_is_the_simulated_latency_unless_memory_binds() {
         for_cases(500, 30, |_, problem, rng| {
             let placement = random_placement(problem, rng);
             let estimate = latest(&finishes(problem, &placement));
-            assert_eq!(estimate, problem.simulate(&placement).latency);
+            let (waits, latency) =
+                (problem.pace(&placement).room.is_some(), problem.simulate(&placement).latency);
+            assert!(estimate == latency || (waits && estimate < latency));
         });
     }
 }

@@ -48,7 +48,7 @@ pub fn search(
             *turn > 0
         });
         if !has_next {
-            return best.raise_bound(least);
+            return best.raise_bound(least.min(best.value()));
         }
     }
 }

@@ -53,7 +53,8 @@ pub fn obstacle(problem: &Problem) -> Option<Obstacle> {
     let working_set = |&task: &TaskId| -> Bytes {
         let flows =
             problem.reads[task].iter().chain(&problem.makes[task]).map(|&f| problem.flows[f]);
-        flows.filter(|flow| flow.base.is_none()).map(|flow| flow.bytes).sum()
+        let holds = problem.holds(task).iter().map(|&(bytes, _)| bytes);
+        flows.map(|flow| flow.bytes_at_home()).chain(holds).sum()
     };
     let empty = Residency::new(problem);
     problem.members().iter().find_map(|tasks| {
@@ -100,11 +101,12 @@ pub fn repair(best: &mut Best) {
         if rng.random_bool(0.05) {
             next.order.clone_from(search.tight_orders().choose(&mut rng).unwrap_or(&tasks));
         }
+        let next = problem.arranged(next);
         let next_overflow = problem.overflow(&next);
         if next_overflow <= overflow {
             (overflow, current) = (next_overflow, next);
         }
     }
     best.is_cut_short |= !overflow.is_zero();
-    best.offer(current);
+    best.offer_as_it_is(current);
 }

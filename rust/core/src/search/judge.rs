@@ -8,9 +8,10 @@ use std::sync::OnceLock;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-use super::orders;
+use super::{Budget, bounds, budgets, orders, simple};
 use crate::Stop;
 use crate::control::Control;
+use crate::graph::Runtime;
 use crate::memory::order;
 use crate::plan::Objective;
 
@@ -22,25 +23,35 @@ pub const MOST_THREADS: usize = 16;
 pub struct Search<'a> {
     pub problem: &'a Problem<'a>,
     pub control: &'a Control,
-    pub effort: f64,
-    seed: u64,
+    pub budget: Budget,
     orders: OnceLock<Vec<Vec<TaskId>>>,
     frugal: OnceLock<Option<Vec<TaskId>>>,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(problem: &'a Problem, control: &'a Control, effort: f64, seed: u64) -> Self {
-        Self { problem, control, effort, seed, orders: OnceLock::new(), frugal: OnceLock::new() }
+    pub fn new(problem: &'a Problem, control: &'a Control, budget: Budget) -> Self {
+        Self { problem, control, budget, orders: OnceLock::new(), frugal: OnceLock::new() }
     }
 
     /// A budget, given what it is at effort 1. Budgets count steps, never time.
     pub fn steps(&self, usual: usize) -> usize {
-        (usual as f64 * self.effort) as usize
+        (usual as f64 * self.budget.effort) as usize
+    }
+
+    /// Whether more was asked for than a first answer.
+    pub fn is_thorough(&self) -> bool {
+        self.budget.effort > 0.0
+    }
+
+    /// How many stages the placement has beyond those that are allowed.
+    pub fn spare_stages(&self, placement: &Placement) -> usize {
+        let beyond = |most| self.problem.cut(placement).1.len().saturating_sub(most);
+        self.budget.max_stages.map_or(0, beyond)
     }
 
     /// Each job draws from a stream of its own, so no result depends on which thread runs it.
     pub fn rng(&self, job: usize) -> Rng {
-        let mut rng = Rng::seed_from_u64(self.seed);
+        let mut rng = Rng::seed_from_u64(self.budget.seed);
         rng.set_stream(job as u64);
         rng
     }
@@ -52,6 +63,9 @@ impl<'a> Search<'a> {
     /// For when memory is tight: the usual orders, and then one that is searched for on demand.
     pub fn tight_orders(&self) -> impl Iterator<Item = &Vec<TaskId>> {
         let search = || {
+            if self.problem.is_in_program_order() {
+                return None;
+            }
             let steps = self.steps(order::STEPS / 8).max(order::STEPS / 100);
             let found = order::search(self.problem.graph, steps, self.control).ok()?;
             let order = found.order.iter().map(|&node| self.problem.task_of[node]).collect();
@@ -71,6 +85,8 @@ pub struct Best<'a> {
     pub found: Option<(u64, Placement)>,
     /// While nothing fits, the placement that overflows least.
     pub nearest: Option<(Bytes, Placement)>,
+    /// While nothing is found, the placement that fits with the fewest stages too many.
+    pub longest: Option<(usize, Placement)>,
     /// No placement has a lower value. `u64::MAX` proves that none exists.
     pub bound: u64,
     /// Whether some search ran out of steps while it had more to try.
@@ -85,6 +101,7 @@ impl<'a> Best<'a> {
             load_cap: None,
             found: None,
             nearest: None,
+            longest: None,
             bound: 0,
             is_cut_short: false,
         }
@@ -98,8 +115,10 @@ impl<'a> Best<'a> {
         self.found.as_ref().map(|(_, placement)| placement)
     }
 
+    /// Takes a bound under the rules of `dataflow`, which relax those of the other runtimes.
     pub fn raise_bound(&mut self, bound: u64) {
-        self.bound = self.bound.max(bound);
+        self.bound =
+            self.bound.max(bounds::under_runtime(self.search.problem, self.objective, bound));
     }
 
     pub fn is_settled(&self) -> bool {
@@ -114,12 +133,19 @@ impl<'a> Best<'a> {
         }
     }
 
-    /// Keeps the placement if it is better. Returns false if it would be, but does not fit.
+    /// Keeps the placement, in an order that suits the runtime, if it is better. Returns false if
+    /// it would be, but does not fit.
     pub fn offer(&mut self, placement: Placement) -> bool {
+        self.offer_as_it_is(self.search.problem.arranged(placement))
+    }
+
+    /// For a placement whose order suits the runtime already.
+    pub fn offer_as_it_is(&mut self, placement: Placement) -> bool {
         let problem = self.search.problem;
         let exceeds = |cap| problem.busy(&placement.devices).iter().any(|&busy| busy > cap);
         let is_hopeless = self.objective == Objective::Latency
             && self.found.is_some()
+            && problem.runtime == Runtime::Dataflow
             && estimate::latest(&estimate::finishes(problem, &placement)).0 >= self.value();
         if is_hopeless || self.load_cap.is_some_and(exceeds) {
             return true;
@@ -129,7 +155,13 @@ impl<'a> Best<'a> {
             return true;
         };
         if overflow.is_zero() {
-            self.found = Some((value, placement));
+            match self.search.spare_stages(&placement) {
+                0 => self.found = Some((value, placement)),
+                spare if self.longest.as_ref().is_none_or(|(least, _)| spare < *least) => {
+                    self.longest = Some((spare, placement));
+                }
+                _ => {}
+            }
         } else if self.nearest.as_ref().is_none_or(|(least, _)| overflow < *least) {
             self.nearest = Some((overflow, placement));
         }
@@ -163,9 +195,18 @@ impl<'a> Best<'a> {
         }
         let misses = [self.nearest.take(), single.nearest].into_iter().flatten();
         self.nearest = misses.min_by_key(|(overflow, _)| *overflow);
+        self.longest = self.longest.take().or(single.longest);
     }
 
-    /// Moves the tasks that weigh nothing next to a task that waits for them, if that is no worse.
+    /// Offers the devices filled one after another.
+    pub fn offer_in_turn(&mut self) {
+        let problem = self.search.problem;
+        self.offer_within_room(budgets::ROOM_TRIES, |room| {
+            Placement::in_canonical_order(simple::in_turn(problem, room))
+        });
+    }
+
+    /// Moves the tasks that weigh nothing next to a task that waits for them, or to the device of their stage, if that is no worse.
     /// Searches scatter them, which changes no figure but makes a plan hard to read.
     pub fn gather_weightless(&mut self) {
         let (problem, value) = (self.search.problem, self.value());
@@ -174,12 +215,22 @@ impl<'a> Best<'a> {
         else {
             return;
         };
-        for &task in gathered.order.iter().rev() {
-            for &before in problem.after[task].iter().filter(|&&before| weightless[before]) {
-                gathered.devices[before] = gathered.devices[task];
+        if problem.runtime == Runtime::Dataflow {
+            for &task in gathered.order.iter().rev() {
+                for &before in problem.after[task].iter().filter(|&&before| weightless[before]) {
+                    gathered.devices[before] = gathered.devices[task];
+                }
+            }
+        } else {
+            for stage in problem.stages(&gathered) {
+                gathered.order[stage.steps]
+                    .iter()
+                    .for_each(|&task| gathered.devices[task] = stage.device);
             }
         }
-        if problem.value(self.objective, &gathered) == value {
+        if problem.value(self.objective, &gathered) == value
+            && self.search.spare_stages(&gathered) == 0
+        {
             self.found = Some((value, gathered));
         }
     }
@@ -189,7 +240,7 @@ impl<'a> Best<'a> {
         let problem = self.search.problem;
         let mut room = problem.capacity.clone();
         if let Some(placement) = self.placement().filter(|_| problem.memory_may_bind) {
-            for (room, footprint) in room.iter_mut().zip(&problem.simulate(placement).footprints) {
+            for (room, footprint) in room.iter_mut().zip(&problem.needs(placement)) {
                 *room -= footprint.activations;
             }
         }
@@ -211,7 +262,7 @@ impl<'a> Best<'a> {
                 return;
             }
             let before = room.clone();
-            for (device, footprint) in problem.simulate(&placement).footprints.entries() {
+            for (device, footprint) in problem.needs(&problem.arranged(placement)).entries() {
                 let left = problem.capacity[device].saturating_sub(footprint.activations);
                 room[device] = room[device].min(left);
             }

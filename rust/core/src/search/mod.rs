@@ -7,6 +7,7 @@
 mod anneal;
 mod bounds;
 mod budgets;
+mod descent;
 mod estimate;
 mod exhaustive;
 mod fit;
@@ -19,17 +20,22 @@ mod partition;
 mod pipeline;
 mod placed;
 mod simple;
+mod staging;
 #[cfg(test)]
 mod tests;
 mod throughput;
+mod ties;
 
 pub use bounds::quick_bound;
 pub use fit::{Failure, Obstacle};
 pub use judge::{Best, MOST_THREADS, Rng, Search};
 
+use itertools::Itertools;
+
+use self::pipeline::Units;
 use crate::Result;
-use crate::graph::PerNode;
-use crate::model::{DeviceId, Placement};
+use crate::graph::{PerNode, Runtime};
+use crate::model::{DeviceId, Placement, Problem};
 use crate::plan::{Claims, Objective};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -66,6 +72,12 @@ pub struct Budget {
     pub seed: u64,
     /// By default, one per core.
     pub threads: Option<usize>,
+    /// The most stages that a plan may have, on all devices together.
+    pub max_stages: Option<usize>,
+}
+
+impl Budget {
+    pub const USUAL: Self = Self { effort: 1.0, seed: 0, threads: None, max_stages: None };
 }
 
 /// The best placement that was found and what is claimed for it, or why there is none.
@@ -73,7 +85,7 @@ pub type Outcome<'a> = std::result::Result<(Placement, Claims), Box<Failure<'a>>
 
 pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
     let (problem, objective) = (search.problem, strategy.objective());
-    let (mut best, mut absorbed) = (Best::new(search, objective), 0);
+    let (mut best, mut absorbed, mut stopped) = (Best::new(search, objective), 0, None);
     let obstacle = fit::obstacle(problem);
     if obstacle.is_some() {
         best.raise_bound(u64::MAX);
@@ -85,35 +97,54 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
         Strategy::Given(assignment) => Some(problem.graph.per_step(assignment)),
         _ => None,
     };
-    match (strategy, &by_rule) {
-        (_, Some(devices)) => {
-            if !best.offer_devices(devices.clone()) && *strategy == Strategy::CostBased {
-                best.offer_within_room(budgets::ROOM_TRIES, |room| {
-                    Placement::in_canonical_order(simple::cost_based(problem, room))
-                });
-            }
-            best.raise_bound(quick_bound(problem, objective));
+    let contiguous = *strategy == Strategy::Throughput { contiguous: true };
+    if let Some(devices) = &by_rule {
+        if !best.offer_devices(devices.clone()) && *strategy == Strategy::CostBased {
+            best.offer_within_room(budgets::ROOM_TRIES, |room| {
+                Placement::in_canonical_order(simple::cost_based(problem, room))
+            });
         }
-        _ if best.is_settled() => {}
-        (&Strategy::MinTransfer { imbalance }, _) => partition::search(&mut best, imbalance)?,
-        (Strategy::Throughput { contiguous: true }, _) => {
-            absorbed = throughput::contiguous(&mut best)?;
+        best.bound = best.bound.max(quick_bound(problem, objective));
+    } else if !best.is_settled() {
+        absorbed = explore(&mut best, strategy)?;
+        let is_plain = problem.runtime == Runtime::Dataflow
+            && problem.times_are_given
+            && search.budget.max_stages.is_none();
+        let units = (contiguous && !is_plain).then(|| Units::new(problem)).transpose()?;
+        staging::search(&mut best, strategy, units.as_ref())?;
+        best.is_cut_short |= !search.is_thorough();
+        stopped = Some(best.stop());
+        ties::settle(&mut best, strategy, units.as_ref())?;
+        if !contiguous || best.placement().is_some_and(|found| is_in_line(problem, found)) {
+            best.gather_weightless();
         }
-        (Strategy::Throughput { .. }, _) => throughput::free(&mut best)?,
-        _ => latency::search(&mut best)?,
     }
     search.control.check()?;
 
-    let (by_rule, contiguous) =
-        (by_rule.is_some(), *strategy == Strategy::Throughput { contiguous: true });
-    best.is_cut_short |= !by_rule && search.effort == 0.0;
-    if !by_rule && !contiguous {
-        best.gather_weightless();
-    }
-    let (lower_bound, stopped, load_cap_ns) = (best.bound, best.stop(), best.load_cap);
+    let by_rule = by_rule.is_some();
+    let (lower_bound, stopped, load_cap_ns) =
+        (best.bound, stopped.unwrap_or(best.stop()), best.load_cap);
     let claims = Claims { lower_bound, stopped, fits: true, contiguous, load_cap_ns, absorbed };
     Ok(match best.found.take() {
         Some((_, placement)) => Ok((placement, claims)),
         None => Err(Box::new(Failure { best, obstacle, by_rule, contiguous })),
     })
+}
+
+/// Runs the strategy's own search. Returns how many tasks a pipeline's groups absorbed.
+fn explore(best: &mut Best, strategy: &Strategy) -> Result<usize> {
+    match *strategy {
+        Strategy::Throughput { contiguous: true } => return throughput::contiguous(best),
+        Strategy::Throughput { .. } => throughput::free(best)?,
+        Strategy::MinTransfer { imbalance } => partition::search(best, imbalance)?,
+        _ => latency::search(best)?,
+    }
+    Ok(0)
+}
+
+/// Whether program order goes once along a line of devices, whatever rides in each stage.
+fn is_in_line(problem: &Problem, placement: &Placement) -> bool {
+    problem.runtime.keeps_program_order()
+        && problem.graph.nodes().all(|node| !problem.graph.is_backward(node))
+        && problem.stages(placement).iter().map(|stage| stage.device).all_unique()
 }

@@ -8,6 +8,9 @@ use crate::graph::{depths, on_demand};
 
 /// The canonical order first, then the others that differ from it.
 pub fn candidates(problem: &Problem) -> Vec<Vec<TaskId>> {
+    if problem.is_in_program_order() {
+        return vec![problem.tasks().collect()];
+    }
     let (earlier, tasks) =
         (problem.graph.earlier(), |order: &[u32]| order.iter().copied().map(TaskId).collect());
     let depth = depths(earlier);

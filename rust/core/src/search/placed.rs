@@ -171,8 +171,9 @@ mod tests {
                 placed.relocate(vertex, device);
             }
             let loads: PerDevice<_> = graph.cluster.ids().map(|d| placed.load(d)).collect();
-            assert_eq!(loads, problem.loads(&last));
             assert_eq!(placed.volume, problem.volume(&last));
+            let last = crate::model::Placement::in_canonical_order(last);
+            assert_eq!(loads, problem.loads(&last).0);
             assert_eq!(placed.resident, problem.resident(&last));
         });
     }

@@ -67,3 +67,29 @@ fn greedy<W: Ord>(
     }
     devices
 }
+
+/// The tasks in order, on each device in turn until its room is full. The fastest are filled first.
+pub fn in_turn(problem: &Problem, room: &PerDevice<Bytes>) -> PerTask<DeviceId> {
+    let (demand, members) = (&problem.demand, problem.members());
+    let total =
+        |twins: &Vec<DeviceId>| problem.tasks().map(|t| demand.time(t, twins[0])).sum::<Nanos>();
+    let totals = problem.twins.iter().map(total).collect_vec();
+    let line = problem.cluster.ids().sorted_by_key(|&d| totals[problem.twins_of[d]]).collect_vec();
+    let (mut devices, mut residency) =
+        (Table::filled(problem.len(), line[0]), Residency::new(problem));
+    let mut turn = 0;
+    for tasks in members.iter().filter(|tasks| !tasks.is_empty()) {
+        let has_room =
+            |device| !room[device].is_zero() && residency.with(tasks, device) <= room[device];
+        let mut turns =
+            (turn..line.len()).chain(0..turn).filter(|&at| demand.allows(tasks[0], line[at]));
+        let at = turns.clone().find(|&at| has_room(line[at])).or(turns.next()).unwrap_or(turn);
+        // A pin takes one group out of turn, but not those after it.
+        turn = if demand.allows(tasks[0], line[turn]) { at } else { turn };
+        for &task in tasks {
+            residency.add(task, line[at]);
+            devices[task] = line[at];
+        }
+    }
+    devices
+}

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{Budget, Strategy};
 use crate::control::Control;
 use crate::plan::{Claims, Plan};
-use crate::testing::for_cases;
+use crate::testing::for_runs;
 use crate::{ErrorKind, Stop};
 
 /// Tries every assignment, with the checker as the judge of which ones keep the plan's promises.
@@ -19,9 +19,10 @@ fn no_placement_that_the_checker_accepts_is_below_a_bound() {
         Strategy::MinTransfer { imbalance: None },
         Strategy::MinTransfer { imbalance: Some(0.2) },
     ];
-    for_cases(400, 5, |case, _, _| {
+    for_runs(800, 4, |case, _, _| {
         for strategy in &strategies {
-            let (job, budget) = (case.job(), Budget { effort: 0.02, seed: 0, threads: Some(1) });
+            let (job, budget) =
+                (case.job(), Budget { effort: 0.02, threads: Some(1), ..Budget::USUAL });
             let contiguous = *strategy == Strategy::Throughput { contiguous: true };
             let claims = match job.plan(strategy, budget, &control) {
                 Ok(plan) => plan.claims,

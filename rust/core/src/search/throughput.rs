@@ -18,13 +18,14 @@ use crate::search::Best;
 /// Returns how many tasks the groups absorbed.
 pub fn contiguous(best: &mut Best) -> Result<usize> {
     let units = Units::new(best.search.problem)?;
-    best.raise_bound(bounds::work(best.search.problem, &units.graph.demand).0);
+    let work = bounds::work(best.search.problem, &units.graph.demand);
+    best.raise_bound(work.0);
     pipeline::search(best, &units, true)?;
-    if best.search.effort > 0.0 || best.found.is_none() {
+    if best.search.is_thorough() || best.found.is_none() {
         exhaustive::search(best, &units.graph, |devices| units.as_pipeline(devices));
     }
     if !best.is_settled() {
-        best.raise_bound(bounds::heaviest_stage(best.search, &units.graph, Nanos(best.bound)).0);
+        best.raise_bound(bounds::heaviest_stage(best.search, &units.graph, work).0);
     }
     Ok(units.absorbed)
 }
@@ -40,11 +41,11 @@ pub fn free(best: &mut Best) -> Result<()> {
     best.raise_bound(
         bounds::heaviest_stage(search, &graph, bounds::work(problem, &graph.demand)).0,
     );
-    if search.effort > 0.0 || best.found.is_none() {
+    if search.is_thorough() || best.found.is_none() {
         exhaustive::search(best, &graph, |devices| Some(groups.expand(devices)));
     }
     fit::repair(best);
-    if search.effort > 0.0 && !best.is_settled() {
+    if search.is_thorough() && !best.is_settled() {
         search.control.enter("annealing")?;
         refine(best, &groups, &graph);
     }

@@ -35,8 +35,8 @@ struct Tree<'a, 'b> {
     free: PerDevice<Nanos>,
     uses: PerDevice<u32>,
     held: PerDevice<Bytes>,
-    /// The shortest schedule met whose activations did not fit.
-    least_unfit: Nanos,
+    /// The shortest schedule met. Its memory, or the runtime, may make it slower or rule it out.
+    least: Nanos,
     steps: usize,
 }
 
@@ -70,13 +70,13 @@ pub fn search(best: &mut Best, tails: &Tails, steps: usize) {
         free: problem.cluster.per_device(Nanos::ZERO),
         uses,
         held: problem.cluster.per_device(Bytes::ZERO),
-        least_unfit: Nanos::MAX,
+        least: Nanos::MAX,
         steps,
     };
     tree.anchor(0);
     tree.best.is_cut_short = tree.steps == 0;
     if tree.steps > 0 {
-        let bound = tree.least_unfit.0.min(tree.best.value());
+        let bound = tree.least.0.min(tree.best.value());
         tree.best.raise_bound(bound);
     }
 }
@@ -136,10 +136,8 @@ impl Tree<'_, '_> {
         let problem = self.problem;
         if self.placement.order.len() == problem.len() {
             self.spend(problem.size());
-            if !self.best.offer(self.placement.clone()) {
-                self.least_unfit =
-                    self.least_unfit.min(self.free.iter().copied().max().unwrap_or_default());
-            }
+            self.least = self.least.min(estimate::latest(&self.free));
+            self.best.offer(self.placement.clone());
             return;
         }
         let now = last.map_or(Nanos::ZERO, |key| key.0);

@@ -257,6 +257,8 @@ impl Draft<'_> {
 mod tests {
     use super::*;
     use crate::control::Control;
+    use crate::model::Pace;
+    use crate::search::Budget;
     use crate::testing::for_cases;
 
     #[test]
@@ -267,11 +269,13 @@ mod tests {
             if problem.inputs().any(|input| problem.readers[input].len() > 1) {
                 return;
             }
-            let (search, tails) = (Search::new(problem, &control, 1.0, 0), Tails::new(problem));
+            let (search, tails) =
+                (Search::new(problem, &control, Budget::USUAL), Tails::new(problem));
             for rule in [Rule::Heft, Rule::Lookahead, Rule::Cpop, Rule::EarliestFinish] {
                 let draft = Lister::new(&search, &tails).draft(rule, &problem.capacity).unwrap();
                 let drafted = estimate::latest(&draft.finish);
-                assert!(problem.simulate(&draft.placement()).latency <= drafted);
+                let run = problem.follow(&draft.placement(), &Pace::default(), |_, _| ());
+                assert!(run.latency <= drafted);
             }
         });
     }

@@ -14,6 +14,7 @@ use super::bounds::{self, Tails};
 use super::fit;
 use super::pipeline::{self, Units};
 use crate::Result;
+use crate::graph::Runtime;
 use crate::plan::Objective;
 use crate::search::Best;
 use list::{Lister, Rule};
@@ -25,8 +26,8 @@ pub fn search(best: &mut Best) -> Result<()> {
     best.raise_bound(bounds::latency(problem, &tails).0);
     let lister = Lister::new(search, &tails);
     let rules = [Rule::Heft, Rule::Lookahead, Rule::Cpop, Rule::EarliestFinish];
-    let rules = if search.effort > 0.0 { &rules[..] } else { &rules[..1] };
-    if search.effort > 0.0 {
+    let rules = if search.is_thorough() { &rules[..] } else { &rules[..1] };
+    if search.is_thorough() {
         best.raise_bound(bounds::latency_by_windows(problem, &tails).0);
     }
     let schedule = |&rule: &Rule| (rule, lister.schedule(rule, &problem.capacity));
@@ -37,9 +38,12 @@ pub fn search(best: &mut Best) -> Result<()> {
         }
     }
     best.offer_single_devices();
+    if problem.memory_may_bind {
+        best.offer_in_turn();
+    }
     // A greedy scheduler never moves to a faster device for a later gain, or plans its memory.
     let needs_foresight =
-        search.effort > 0.0 && (problem.memory_may_bind || problem.twins.len() > 1);
+        search.is_thorough() && (problem.memory_may_bind || problem.twins.len() > 1);
     if !best.is_settled() && (needs_foresight || best.found.is_none()) {
         offer_pipelines(best)?;
     }
@@ -47,7 +51,9 @@ pub fn search(best: &mut Best) -> Result<()> {
 
     search.control.enter("improving the critical path")?;
     exact::search(best, &tails, search.steps(budgets::QUICK_PROOF));
-    improve_critical_path(best);
+    if problem.runtime == Runtime::Dataflow {
+        improve_critical_path(best);
+    }
     search.control.enter("proving the schedule")?;
     exact::search(best, &tails, search.steps(budgets::PROOF));
     search.control.check()

@@ -128,7 +128,7 @@ fn partition(
     limits: Limits,
 ) -> PerVertex<DeviceId> {
     const FINALISTS: usize = 4;
-    let orders = &search.orders()[..if search.effort > 0.0 { search.orders().len() } else { 1 }];
+    let orders = &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
     let cut = |order: &Vec<_>| {
         let mut is_seen = Table::filled(graph.len(), false);
         let vertices = order.iter().map(|&task| groups.of[task]);
@@ -144,7 +144,7 @@ fn partition(
     cuts.truncate(runs.max(1));
     let starts = match cuts.first() {
         None if runs == 0 => vec![Start::Fresh],
-        Some(cut) if runs == 0 && search.effort > 0.0 => vec![Start::Near(cut)],
+        Some(cut) if runs == 0 && search.is_thorough() => vec![Start::Near(cut)],
         _ => cuts.iter().map(|cut| Start::From(&cut.1)).chain(vec![Start::Fresh; runs]).collect(),
     };
     let jobs = starts.len();
@@ -249,9 +249,9 @@ fn polish(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
     let Some(Placement { devices, order }) = best.placement().cloned() else { return };
     let mut placed = Placed::new(graph, groups.restrict(&devices));
     let limits = Limits { cap: best.load_cap.unwrap_or(Nanos::MAX), room: &problem.capacity };
-    let placement = |placed: &Placed| Placement {
-        devices: groups.expand(&placed.devices),
-        order: order.clone(),
+    let placement = |placed: &Placed| {
+        problem
+            .arranged(Placement { devices: groups.expand(&placed.devices), order: order.clone() })
     };
     let mut volume = u64::MAX;
     while placed.volume < volume && !control.is_stopped() {

@@ -235,6 +235,7 @@ mod tests {
     use crate::control::Control;
     use crate::model::Placement;
     use crate::plan::Objective;
+    use crate::search::Budget;
     use crate::search::pipeline::Units;
     use crate::testing::for_cases;
 
@@ -243,10 +244,10 @@ mod tests {
         let (control, mut exact) = (Control::default(), 0);
         for_cases(500, 12, |_, problem, _| {
             let Ok(units) = Units::new(problem) else { return };
-            let (search, graph) = (&Search::new(problem, &control, 1.0, 0), &units.graph);
+            let (search, graph) = (&Search::new(problem, &control, Budget::USUAL), &units.graph);
             let speeds = &Speeds::new(problem, &graph.demand);
             let cuts = &Cuts::all(search, &units, speeds, 100_000).unwrap();
-            let (lines, room) = (&Lines::any_order(problem, graph).unwrap(), &problem.capacity);
+            let (lines, room) = (&Lines::any_order(search, graph).unwrap(), &problem.capacity);
             let chain =
                 Chain { search, graph, speeds, cuts, lines, measure: Measure::Period, room };
             let outcome = chain.solve(u64::MAX, usize::MAX, None);

@@ -4,6 +4,7 @@ use crate::model::{DeviceId, Problem};
 use indexmap::IndexMap;
 use itertools::Itertools;
 
+use crate::search::Search;
 use crate::search::hypergraph::Hypergraph;
 
 /// How a stage is priced: on which twins, and at the fastest of which links.
@@ -33,7 +34,8 @@ pub struct Lines {
 
 impl Lines {
     /// Any order. Twins need only be counted, but their combinations may still be too many.
-    pub fn any_order(problem: &Problem, graph: &Hypergraph) -> Option<Self> {
+    pub fn any_order(search: &Search, graph: &Hypergraph) -> Option<Self> {
+        let (problem, most) = (search.problem, search.budget.max_stages.unwrap_or(usize::MAX));
         const MOST_STATES: usize = 2048;
         let twins = &problem.twins;
         let mut strides = vec![1];
@@ -52,7 +54,9 @@ impl Lines {
                     next: state + strides[i],
                 })
             };
-            let steps = states.clone().filter_map(step).collect();
+            let has_turn =
+                |&state: &usize| sets.clone().map(|i| used(state, i)).sum::<usize>() < most;
+            let steps = states.clone().filter(has_turn).filter_map(step).collect();
             (Pricing { twins: i, receive: links.clone(), send: links }, steps)
         };
         let unused = |state| sets.clone().map(|i| twins[i].len() - used(state, i)).collect();
@@ -63,14 +67,16 @@ impl Lines {
     }
 
     /// A few orders that keep twins side by side, so that most hops use their fast links.
-    pub fn fixed(problem: &Problem) -> Vec<Self> {
+    pub fn fixed(search: &Search) -> Vec<Self> {
+        let (problem, most) = (search.problem, search.budget.max_stages.unwrap_or(usize::MAX));
         let blocks = problem.twins.len();
         let orders = match blocks {
             ..=3 => (0..blocks).permutations(blocks).collect(),
             _ => vec![(0..blocks).collect_vec(), (0..blocks).rev().collect()],
         };
-        let line =
-            |order: Vec<usize>| order.iter().flat_map(|&i| problem.twins[i].clone()).collect_vec();
+        let line = |order: Vec<usize>| {
+            order.iter().flat_map(|&i| problem.twins[i].clone()).take(most).collect_vec()
+        };
         orders.into_iter().map(|order| Self::along(problem, &line(order))).collect()
     }
 

@@ -16,7 +16,7 @@ use crate::search::budgets;
 use crate::units::{Bytes, Nanos};
 use itertools::Itertools;
 
-use super::bounds::Speeds;
+use super::bounds::{self, Speeds};
 use super::hypergraph::{Hypergraph, PerVertex, Vertex};
 use crate::Result;
 use crate::plan::Objective;
@@ -37,16 +37,16 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
     search.control.enter("cutting one order")?;
     pipeline.cut_order(best, &search.orders()[0], false);
     let mut is_proved = false;
-    if measure == Measure::Period && search.effort > 0.0 {
+    if measure == Measure::Period && search.is_thorough() {
         search.control.enter("trying every cut")?;
         let bound = pipeline.cut_anywhere(best, false);
         best.is_cut_short |= prove && bound.is_none();
         if let Some(bound) = bound {
-            is_proved = best.value() <= bound;
+            is_proved = best.value() <= bounds::under_runtime(problem, best.objective, bound);
             best.raise_bound(if prove { bound } else { 0 });
         }
     }
-    if !is_proved && (search.effort > 0.0 || best.found.is_none()) {
+    if !is_proved && (search.is_thorough() || best.found.is_none()) {
         search.control.enter("cutting other orders")?;
         search.orders()[1..].iter().for_each(|order| pipeline.cut_order(best, order, false));
     }
@@ -54,7 +54,7 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
         search.control.enter("making room for activations")?;
         pipeline.spent = 0;
         search.tight_orders().for_each(|order| pipeline.cut_order(best, order, true));
-        if measure == Measure::Period && search.effort > 0.0 {
+        if measure == Measure::Period && search.is_thorough() {
             pipeline.cut_anywhere(best, true);
         }
     }
@@ -88,7 +88,7 @@ pub fn least_volume(
     let (speeds, measure) = (Speeds::new(problem, &graph.demand), Measure::Volume { cap });
     let cuts =
         Cuts::prefixes(problem, graph, &speeds, order, measure, 128 * problem.cluster.len().max(8));
-    let lines = Lines::any_order(problem, graph).unwrap_or_else(|| Lines::fixed(problem).remove(0));
+    let lines = Lines::any_order(search, graph).unwrap_or_else(|| Lines::fixed(search).remove(0));
     let chain = Chain { search, graph, speeds: &speeds, cuts: &cuts, lines: &lines, measure, room };
     let stages = chain.solve(u64::MAX, budgets::CHAIN / 2, None).stages?;
     Some(cuts.stage_of(&stages).map(|&stage| stages[stage].1))
@@ -118,10 +118,10 @@ impl<'a> Pipeline<'a> {
         room: &'a PerDevice<Bytes>,
     ) -> Self {
         let problem = search.problem;
-        let mut lines = Vec::from_iter(Lines::any_order(problem, &units.graph));
+        let mut lines = Vec::from_iter(Lines::any_order(search, &units.graph));
         let has_relaxation = !lines.is_empty();
         if !has_relaxation || problem.cluster.links.len() > 1 {
-            lines.extend(Lines::fixed(problem));
+            lines.extend(Lines::fixed(search));
         }
         let speeds = Speeds::new(problem, &units.graph.demand);
         Self {

@@ -3,7 +3,10 @@
 //! Given the order, a device's memory depends only on which tasks it has. Measuring those costs
 //! O(m log m) for the m flows that they touch, where a simulation would take the whole graph.
 
-use crate::model::{DeviceId, FlowId, PerFlow, PerTask, Problem, Residency, TaskId};
+use crate::graph::Runtime;
+use crate::model::{
+    DeviceId, FlowId, PerFlow, PerTask, Problem, Residency, TaskId, batches_in_flight,
+};
 use crate::tables::{Table, inverse, sort_by_key};
 use crate::units::Bytes;
 
@@ -34,10 +37,20 @@ impl<'a> Occupancy<'a> {
     /// The memory of a device that runs `tasks`, which are in ascending order.
     pub fn stage(&mut self, tasks: &[TaskId], is_home: impl Fn(FlowId) -> bool) -> Bytes {
         let Self { problem, step, last_use, needed } = self;
+        let is_here = |task: &TaskId| tasks.binary_search(task).is_ok();
+        let is_own = |flow: FlowId| match problem.is_input(flow) {
+            true => is_home(flow),
+            false => is_here(&problem.flows[flow].source),
+        };
+        // Other runtimes hold what crosses a cut until the stage ends.
+        let crosses = |flow: FlowId| {
+            problem.runtime != Runtime::Dataflow
+                && !(is_own(flow) && problem.readers[flow].iter().all(is_here))
+        };
         let mut touched = Vec::new();
         let mut need = |needed: &mut PerFlow<Option<u32>>, flow: FlowId, until: u32| {
             touched.extend(needed[flow].is_none().then_some(flow));
-            needed[flow] = needed[flow].max(Some(until));
+            needed[flow] = needed[flow].max(Some(if crosses(flow) { END } else { until }));
         };
         for &task in tasks.iter().rev() {
             for &flow in &problem.makes[task] {
@@ -53,26 +66,48 @@ impl<'a> Occupancy<'a> {
         problem.inputs().filter(|&input| is_home(input)).for_each(|input| need(needed, input, END));
         let held: Vec<_> =
             touched.into_iter().filter_map(|flow| Some((flow, needed[flow].take()?))).collect();
-        Residency::new(problem).with(tasks, DeviceId(0)) + self.peak(held.into_iter())
+        let spans = held.into_iter().map(|(id, last)| {
+            let flow = &self.problem.flows[id];
+            (self.first_step(id), last, if is_own(id) { flow.bytes_at_home() } else { flow.bytes })
+        });
+        let resident = Residency::new(self.problem).with(tasks, DeviceId(0));
+        resident + self.peak(spans, tasks.iter().copied())
     }
 
     /// Activations that no device exceeds under this order, whatever tasks it has.
     pub fn ceiling(&self) -> Bytes {
         let mut last = self.last_use.clone();
+        if self.problem.runtime != Runtime::Dataflow {
+            last.fill(END);
+        }
         for (id, flow) in self.problem.flows.entries().rev() {
             flow.base.into_iter().for_each(|base| last[base] = last[base].max(last[id]));
         }
-        self.peak(last.entries().map(|(flow, &last)| (flow, last)))
+        let span = |(id, &last)| (self.first_step(id), last, self.problem.flows[id].bytes);
+        self.peak(last.entries().map(span), self.problem.tasks())
     }
 
-    /// The most bytes live at once, given each flow's last step.
-    fn peak(&self, held: impl Iterator<Item = (FlowId, u32)>) -> Bytes {
+    fn first_step(&self, flow: FlowId) -> u32 {
+        if self.problem.is_input(flow) { 0 } else { self.step[self.problem.flows[flow].source] }
+    }
+
+    /// The most bytes live at once, of these spans of steps and of what these tasks hold.
+    fn peak(
+        &self,
+        spans: impl Iterator<Item = (u32, u32, Bytes)>,
+        tasks: impl Iterator<Item = TaskId>,
+    ) -> Bytes {
+        let Self { problem, step, .. } = self;
+        let holds = tasks.flat_map(|task| {
+            let span = move |&(bytes, until): &(_, Option<_>)| {
+                (step[task], until.map_or(END, |t| step[t]), bytes)
+            };
+            problem.holds(task).iter().map(span)
+        });
         let (mut births, mut deaths) = (Vec::new(), Vec::new());
-        for (id, last) in held.filter(|&(flow, _)| !self.problem.flows[flow].bytes.is_zero()) {
-            let flow = &self.problem.flows[id];
-            let first = if self.problem.is_input(id) { 0 } else { self.step[flow.source] };
-            births.push((first, flow.bytes));
-            deaths.push((last, flow.bytes));
+        for (first, last, bytes) in spans.chain(holds).filter(|span| !span.2.is_zero()) {
+            births.push((first, bytes));
+            deaths.push((last, bytes));
         }
         sort_by_key(&mut births, |&(step, _)| step);
         sort_by_key(&mut deaths, |&(step, _)| step);
@@ -85,7 +120,13 @@ impl<'a> Occupancy<'a> {
             live += bytes;
             peak = peak.max(live);
         }
-        peak
+        let batches = if problem.runtime == Runtime::Stages {
+            batches_in_flight(problem.cluster.len())
+        } else {
+            1
+        };
+        peak + deaths.filter(|&(last, _)| last == END).map(|(_, bytes)| bytes).sum::<Bytes>()
+            * (batches - 1)
     }
 }
 
@@ -99,7 +140,7 @@ mod tests {
         for_cases(500, 30, |_, problem, rng| {
             let placement = random_placement(problem, rng);
             let mut occupancy = Occupancy::new(problem, &placement.order);
-            for (device, footprint) in problem.simulate(&placement).footprints.entries() {
+            for (device, footprint) in problem.needs(&placement).entries() {
                 let tasks = problem.tasks().filter(|&task| placement.devices[task] == device);
                 let is_home = |input| problem.home(input, &placement.devices) == device;
                 assert_eq!(occupancy.stage(&Vec::from_iter(tasks), is_home), footprint.peak());

@@ -58,6 +58,11 @@ fn forward_edges(problem: &Problem) -> (Vec<(TaskId, TaskId)>, PerTask<bool>) {
         ancestors.push(before.iter().copied().filter(|_| is_bypassed[task]));
         edges.extend(before.iter().filter(|_| !is_bypassed[task]).map(|&other| (other, task)));
     }
+    if problem.is_in_program_order() {
+        let computes =
+            |&task: &TaskId| !is_backward(task) && !problem.graph.is_folded(problem.node(task));
+        edges.extend(problem.tasks().filter(computes).tuple_windows::<(_, _)>());
+    }
     (edges, is_bypassed)
 }
 
@@ -214,6 +219,14 @@ impl<'a> Units<'a> {
             }
         }
         stage.map(|&stage| stages[stage].1)
+    }
+
+    /// Each unit's device, given those of a pipeline's tasks.
+    pub fn devices_of(&self, devices: &PerTask<DeviceId>) -> PerVertex<DeviceId> {
+        let mut own = Table::filled(self.tasks.count, DeviceId(0));
+        let kept = self.problem.tasks().filter(|&task| !self.is_bypassed[task]);
+        kept.for_each(|task| own[self.tasks.of[task]] = devices[task]);
+        own
     }
 
     /// The devices of each unit's tasks, if those of the units form a pipeline.

@@ -1,0 +1,149 @@
+//! What each device holds: the weights, and the buffers by step and on the timeline.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Checker;
+use crate::Result;
+use crate::graph::{NodeId, Runtime, TensorId};
+use crate::model::{Action, DeviceId, PerDevice, Revision};
+use crate::tables::sort_by_key;
+use crate::units::{Bytes, Nanos};
+
+/// The buffers of one device.
+#[derive(Clone, Default)]
+pub(super) struct Tally {
+    used: Bytes,
+    peak: Bytes,
+    /// What finished stages keep, beyond the buffers in `used`.
+    idle: Bytes,
+    latest: Nanos,
+    /// Each change and its time, if the timeline counts.
+    changes: Option<Vec<(Nanos, i64)>>,
+}
+
+impl Tally {
+    pub fn new(follows_time: bool) -> Self {
+        Self { changes: follows_time.then(Vec::new), ..Self::default() }
+    }
+
+    pub fn take(&mut self, time: Nanos, bytes: Bytes) {
+        self.used += bytes;
+        self.peak = self.peak.max(self.used + self.idle);
+        if let Some(changes) = self.changes.as_mut().filter(|_| !bytes.is_zero()) {
+            self.latest = self.latest.max(time);
+            changes.push((time, bytes.0 as i64));
+        }
+    }
+
+    pub fn give_back(&mut self, time: Nanos, bytes: Bytes) {
+        self.used = self.used.saturating_sub(bytes);
+        if let Some(changes) = self.changes.as_mut().filter(|_| !bytes.is_zero()) {
+            changes.push((time.max(self.latest), -(bytes.0 as i64)));
+        }
+    }
+
+    pub fn end_stage(&mut self) {
+        self.idle = self.peak - self.used;
+    }
+
+    fn peak_in_time(&mut self) -> Option<Bytes> {
+        let changes = self.changes.as_mut()?;
+        sort_by_key(changes, |&(time, _)| time.0);
+        let highest = |(live, most): (i64, i64), &(_, change): &(Nanos, i64)| {
+            (live + change, most.max(live + change))
+        };
+        Some(Bytes(changes.iter().fold((0, 0), highest).1 as u64))
+    }
+}
+
+impl Checker<'_> {
+    /// Per node, what an eager pass saw it take, and the holds that end with it.
+    pub(super) fn index_holds(&self) -> FxHashMap<NodeId, (Bytes, Vec<(DeviceId, Bytes)>)> {
+        let mut index = FxHashMap::<NodeId, (Bytes, Vec<_>)>::default();
+        for hold in self.meter.holds() {
+            index.entry(hold.node).or_default().0 += hold.nbytes;
+            if let Some(last) = hold.until {
+                let device = self.plan.assignment[hold.node];
+                index.entry(last).or_default().1.push((device, hold.nbytes));
+            }
+        }
+        index
+    }
+
+    /// The memory that the node's pass held, which the action must take too.
+    pub(super) fn hold(&mut self, action: &Action, start: Nanos, node: NodeId) -> Result<()> {
+        let (taken, ending) = self.holds.remove(&node).unwrap_or_default();
+        require!(
+            action.takes.iter().map(|&(_, bytes)| bytes).sum::<Bytes>() == taken,
+            "'{}' does not take the memory that it was seen to.",
+            self.graph.node_name(node)
+        );
+        self.tallies[self.plan.assignment[node]].take(start, taken);
+        for (device, bytes) in ending {
+            self.tallies[device].give_back(start + action.time, bytes);
+        }
+        Ok(())
+    }
+
+    fn resident_bytes(&self) -> PerDevice<Bytes> {
+        let Self { graph, plan, .. } = self;
+        let mut resident = self.cluster.per_device(Bytes::ZERO);
+        graph
+            .nodes()
+            .for_each(|node| resident[plan.assignment[node]] += graph.resident_bytes(node));
+        for &(tensor, home) in plan.input_homes.iter().filter(|home| graph.is_state(home.0)) {
+            resident[home] += graph.known_bytes(tensor);
+        }
+        if graph.statics().next().is_none() {
+            return resident;
+        }
+        // Where stages are models of their own, each has its own copy.
+        let place = |node| (plan.assignment[node], self.stage_of[node]);
+        let (owners, mut held) = (graph.storage_owners(), FxHashSet::default());
+        for node in graph.nodes() {
+            let weights = graph.data_operands(node).iter().filter(|&&t| graph.is_static(t));
+            held.extend(weights.map(|&tensor| (owners[tensor], place(node))));
+        }
+        let mut is_somewhere: FxHashSet<TensorId> = held.iter().map(|held| held.0).collect();
+        for output in
+            graph.outputs().filter(|&t| graph.is_static(t) && self.revision > Revision::First)
+        {
+            if is_somewhere.insert(owners[output]) {
+                held.insert((
+                    owners[output],
+                    place(graph.producer(output).unwrap_or(graph.order()[0])),
+                ));
+            }
+        }
+        for (weight, (device, _)) in held {
+            resident[device] += graph.known_bytes(weight);
+        }
+        resident
+    }
+
+    pub(super) fn check_memory(&mut self) -> Result<()> {
+        let resident = self.resident_bytes();
+        let staged = self.totals.iter().filter(|totals| totals.has_stage).count() as u64;
+        let other_batches = if self.runtime == Runtime::Stages && staged > 1 { staged } else { 0 };
+        for (id, device) in self.cluster.devices.entries() {
+            let (usage, tally) = (self.plan.usage[id], &mut self.tallies[id]);
+            let by_step = resident[id] + tally.peak + tally.used * other_batches;
+            let in_time = tally.peak_in_time().map_or(by_step, |peak| resident[id] + peak);
+            let peak = if self.plan.peaks_in_time { in_time } else { by_step };
+            require!(
+                (usage.resident_bytes, usage.peak_bytes) == (resident[id], peak),
+                "The peak of {device} is {} bytes, not as stated.",
+                peak.0
+            );
+            if let Some(capacity) = device.capacity.filter(|_| self.plan.claims.fits) {
+                require!(
+                    in_time <= capacity,
+                    "{device} needs {} bytes, but has {}.",
+                    in_time.0,
+                    capacity.0
+                );
+            }
+        }
+        Ok(())
+    }
+}

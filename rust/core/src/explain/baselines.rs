@@ -1,0 +1,56 @@
+//! What a plan is set beside: the whole graph on one device.
+
+use crate::Result;
+use crate::control::Control;
+use crate::job::Job;
+use crate::memory::order;
+use crate::model::{DeviceId, PerDevice, Placement};
+use crate::plan::{Claims, Objective, Plan};
+use crate::search::{Budget, Search};
+use crate::tables::Table;
+use crate::units::Nanos;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Alone {
+    /// It takes this long, with this expected relative error.
+    Runs(Nanos, f64),
+    /// The constraints forbid it, or it fits in no order.
+    Cannot,
+    /// It fits in none of the orders that were tried.
+    Unknown,
+}
+
+impl Job<'_> {
+    pub fn alone(self, plan: &Plan, control: &Control) -> Result<PerDevice<Alone>> {
+        let (needs, problem) = self.prepare()?;
+        let search = Search::new(&problem, control, Budget::USUAL);
+        let own = problem.placement(&plan.assignment, &plan.order).order;
+        let alone = |device: DeviceId| {
+            let (devices, capacity) =
+                (Table::filled(problem.len(), device), problem.capacity[device]);
+            let is_allowed = problem.tasks().all(|task| problem.demand.allows(task, device));
+            if !is_allowed || problem.total_resident > capacity {
+                return Ok(Alone::Cannot);
+            }
+            let orders = [&own].into_iter().chain(search.tight_orders());
+            let arrange = |order: &Vec<_>| {
+                problem.arranged(Placement { devices: devices.clone(), order: order.clone() })
+            };
+            let tries = if self.runtime.keeps_program_order() { 1 } else { usize::MAX };
+            if let Some(placement) =
+                orders.take(tries).map(arrange).find(|p| problem.overflow(p).is_zero())
+            {
+                let (objective, claims) = (Objective::Latency, Claims::NONE);
+                let plan =
+                    self.checked(&needs, &problem, &placement, objective, claims, control)?;
+                return Ok(Alone::Runs(plan.latency_ns, problem.accuracy(&devices).1));
+            }
+            let is_proved = self.runtime.keeps_program_order()
+                || order::search(self.graph, order::STEPS / 8, control)?.lower_bound > capacity;
+            Ok(if is_proved { Alone::Cannot } else { Alone::Unknown })
+        };
+        let by_twins: Vec<_> =
+            problem.twins.iter().map(|twins| alone(twins[0])).collect::<Result<_>>()?;
+        Ok(problem.twins_of.map(|&twins| by_twins[twins]))
+    }
+}

@@ -1,0 +1,125 @@
+//! What an importer knows about how a model really runs. The fingerprint covers none of it.
+
+use super::*;
+use crate::{Result, bail};
+
+named! {
+    /// What executes a plan. The same placement costs differently under each.
+    ///
+    /// - `Dataflow`: a node starts when its operands arrive, and links are not contended.
+    /// - `Stages`: a stage starts when all its inputs are there, and hands over when it ends.
+    /// - `Eager`: a host issues kernels in program order, and a copy holds up both ends.
+    /// - `Compiled`: as that, but with no wait for the host, fused kernels and short launches.
+    Runtime, "runtime", Placement:
+    Dataflow = "dataflow",
+    Stages = "stages",
+    Eager = "eager",
+    Compiled = "compiled",
+}
+
+#[expect(clippy::derivable_impls, reason = "the enum is declared by a macro")]
+impl Default for Runtime {
+    fn default() -> Self {
+        Self::Dataflow
+    }
+}
+
+impl Runtime {
+    /// Whether it runs the nodes in canonical order, and in no other.
+    pub fn keeps_program_order(self) -> bool {
+        matches!(self, Self::Eager | Self::Compiled)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Execution {
+    /// What the graph is planned for, unless the caller says otherwise.
+    #[serde(skip_serializing_if = "is_default")]
+    pub runtime: Runtime,
+    /// Each state, with each result that is written into it, in program order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub writes: Vec<(TensorId, TensorId)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pass: Option<EagerPass>,
+}
+
+/// What one eager pass through the model was seen to do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EagerPass {
+    /// How many nodes it covers. Any others were added later.
+    pub nodes: u32,
+    /// All that those nodes allocate, in the place of their results.
+    pub holds: Vec<Hold>,
+    /// The nodes that only the trace runs, ascending.
+    pub skipped: Vec<NodeId>,
+}
+
+/// Memory that `node` takes as it starts. It is given back when `until` ends, or else never.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Hold {
+    pub node: NodeId,
+    pub nbytes: Bytes,
+    pub until: Option<NodeId>,
+}
+
+impl Graph {
+    pub fn execution(&self) -> &Execution {
+        &self.setting.execution
+    }
+
+    /// Its nodes are those of the unfused graph.
+    pub fn set_execution(&mut self, execution: Execution) -> Result<()> {
+        let graph = self.unfused();
+        for &(state, result) in &execution.writes {
+            graph.check_tensors(&[state, result])?;
+            if !graph.is_state(state) || graph.producer(result).is_none() || graph.is_static(result)
+            {
+                bail!(Graph, "'{}' is not a node's write to state.", graph.tensor_name(result));
+            }
+        }
+        if let Some(EagerPass { nodes, holds, skipped }) = &execution.pass {
+            let named = holds.iter().flat_map(|hold| hold.until.into_iter().chain([hold.node]));
+            let is_covered = named.chain(skipped.iter().copied()).all(|node| node.0 < *nodes);
+            if *nodes as usize > graph.num_nodes() || !is_covered || !skipped.is_sorted() {
+                bail!(Graph, "The record of an eager pass names nodes that the graph lacks.");
+            }
+            Bytes::checked_sum(holds.iter().map(|hold| hold.nbytes), "The memory of a pass")?;
+        }
+        self.set_setting(Arc::new(Setting { execution, ..Setting::clone(&self.setting) }));
+        Ok(())
+    }
+
+    /// Each state that is in use, with the node that it lives with: its first writer, or else its
+    /// first reader.
+    pub fn states(&self) -> Vec<(TensorId, NodeId)> {
+        if self.kinds.is_blank() {
+            return Vec::new();
+        }
+        let writes = self.execution().writes.iter();
+        let writers = writes.filter_map(|&(state, result)| Some((state, self.producer(result)?)));
+        let readers = self.nodes().flat_map(|node| {
+            self.operands(node).iter().filter(|&&t| self.is_state(t)).map(move |&t| (t, node))
+        });
+        let outputs = self.outputs().filter(|&t| self.is_state(t)).map(|t| (t, NodeId(0)));
+        writers.chain(readers).chain(outputs).unique_by(|&(state, _)| state).sorted().collect()
+    }
+
+    /// The graph as the first cost model read it: state is a weight, which costs nothing to write.
+    pub fn without_state(&self) -> Result<Arc<Self>> {
+        let (mut graph, owners) = (self.unfused().clone(), self.storage_owners());
+        for tensor in self.tensors().filter(|&tensor| self.is_state(owners[tensor])) {
+            graph.kinds.set(tensor, TensorKind::Weight);
+        }
+        for node in graph.nodes() {
+            if let Some(detail) = graph.detail(node).filter(|detail| detail.in_place) {
+                let whole = Detail { traffic_bytes: None, ..detail.clone() };
+                graph.details.set(node, Some(Arc::new(whole)));
+            }
+        }
+        graph.set_execution(Execution::default())?;
+        Arc::new(graph).regrouped(&self.fusion_groups())
+    }
+}

@@ -1,0 +1,103 @@
+//! Fitting a plan to its runtime. The other searches think in `dataflow`, where a stage is free and
+//! the host is never late. Here they run again on a *sketch* that makes up for some of that, and
+//! then the best placements descend under the real rules.
+
+use itertools::Itertools;
+use rayon::prelude::*;
+
+use super::descent::Descent;
+use super::pipeline::Units;
+use super::{Best, Budget, Search, Strategy, budgets};
+use crate::Result;
+use crate::graph::Runtime;
+use crate::model::{DeviceId, PerTask, Placement, Problem};
+use crate::plan::Objective;
+use crate::units::Nanos;
+
+pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Result<()> {
+    let (search, problem, objective) = (best.search, best.search.problem, best.objective);
+    let is_plain = problem.runtime == Runtime::Dataflow && search.budget.max_stages.is_none();
+    if is_plain || best.is_settled() || (best.found.is_some() && !search.is_thorough()) {
+        return Ok(());
+    }
+    search.control.enter("choosing stages")?;
+    if try_everything(best, units) {
+        return Ok(());
+    }
+    let mut starts = Vec::from_iter(best.placement().cloned());
+    starts.extend(best.longest.take().map(|(_, placement)| placement));
+    if objective != Objective::MinTransfer && problem.runtime != Runtime::Dataflow {
+        let (sketch, budget) = (sketch(problem), search.budget);
+        let budget = Budget { effort: budget.effort / 4.0, max_stages: None, ..budget };
+        let search = Search::new(&sketch, search.control, budget);
+        let mut sketched = Best::new(&search, objective);
+        super::explore(&mut sketched, strategy)?;
+        starts.extend(sketched.found.map(|(_, placement)| placement));
+    }
+
+    let can_overlap = objective == Objective::Latency && problem.runtime == Runtime::Stages;
+    let load_cap = best.load_cap.unwrap_or(Nanos::MAX);
+    let rank = |placement: &Placement| {
+        let run = problem.simulate(placement);
+        let is_over = problem.busy(&placement.devices).iter().any(|&busy| busy > load_cap);
+        // Several devices may share the greatest load, so a gain on one of them counts too.
+        let spread = (objective == Objective::Throughput).then(|| {
+            problem.loads(placement).0.iter().map(|load| load.as_f64().powi(2)).sum::<f64>()
+        });
+        let value = problem.value_of(objective, placement, &run);
+        (is_over, problem.excess(&run.footprints), search.spare_stages(placement), value, spread)
+    };
+    let descend = |(start, is_prompt): (Placement, bool)| {
+        let descent = Descent::new(search, units, is_prompt);
+        descent.run(descent.arranged(start), rank)
+    };
+    let modes = if can_overlap { &[false, true][..] } else { &[false] };
+    let jobs = starts.into_iter().cartesian_product(modes.iter().copied()).collect_vec();
+    for (placement, is_cut_short) in jobs.into_par_iter().map(descend).collect::<Vec<_>>() {
+        best.offer_as_it_is(placement);
+        best.is_cut_short |= is_cut_short;
+    }
+    search.control.check()
+}
+
+/// In program order only the devices are open, so trying all of them is a proof.
+fn try_everything(best: &mut Best, units: Option<&Units>) -> bool {
+    let (search, problem) = (best.search, best.search.problem);
+    let most = search.steps(budgets::DESCENT) / (problem.size() + 200);
+    let leaders = || problem.tasks().filter(|&task| problem.leader[task] == task);
+    let within = |count: usize, task| {
+        Some(count * problem.demand.devices(task).count()).filter(|&n| n <= most.max(1))
+    };
+    if !problem.runtime.keeps_program_order() || leaders().try_fold(1, within).is_none() {
+        return false;
+    }
+    let mut devices = PerTask::filled(problem.len(), DeviceId(0));
+    for choice in
+        leaders().map(|task| problem.demand.devices(task).collect_vec()).multi_cartesian_product()
+    {
+        leaders().zip(choice).for_each(|(task, device)| devices[task] = device);
+        let devices = problem.leader.map(|&leader| devices[leader]);
+        let shaped = units
+            .map_or(Some(devices.clone()), |units| units.as_pipeline(&units.devices_of(&devices)));
+        shaped.into_iter().for_each(|devices| _ = best.offer_devices(devices));
+    }
+    best.bound = best.value();
+    true
+}
+
+/// As `dataflow`, but each transfer starts a stage, and no kernel is quicker than its issue.
+fn sketch<'a>(problem: &Problem<'a>) -> Problem<'a> {
+    let mut sketch = problem.clone();
+    sketch.runtime = Runtime::Dataflow;
+    let (meter, devices) = (&problem.meter, || problem.twins.iter().map(|twins| twins[0]));
+    sketch.add_to_prices(|flow| {
+        let each_end = devices().map(|d| meter.overhead(d) + meter.handover(flow.tensor, d));
+        each_end.min().unwrap_or_default() * 2
+    });
+    for (at, time) in sketch.demand.time.iter_mut().enumerate() {
+        let class = at % problem.demand.classes;
+        let device = problem.cluster.ids().find(|&d| problem.demand.class_of[d] == class);
+        *time = device.map_or(*time, |device| problem.meter.issue(*time, device).max(*time));
+    }
+    sketch
+}
