@@ -125,9 +125,9 @@ class Plan:
     def _accuracy(self) -> _core.Accuracy:
         return self._native.accuracy()
 
-    @cached_property
+    @property
     def transfer_bytes(self) -> int:
-        return int(self._native.transfers().nbytes.sum())
+        return self._native.transfer_bytes()
 
     @cached_property
     def unknown(self) -> list[str]:

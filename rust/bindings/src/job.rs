@@ -114,7 +114,7 @@ impl Job {
         let (job, budget) = (this.get().get(), Budget { effort, seed, threads, max_stages });
         let plan =
             watch(this.py(), progress.as_ref(), |control| job.plan(&strategy, budget, control))?;
-        Ok(Plan { job: this.unbind(), plan })
+        Ok(Plan::new(this.unbind(), plan))
     }
 
     fn evaluate(
@@ -129,6 +129,6 @@ impl Job {
         let plan = watch_if_large(this.py(), job.graph, |control| {
             job.evaluate(&assignment, order.as_deref(), objective.into(), control)
         })?;
-        Ok(Plan { job: this.unbind(), plan })
+        Ok(Plan::new(this.unbind(), plan))
     }
 }

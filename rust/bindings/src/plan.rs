@@ -1,6 +1,7 @@
 //! The plan. Its tables become arrays only when they are asked for.
 
 use std::num::NonZeroUsize;
+use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 use tensorlogic_core::graph::TensorId;
@@ -18,8 +19,9 @@ use crate::watch::{watch, watch_if_large};
 
 #[pyclass(frozen, module = "tensorlogic._core")]
 pub struct Plan {
-    pub job: Py<Job>,
-    pub plan: plan::Plan,
+    job: Py<Job>,
+    plan: plan::Plan,
+    transfers: OnceLock<Vec<plan::Transfer>>,
 }
 
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
@@ -94,6 +96,18 @@ pub struct Alone {
 }
 
 impl Plan {
+    pub fn new(job: Py<Job>, plan: plan::Plan) -> Self {
+        Self { job, plan, transfers: OnceLock::new() }
+    }
+
+    fn sent(&self, py: Python) -> Result<&[plan::Transfer]> {
+        if let Some(transfers) = self.transfers.get() {
+            return Ok(transfers);
+        }
+        let listed = py.detach(|| self.job().transfers(&self.plan))?;
+        Ok(self.transfers.get_or_init(|| listed))
+    }
+
     fn job(&self) -> job::Job<'_> {
         self.job.get().get()
     }
@@ -118,7 +132,7 @@ impl Plan {
         let (stopped, load_cap_ns) = (stopped.into(), load_cap_ns.map(Nanos));
         let claims = plan::Claims { lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed };
         let plan = plan::Plan { claims, ..self.plan.clone() };
-        let claimed = Self { job: self.job.clone_ref(py), plan };
+        let claimed = Self::new(self.job.clone_ref(py), plan);
         claimed.check(py).map(|()| claimed)
     }
 
@@ -127,15 +141,19 @@ impl Plan {
     }
 
     fn value(&self) -> u64 {
-        self.plan.value
+        self.plan.figures.value
     }
 
     fn latency_ns(&self) -> u64 {
-        self.plan.latency_ns.0
+        self.plan.figures.latency_ns.0
     }
 
     fn period_ns(&self) -> u64 {
-        self.plan.period_ns.0
+        self.plan.figures.period_ns.0
+    }
+
+    fn transfer_bytes(&self) -> u128 {
+        self.plan.figures.transfer_bytes
     }
 
     fn volume_unit(&self) -> VolumeUnit {
@@ -195,15 +213,15 @@ impl Plan {
     }
 
     fn start_ns(&self, py: Python) -> Column {
-        column(py, &self.plan.start_ns, |&time| time)
+        column(py, &self.plan.figures.start_ns, |&time| time)
     }
 
     fn finish_ns(&self, py: Python) -> Column {
-        column(py, &self.plan.finish_ns, |&time| time)
+        column(py, &self.plan.figures.finish_ns, |&time| time)
     }
 
     fn usage(&self, py: Python) -> Usage {
-        let usage = &self.plan.usage;
+        let usage = &self.plan.figures.usage;
         Usage {
             busy_ns: column(py, usage, |device| device.busy_ns),
             load_ns: column(py, usage, |device| device.load_ns),
@@ -212,16 +230,16 @@ impl Plan {
         }
     }
 
-    fn transfers(&self, py: Python) -> Transfers {
-        let (graph, transfers) = (self.job().graph, &self.plan.transfers);
-        Transfers {
+    fn transfers(&self, py: Python) -> Result<Transfers> {
+        let (graph, transfers) = (self.job().graph, self.sent(py)?);
+        Ok(Transfers {
             tensors: column(py, transfers, |t| t.tensor.0),
             sources: column(py, transfers, |t| t.source.0),
             destinations: column(py, transfers, |t| t.destination.0),
             nbytes: column(py, transfers, |t| graph.known_bytes(t.tensor)),
             start_ns: column(py, transfers, |t| t.start_ns),
             time_ns: column(py, transfers, |t| t.time_ns),
-        }
+        })
     }
 
     /// Per device, its tensors and their arena.
@@ -235,7 +253,8 @@ impl Plan {
     }
 
     fn bottleneck(&self, py: Python) -> Result<Bottleneck> {
-        let found = py.detach(|| self.job().bottleneck(&self.plan))?;
+        let sent = self.sent(py)?;
+        let found = py.detach(|| self.job().bottleneck(&self.plan, sent))?;
         Ok(Bottleneck {
             critical_path: column(py, &found.critical_path, |node| node.0),
             device: found.device.0.0,
@@ -251,8 +270,8 @@ impl Plan {
     }
 
     fn with_copies(&self, py: Python) -> Result<Graph> {
-        let job = self.job();
-        Ok(py.detach(|| transfers::with_copies(job.graph, job.cluster, &self.plan))?.into())
+        let (job, sent) = (self.job(), self.sent(py)?);
+        Ok(py.detach(|| transfers::with_copies(job.graph, job.cluster, &self.plan, sent))?.into())
     }
 }
 

@@ -14,7 +14,7 @@ use crate::model::{
     Cluster, DeviceId, Lifetime, Pace, PerDevice, Placement, Problem, Revision, TimeSource,
     weight_holders,
 };
-use crate::plan::{Claims, Objective, Plan};
+use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::search::{self, Budget, Search, Strategy};
 use crate::units::Bytes;
 use crate::{Result, Stop, bail, explain};
@@ -73,7 +73,7 @@ impl<'a> Job<'a> {
         let claims =
             Claims { lower_bound: search::quick_bound(&problem, objective), ..Claims::NONE };
         let mut plan = self.checked(&needs, &problem, &placement, objective, claims, control)?;
-        if plan.value == claims.lower_bound {
+        if plan.figures.value == claims.lower_bound {
             plan.claims.stopped = Stop::Proved;
         }
         Ok(plan)
@@ -83,7 +83,7 @@ impl<'a> Job<'a> {
         let (needs, problem) = self.prepare()?;
         let checker = Checker::new(self, plan)?;
         let placement = problem.placement(&plan.assignment, &plan.order);
-        replay(checker, &problem, &placement, &problem.pace(&placement), control)?.finish(&needs)
+        replay(checker, &problem, &placement, &problem.pace(&placement), control)?.finish(&needs, &plan.figures)
     }
 
     /// The activations that each device holds under the plan, and their offsets in one arena.
@@ -121,6 +121,12 @@ impl<'a> Job<'a> {
             placement.order[steps].iter().map(|&task| problem.node(task)).collect()
         };
         Ok(stages.into_iter().map(|stage| (stage.device, nodes(stage.steps))).collect())
+    }
+
+    /// Sorted by tensor, then destination.
+    pub fn transfers(self, plan: &Plan) -> Result<Vec<Transfer>> {
+        let (problem, placement) = self.placed(plan)?;
+        Ok(problem.transfers(&placement))
     }
 
     /// The weakest source of the plan's times, and their expected relative error.
@@ -168,9 +174,13 @@ impl<'a> Job<'a> {
         control: &Control,
     ) -> Result<Plan> {
         let pace = problem.pace(placement);
-        let plan = problem.plan(objective, placement, &pace, claims, control)?;
-        replay(Checker::new(self, &plan)?, problem, placement, &pace, control)?.finish(needs)?;
-        Ok(plan)
+        let draft = problem.draft(objective, placement, &pace, claims);
+        let mut checker = Checker::new(self, &draft)?;
+        let figures = problem.figures(objective, placement, &pace, |action, start| {
+            checker.replay(action, start).and_then(|()| control.check())
+        })?;
+        checker.finish(needs, &figures)?;
+        Ok(Plan { figures, ..draft })
     }
 }
 

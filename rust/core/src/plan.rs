@@ -63,29 +63,33 @@ impl Claims {
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub objective: Objective,
-    /// In nanoseconds, or for a volume, in the graph's [`crate::model::VolumeUnit`].
-    pub value: u64,
     pub claims: Claims,
-    pub latency_ns: Nanos,
-    pub period_ns: Nanos,
-
     pub assignment: PerNode<DeviceId>,
     pub order: Vec<NodeId>,
-    pub start_ns: PerNode<Nanos>,
-    pub finish_ns: PerNode<Nanos>,
     /// Where each input and state in use lives, by ascending tensor.
     pub input_homes: Vec<(TensorId, DeviceId)>,
-    /// Sorted by tensor, then destination.
-    pub transfers: Vec<Transfer>,
-    pub usage: PerDevice<Usage>,
     /// Whether the peaks are those of the timeline, and not of the order's steps.
     pub peaks_in_time: bool,
+    pub figures: Figures,
+}
+
+/// What follows from a plan's decisions. Its transfers may be many, and are listed on demand.
+#[derive(Clone, Debug, Default)]
+pub struct Figures {
+    /// In nanoseconds, or for a volume, in the graph's [`crate::model::VolumeUnit`].
+    pub value: u64,
+    pub latency_ns: Nanos,
+    pub period_ns: Nanos,
+    pub transfer_bytes: u128,
+    pub start_ns: PerNode<Nanos>,
+    pub finish_ns: PerNode<Nanos>,
+    pub usage: PerDevice<Usage>,
 }
 
 impl Plan {
     /// Whether the memory that is known stays within every device's capacity.
     pub fn is_within(&self, cluster: &Cluster) -> bool {
-        let mut devices = self.usage.iter().zip(&cluster.devices);
+        let mut devices = self.figures.usage.iter().zip(&cluster.devices);
         devices.all(|(usage, device)| device.capacity.is_none_or(|bytes| usage.peak_bytes <= bytes))
     }
 }

@@ -10,7 +10,7 @@ use crate::graph::{
 };
 use crate::limits::MAX_DEVICES;
 use crate::model::{Cluster, DeviceId};
-use crate::plan::Plan;
+use crate::plan::{Plan, Transfer};
 use crate::{Result, bail};
 
 /// The number of distinct (tensor, destination) pairs where a reader is away from the tensor.
@@ -59,16 +59,16 @@ pub fn count_transfers(
 
 /// The graph with a copy node for each transfer, which the readers at its destination read.
 ///
-/// Nodes keep their indices. The copies follow, in the order of `plan.transfers`, and each costs
+/// Nodes keep their indices. The copies follow, in the order of `transfers`, and each costs
 /// its transfer's time.
-pub fn with_copies(planned: &Graph, cluster: &Cluster, plan: &Plan) -> Result<Arc<Graph>> {
+pub fn with_copies(planned: &Graph, cluster: &Cluster, plan: &Plan, transfers: &[Transfer]) -> Result<Arc<Graph>> {
     let (graph, device) = (planned.unfused(), |node| plan.assignment[planned.holder(node)]);
     let mut result = Graph::default();
     // A record of how the model runs names the old tensors, and knows nothing of the copies.
     let execution = Execution { runtime: graph.execution().runtime, ..Execution::default() };
     result.setting = Arc::new(Setting { execution, ..Setting::clone(&graph.setting) });
-    let arrives = |transfer: &crate::plan::Transfer| (transfer.tensor, transfer.destination);
-    let mut leaving = plan.transfers.iter().peekable();
+    let arrives = |transfer: &Transfer| (transfer.tensor, transfer.destination);
+    let mut leaving = transfers.iter().peekable();
 
     // A copy follows its original, so that a view of the copy still comes after its base.
     let (mut renumbered, mut copies) = (PerTensor::default(), FxHashMap::default());
@@ -94,7 +94,7 @@ pub fn with_copies(planned: &Graph, cluster: &Cluster, plan: &Plan) -> Result<Ar
         new.results.iter_mut().for_each(|tensor| *tensor = renumbered[*tensor]);
         result.add_node(new)?;
     }
-    for transfer in &plan.transfers {
+    for transfer in transfers {
         let name = format!(
             "{}@{}",
             graph.tensor_name(transfer.tensor),

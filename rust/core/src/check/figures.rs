@@ -3,21 +3,25 @@
 use rustc_hash::FxHashSet;
 
 use super::Checker;
-use super::replay::digest;
 use crate::Result;
 use crate::constraints::Requirements;
 use crate::graph::Runtime;
-use crate::plan::Objective;
+use crate::plan::{Figures, Objective};
 use crate::units::Nanos;
 
 impl Checker<'_> {
-    pub fn finish(mut self, needs: &Requirements) -> Result<()> {
+    pub fn finish(mut self, needs: &Requirements, stated: &Figures) -> Result<()> {
+        require!(
+            [stated.start_ns.len(), stated.finish_ns.len()] == [self.graph.num_nodes(); 2]
+                && stated.usage.len() == self.cluster.len(),
+            "The plan does not have times for every node and figures for every device."
+        );
         self.check_constraints(needs)?;
         self.check_what_is_left()?;
-        self.check_transfers()?;
-        self.check_loads()?;
-        self.check_memory()?;
-        self.check_value()
+        self.check_times(stated)?;
+        self.check_loads(stated)?;
+        self.check_memory(stated)?;
+        self.check_value(stated)
     }
 
     fn check_what_is_left(&self) -> Result<()> {
@@ -48,18 +52,22 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn check_transfers(&self) -> Result<()> {
-        let listed = &self.plan.transfers;
-        require!(
-            listed.iter().map(digest).fold(0, u64::wrapping_add) == self.sent && listed.is_sorted(),
-            "The plan does not list the transfers that its program makes."
-        );
+    fn check_times(&self, stated: &Figures) -> Result<()> {
+        for (node, &(start, finish)) in self.spans.entries() {
+            require!(
+                (stated.start_ns[node], stated.finish_ns[node]) == (start, finish),
+                "'{}' runs from {start} to {finish}, not as stated.",
+                self.graph.node_name(node)
+            );
+        }
+        let sent = self.sent.0;
+        require!(stated.transfer_bytes == sent, "The program sends {sent} bytes, not as stated.");
         Ok(())
     }
 
-    fn check_loads(&self) -> Result<()> {
+    fn check_loads(&self, stated: &Figures) -> Result<()> {
         for (id, device) in self.cluster.devices.entries() {
-            let (totals, usage) = (&self.totals[id], self.plan.usage[id]);
+            let (totals, usage) = (&self.totals[id], stated.usage[id]);
             let busy = totals.busy;
             let overlaps = device.overlaps_transfers && !self.runtime.keeps_program_order();
             let own = busy + totals.overheads + if overlaps { Nanos::ZERO } else { totals.moving };
@@ -78,27 +86,22 @@ impl Checker<'_> {
 
     /// Bytes if any tensor that can travel has a size, or else their times, or else their number.
     fn volume(&self) -> u64 {
-        let Self { graph, plan, .. } = self;
+        let (graph, (bytes, times, count)) = (self.graph, self.sent);
         let touched = graph.touched();
         let mut movable = graph.tensors().filter(|&t| touched[t] && !graph.is_static(t));
-        let sent = plan.transfers.iter().map(|transfer| transfer.tensor);
-        if movable.clone().any(|tensor| !graph.known_bytes(tensor).is_zero()) {
-            sent.map(|tensor| graph.known_bytes(tensor).0).sum()
-        } else if movable.any(|tensor| graph.transfer_cost(tensor).is_some()) {
-            sent.filter_map(|tensor| graph.transfer_cost(tensor)).map(u64::from).sum()
-        } else {
-            sent.len() as u64
-        }
+        let has_sizes = movable.clone().any(|tensor| !graph.known_bytes(tensor).is_zero());
+        let has_times = movable.any(|tensor| graph.transfer_cost(tensor).is_some());
+        (if has_sizes { bytes } else if has_times { times } else { count }) as u64
     }
 
-    fn check_value(&self) -> Result<()> {
+    fn check_value(&self, stated: &Figures) -> Result<()> {
         let plan = self.plan;
         let (latency, links) = (self.end, self.links.values().map(|&(_, load)| load));
         let load =
-            plan.usage.iter().map(|usage| usage.load_ns).chain(links).max().unwrap_or_default();
+            stated.usage.iter().map(|usage| usage.load_ns).chain(links).max().unwrap_or_default();
         let period = if self.runtime == Runtime::Dataflow { load } else { load.min(latency) };
         require!(
-            (plan.latency_ns, plan.period_ns) == (latency, period),
+            (stated.latency_ns, stated.period_ns) == (latency, period),
             "The latency is {latency} and the period {period}, not as stated."
         );
         let value = match plan.objective {
@@ -106,7 +109,7 @@ impl Checker<'_> {
             Objective::Throughput => period.0,
             Objective::MinTransfer => self.volume(),
         };
-        let (stated, bound) = (plan.value, plan.claims.lower_bound);
+        let (stated, bound) = (stated.value, plan.claims.lower_bound);
         require!(stated == value, "The plan's value is {value}, not the stated {stated}.");
         require!(bound <= value, "The lower bound {bound} is above the value {value}.");
         Ok(())

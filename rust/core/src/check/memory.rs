@@ -6,6 +6,7 @@ use super::Checker;
 use crate::Result;
 use crate::graph::{NodeId, Runtime, TensorId};
 use crate::model::{Action, DeviceId, PerDevice, Revision};
+use crate::plan::Figures;
 use crate::tables::sort_by_key;
 use crate::units::{Bytes, Nanos};
 
@@ -121,12 +122,12 @@ impl Checker<'_> {
         resident
     }
 
-    pub(super) fn check_memory(&mut self) -> Result<()> {
+    pub(super) fn check_memory(&mut self, stated: &Figures) -> Result<()> {
         let resident = self.resident_bytes();
         let staged = self.totals.iter().filter(|totals| totals.has_stage).count() as u64;
         let other_batches = if self.runtime == Runtime::Stages && staged > 1 { staged } else { 0 };
         for (id, device) in self.cluster.devices.entries() {
-            let (usage, tally) = (self.plan.usage[id], &mut self.tallies[id]);
+            let (usage, tally) = (stated.usage[id], &mut self.tallies[id]);
             let by_step = resident[id] + tally.peak + tally.used * other_batches;
             let in_time = tally.peak_in_time().map_or(by_step, |peak| resident[id] + peak);
             let peak = if self.plan.peaks_in_time { in_time } else { by_step };

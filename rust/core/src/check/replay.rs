@@ -1,13 +1,11 @@
 //! One action at a time: what it reads must be there, and what it uses must be free.
 
-use std::hash::BuildHasher;
-
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use super::check_order;
 use super::memory::Tally;
 use super::pacing::OpenStage;
-use crate::graph::{NodeId, Runtime, Snapshot, TensorId};
+use crate::graph::{NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
     Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Revision, Work, transfer_time,
@@ -42,7 +40,8 @@ pub(super) struct Totals {
     pub has_stage: bool,
 }
 
-/// Give it every action with [`Self::replay`], and then call [`Self::finish`].
+/// Give it a plan's decisions, then every action with [`Self::replay`], and at last the plan's
+/// figures with [`Self::finish`].
 pub struct Checker<'a> {
     pub(super) graph: &'a Snapshot,
     pub(super) cluster: &'a Cluster,
@@ -64,8 +63,9 @@ pub struct Checker<'a> {
     /// How many nodes have run, and when the last action ends.
     pub(super) step: usize,
     pub(super) end: Nanos,
-    /// The sum of the sends' digests, which does not depend on their order.
-    pub(super) sent: u64,
+    /// When each node ran, and what was sent: in bytes, in explicit times, and in number.
+    pub(super) spans: PerNode<(Nanos, Nanos)>,
+    pub(super) sent: (u128, u128, u128),
     /// The buffers that have been freed and the step of that, if they are being recorded.
     pub(super) freed: Option<Vec<(Held, usize)>>,
     /// The latest tensor to be sent, and its slowest send so far.
@@ -74,25 +74,16 @@ pub struct Checker<'a> {
     found: Vec<TensorId>,
 }
 
-pub(super) fn digest(transfer: &Transfer) -> u64 {
-    xxhash_rust::xxh3::xxh3_64(&FxBuildHasher.hash_one(transfer).to_le_bytes())
-}
-
 impl<'a> Checker<'a> {
     pub fn new(job: Job<'a>, plan: &'a Plan) -> Result<Self> {
         let Job { graph, cluster, runtime, revision, .. } = job;
         check_order(graph, cluster, &plan.assignment, &plan.order)?;
-        require!(
-            [plan.start_ns.len(), plan.finish_ns.len()] == [graph.num_nodes(); 2]
-                && plan.usage.len() == cluster.len(),
-            "The plan does not have times for every node and figures for every device."
-        );
         let can_run_ahead = runtime == Runtime::Dataflow && revision > Revision::First;
         let sizes = graph.tensors().map(|tensor| graph.known_bytes(tensor));
+        let sizes = sizes.chain(graph.nodes().map(|node| graph.resident_bytes(node)));
         let everything = sizes.fold(Bytes::ZERO, Bytes::saturating_add);
         let tally = |id: DeviceId| {
-            let most = everything.saturating_add(plan.usage[id].resident_bytes);
-            let may_overflow = cluster.devices[id].capacity.is_some_and(|bytes| bytes < most);
+            let may_overflow = cluster.devices[id].capacity.is_some_and(|bytes| bytes < everything);
             Tally::new(can_run_ahead && (plan.peaks_in_time || may_overflow))
         };
         let checker = Self {
@@ -113,7 +104,8 @@ impl<'a> Checker<'a> {
             stage_ends: Vec::new(),
             step: 0,
             end: Nanos::ZERO,
-            sent: 0,
+            spans: Table::filled(graph.num_nodes(), (Nanos::MAX, Nanos::MAX)),
+            sent: (0, 0, 0),
             freed: None,
             sending: None,
             found: Vec::new(),
@@ -271,11 +263,7 @@ impl<'a> Checker<'a> {
         let time = self.meter.time(node, device)?;
         require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
         self.take_turn(action, start, node, device)?;
-        require!(
-            (plan.start_ns[node], plan.finish_ns[node]) == (start, finish),
-            "'{}' runs from {start} to {finish}, not as stated.",
-            name()
-        );
+        self.spans[node] = (start, finish);
         self.totals[device].busy += time;
         if self.holds.is_empty() { Ok(()) } else { self.hold(action, start, node) }
     }
@@ -285,8 +273,7 @@ impl<'a> Checker<'a> {
         let Self { graph, plan, .. } = self;
         for &node in nodes {
             graph.warm(node);
-            let times = (plan.start_ns[node], plan.finish_ns[node], graph.costs().least(node));
-            std::hint::black_box((times, plan.assignment[node]));
+            std::hint::black_box((self.spans[node], graph.costs().least(node), plan.assignment[node]));
         }
     }
 
@@ -297,7 +284,7 @@ impl<'a> Checker<'a> {
         node: NodeId,
         device: DeviceId,
     ) -> Result<()> {
-        let Self { graph, plan, .. } = *self;
+        let graph = self.graph;
         let name = || graph.node_name(node);
         self.found.clear();
         for &buffer in &action.reads {
@@ -316,7 +303,7 @@ impl<'a> Checker<'a> {
         let others = graph.operands(node).iter().filter(|&&tensor| !is_data(tensor));
         let makers = others.filter_map(|&tensor| graph.producer(tensor));
         for before in makers.chain(graph.ordered_after(node).iter().copied()) {
-            let ready = plan.finish_ns[before];
+            let ready = self.spans[before].1;
             require!(start >= ready, "'{}' starts at {start}, but is ready at {ready}.", name());
         }
         Ok(())
@@ -358,7 +345,9 @@ impl<'a> Checker<'a> {
         let time = transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)?;
         require!(time_ns == time, "Sending '{}' to {to} takes {time}, not {time_ns}.", name());
 
-        self.sent = self.sent.wrapping_add(digest(&transfer));
+        self.sent.0 += u128::from(graph.known_bytes(tensor));
+        self.sent.1 += graph.transfer_cost(tensor).map_or(0, u128::from);
+        self.sent.2 += 1;
         // A device sends to all at once, unless each copy holds it up.
         let along =
             self.sending.filter(|sent| sent.0 == tensor && !self.runtime.keeps_program_order());

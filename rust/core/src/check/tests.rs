@@ -34,7 +34,7 @@ fn program_of(case: &Case, plan: &Plan) -> Program {
 fn replay(case: &Case, plan: &Plan, program: &Program) -> Result<()> {
     let mut checker = Checker::new(case.job(), plan)?;
     program.iter().try_for_each(|(action, start)| checker.replay(action, *start))?;
-    checker.finish(&case.constraints.match_to(&case.graph)?)
+    checker.finish(&case.constraints.match_to(&case.graph)?, &plan.figures)
 }
 
 /// A diamond of 10 ns nodes and 8-byte tensors. Node 1 is on the second device, 5 ns away.
@@ -65,7 +65,7 @@ fn diamond(runtime: Runtime) -> Run {
         Runtime::Eager => [2, 17, 17, 32],
         Runtime::Compiled => [0, 15, 15, 30],
     };
-    assert_eq!(plan.start_ns.as_slice(), starts.map(Nanos));
+    assert_eq!(plan.figures.start_ns.as_slice(), starts.map(Nanos));
     plan.claims.fits = true;
     Run { program: program_of(&case, &plan), case, plan }
 }
@@ -109,8 +109,8 @@ fn a_damaged_program_is_refused_by_name() {
             ("busy device", |run| {
                 run.plan.assignment.fill(DeviceId(0));
                 run.program = program_of(&run.case, &run.plan);
-                run.plan.start_ns[NodeId(1)] = Nanos(10);
-                run.plan.finish_ns[NodeId(1)] = Nanos(20);
+                run.plan.figures.start_ns[NodeId(1)] = Nanos(10);
+                run.plan.figures.finish_ns[NodeId(1)] = Nanos(20);
                 run.program[3].1 = Nanos(15);
             }),
             ("does not get", |run| _ = run.program[6].0.reads.pop()),
@@ -134,7 +134,7 @@ fn a_program_that_outruns_its_runtime_is_refused_by_name() {
             ("before all its inputs are there", |run| run.program[6].1 = Nanos(24)),
             ("in the middle of a stage", |run| run.program.swap(4, 5)),
             ("outside any stage", |run| _ = run.program.remove(1)),
-            ("peak of gpu:1", |run| run.plan.usage[DeviceId(1)].peak_bytes = Bytes(16)),
+            ("peak of gpu:1", |run| run.plan.figures.usage[DeviceId(1)].peak_bytes = Bytes(16)),
         ],
     );
     // Start, node 0, its send, nodes 1 and 2, the send of node 1, node 3.
@@ -148,7 +148,7 @@ fn a_program_that_outruns_its_runtime_is_refused_by_name() {
     assert_refused(
         Runtime::Compiled,
         &[("an end is busy", |run| {
-            (run.plan.start_ns[NodeId(2)], run.plan.finish_ns[NodeId(2)]) = (Nanos(16), Nanos(26));
+            (run.plan.figures.start_ns[NodeId(2)], run.plan.figures.finish_ns[NodeId(2)]) = (Nanos(16), Nanos(26));
             run.program[4].1 = Nanos(16);
         })],
     );
@@ -170,15 +170,13 @@ fn a_plan_that_misstates_its_program_is_refused_by_name() {
             ("twice", |run| run.plan.order[1] = NodeId(0)),
             ("depends on", |run| run.plan.order.swap(2, 3)),
             ("in its turn", |run| run.plan.order.swap(1, 2)),
-            ("every node", |run| run.plan.finish_ns = Vec::new().into()),
-            ("from 30 ns to 40 ns", |run| run.plan.finish_ns[NodeId(3)] = Nanos(39)),
-            ("does not list", |run| _ = run.plan.transfers.pop()),
-            ("does not list", |run| run.plan.transfers[0].time_ns = Nanos(4)),
-            ("does not list", |run| run.plan.transfers.insert(0, run.plan.transfers[0])),
-            ("load of gpu:1", |run| run.plan.usage[DeviceId(1)].load_ns -= Nanos(1)),
-            ("peak of gpu:0", |run| run.plan.usage[DeviceId(0)].peak_bytes -= Bytes(1)),
-            ("latency is 40 ns", |run| run.plan.latency_ns = Nanos(39)),
-            ("value is 40", |run| run.plan.value = 39),
+            ("every node", |run| run.plan.figures.finish_ns = Vec::new().into()),
+            ("from 30 ns to 40 ns", |run| run.plan.figures.finish_ns[NodeId(3)] = Nanos(39)),
+            ("sends 16 bytes", |run| run.plan.figures.transfer_bytes = 8),
+        ("load of gpu:1", |run| run.plan.figures.usage[DeviceId(1)].load_ns -= Nanos(1)),
+            ("peak of gpu:0", |run| run.plan.figures.usage[DeviceId(0)].peak_bytes -= Bytes(1)),
+            ("latency is 40 ns", |run| run.plan.figures.latency_ns = Nanos(39)),
+            ("value is 40", |run| run.plan.figures.value = 39),
             ("lower bound", |run| run.plan.claims.lower_bound = 41),
             ("over the cap", |run| run.plan.claims.load_cap_ns = Some(Nanos(29))),
             ("not a pipeline", |run| run.plan.claims.contiguous = true),
@@ -202,9 +200,8 @@ fn no_send_of_a_random_program_can_be_dropped_and_no_read_outlives_its_buffer() 
     let mut damaged = 0;
     for_runs(600, 12, |case, problem, rng| {
         let (placement, control) = (random_placement(problem, rng), Control::default());
-        let plan = problem
-            .plan(Objective::Latency, &placement, &problem.pace(&placement), Claims::NONE, &control)
-            .unwrap();
+        let needs = case.constraints.match_to(&case.graph).unwrap();
+        let plan = case.job().checked(&needs, problem, &placement, Objective::Latency, Claims::NONE, &control).unwrap();
         let program = program_of(case, &plan);
         replay(case, &plan, &program).unwrap();
 

@@ -44,11 +44,13 @@ impl Sets {
         self.0.iter()
     }
 
+    #[inline]
     pub fn contains(&self, id: SetId, device: DeviceId) -> bool {
         id == SetId::ALL || self.get(id).contains(device.index())
     }
 
     /// `preferred` if it is in the set, and otherwise the set's first device.
+    #[inline]
     pub fn nearest(&self, id: SetId, preferred: DeviceId) -> DeviceId {
         if self.contains(id, preferred) {
             return preferred;

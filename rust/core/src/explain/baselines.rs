@@ -43,7 +43,7 @@ impl Job<'_> {
                 let (objective, claims) = (Objective::Latency, Claims::NONE);
                 let plan =
                     self.checked(&needs, &problem, &placement, objective, claims, control)?;
-                return Ok(Alone::Runs(plan.latency_ns, problem.accuracy(&devices).1));
+                return Ok(Alone::Runs(plan.figures.latency_ns, problem.accuracy(&devices).1));
             }
             let is_proved = self.runtime.keeps_program_order()
                 || order::search(self.graph, order::STEPS / 8, control)?.lower_bound > capacity;

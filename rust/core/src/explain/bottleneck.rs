@@ -8,7 +8,7 @@ use crate::Result;
 use crate::graph::NodeId;
 use crate::job::Job;
 use crate::model::{DeviceId, Placement, Problem, Work};
-use crate::plan::{Objective, Plan};
+use crate::plan::{Objective, Plan, Transfer};
 use crate::tables::Table;
 use crate::units::Nanos;
 
@@ -81,7 +81,7 @@ fn critical_actions(problem: &Problem, placement: &Placement) -> Vec<(Work, Nano
 
 impl Job<'_> {
     /// The placement and the order stay as they are; planning again might gain more.
-    pub fn bottleneck(self, plan: &Plan) -> Result<Bottleneck> {
+    pub fn bottleneck(self, plan: &Plan, transfers: &[Transfer]) -> Result<Bottleneck> {
         let (mut problem, placement) = self.placed(plan)?;
         let (mut critical_path, mut computing, mut sending) = (Vec::new(), Vec::new(), Vec::new());
         for (work, time) in critical_actions(&problem, &placement) {
@@ -96,13 +96,13 @@ impl Job<'_> {
                 }
             }
         }
-        let sends = || plan.transfers.iter().map(|t| (pair(t.source, t.destination), t.time_ns));
+        let sends = || transfers.iter().map(|t| (pair(t.source, t.destination), t.time_ns));
         let first = plan.assignment[NodeId(0)];
         let (objective, device, link) = if plan.objective == Objective::Latency {
             let device = heaviest(computing.into_iter()).unwrap_or(first);
             (Objective::Latency, device, heaviest(sending.into_iter()))
         } else {
-            let loads = plan.usage.entries().map(|(device, usage)| (device, usage.load_ns));
+            let loads = plan.figures.usage.entries().map(|(device, usage)| (device, usage.load_ns));
             let device = heaviest(loads).unwrap_or(first);
             let own = sends().filter(|&((a, b), _)| a == device || b == device);
             (Objective::Throughput, device, heaviest(own))

@@ -10,7 +10,7 @@ impl Job<'_> {
     /// The most memory that each device holds in each of `bins` equal parts of the latency.
     pub fn memory_curves(self, plan: &Plan, bins: usize) -> Result<PerDevice<Vec<Bytes>>> {
         let (problem, placement) = self.placed(plan)?;
-        let scale = bins as f64 / plan.latency_ns.as_f64().max(1.0);
+        let scale = bins as f64 / plan.figures.latency_ns.as_f64().max(1.0);
         let bin = |time: Nanos| ((time.as_f64() * scale) as usize).min(bins - 1);
         let curve = |(ledger, usage): (&mut Ledger, &Usage)| {
             let (mut curve, mut live, mut at) = (vec![Bytes::ZERO; bins], usage.resident_bytes, 0);
@@ -21,6 +21,6 @@ impl Job<'_> {
             }
             curve
         };
-        Ok(problem.ledgers(&placement).iter_mut().zip(&plan.usage).map(curve).collect())
+        Ok(problem.ledgers(&placement).iter_mut().zip(&plan.figures.usage).map(curve).collect())
     }
 }

@@ -1,13 +1,13 @@
 //! The figures of a placement, from its program and its loads.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::*;
 use crate::Result;
-use crate::control::Control;
 use crate::graph::{Runtime, TensorId};
 use crate::memory::arena;
-use crate::plan::{Claims, Objective, Plan, Transfer, Usage};
+use crate::plan::{Claims, Figures, Objective, Plan, Transfer, Usage};
 use crate::tables::{Table, sort_by_key};
 use crate::units::{Bytes, Nanos};
 
@@ -23,15 +23,14 @@ impl Problem<'_> {
     pub fn value(&self, objective: Objective, placement: &Placement) -> u64 {
         match objective {
             Objective::Latency => self.simulate(placement).latency.0,
-            Objective::Throughput => self.period(placement, || self.simulate(placement).latency).0,
+            Objective::Throughput => self.period(&self.loads(placement), || self.simulate(placement).latency).0,
             Objective::MinTransfer => self.volume(&placement.devices),
         }
     }
 
     /// The greatest load. But for `dataflow`, batches can always run one after another instead.
-    fn period(&self, placement: &Placement, latency: impl FnOnce() -> Nanos) -> Nanos {
-        let (devices, link) = self.loads(placement);
-        let load = devices.iter().copied().fold(link, Nanos::max);
+    fn period(&self, (devices, link): &(PerDevice<Nanos>, Nanos), latency: impl FnOnce() -> Nanos) -> Nanos {
+        let load = devices.iter().copied().fold(*link, Nanos::max);
         if self.runtime == Runtime::Dataflow { load } else { load.min(latency()) }
     }
 
@@ -39,7 +38,7 @@ impl Problem<'_> {
     pub fn value_of(&self, objective: Objective, placement: &Placement, run: &Simulation) -> u64 {
         match objective {
             Objective::Latency => run.latency.0,
-            Objective::Throughput => self.period(placement, || run.latency).0,
+            Objective::Throughput => self.period(&self.loads(placement), || run.latency).0,
             Objective::MinTransfer => self.volume(&placement.devices),
         }
     }
@@ -104,69 +103,64 @@ impl Problem<'_> {
         sources.fold((TimeSource::Given, 0.0), |all, own| (all.0.max(own.0), all.1.max(own.1)))
     }
 
-    /// The placement with all its figures, in the caller's ids.
-    pub fn plan(
+    /// The placement in the caller's ids, as a plan that has no figures yet.
+    pub fn draft(&self, objective: Objective, placement: &Placement, pace: &Pace, claims: Claims) -> Plan {
+        let home = |input: FlowId| (self.flows[input].tensor, self.home(input, &placement.devices));
+        Plan {
+            objective,
+            claims,
+            assignment: self.task_of.map(|&task| placement.devices[task]),
+            order: placement.order.iter().map(|&task| self.node(task)).collect(),
+            input_homes: self.inputs().map(home).sorted_unstable().collect(),
+            peaks_in_time: pace.peaks_in_time,
+            figures: Figures::default(),
+        }
+    }
+
+    /// All the figures, from one simulation that `watch` sees too.
+    pub fn figures(
         &self,
         objective: Objective,
         placement: &Placement,
         pace: &Pace,
-        claims: Claims,
-        control: &Control,
-    ) -> Result<Plan> {
-        let devices = &placement.devices;
+        mut watch: impl FnMut(&Action, Nanos) -> Result<()>,
+    ) -> Result<Figures> {
         let mut start_ns = Table::filled(self.len(), Nanos::ZERO);
-        let (mut finish_ns, mut transfers) = (start_ns.clone(), Vec::new());
-        let simulation = self.try_simulate(placement, pace, |action, start| {
+        let (mut finish_ns, mut transfer_bytes) = (start_ns.clone(), 0);
+        let run = self.try_simulate(placement, pace, |action, start| {
             match action.work {
+                Work::Compute(node, _) => (start_ns[node], finish_ns[node]) = (start, start + action.time),
+                Work::Send { tensor, .. } => transfer_bytes += u128::from(self.graph.known_bytes(tensor)),
                 Work::Start | Work::Open(_) | Work::Close(_) => {}
-                Work::Compute(node, _) => {
-                    (start_ns[node], finish_ns[node]) = (start, start + action.time);
-                }
-                Work::Send { tensor, source, destination } => transfers.push(Transfer {
-                    tensor,
-                    destination,
-                    source,
-                    start_ns: start,
-                    time_ns: action.time,
-                }),
             }
-            control.check()
+            watch(action, start)
         })?;
-        sort_by_key(&mut transfers, |transfer| transfer.tensor.0);
-        transfers.chunk_by_mut(|a, b| a.tensor == b.tensor).for_each(<[_]>::sort_unstable);
-
-        let (busy, loads) = (self.busy(devices), self.loads(placement).0);
+        let (busy, loads) = (self.busy(&placement.devices), self.loads(placement));
+        let period_ns = self.period(&loads, || run.latency);
         let usage = |device| Usage {
             busy_ns: busy[device],
-            load_ns: loads[device],
-            resident_bytes: simulation.footprints[device].resident,
-            peak_bytes: simulation.footprints[device].peak(),
+            load_ns: loads.0[device],
+            resident_bytes: run.footprints[device].resident,
+            peak_bytes: run.footprints[device].peak(),
         };
-        let period_ns = match self.runtime {
-            Runtime::Dataflow => loads.iter().copied().fold(Nanos::ZERO, Nanos::max),
-            _ => self.period(placement, || simulation.latency),
+        let value = match objective {
+            Objective::Throughput => period_ns.0,
+            _ => self.value_of(objective, placement, &run),
         };
-        let home = |input: FlowId| (self.flows[input].tensor, self.home(input, devices));
-        let mut input_homes: Vec<_> = self.inputs().map(home).collect();
-        input_homes.sort_unstable();
-        Ok(Plan {
-            objective,
-            value: match objective {
-                Objective::Latency => simulation.latency.0,
-                Objective::Throughput => period_ns.0,
-                Objective::MinTransfer => self.volume(devices),
-            },
-            claims,
-            latency_ns: simulation.latency,
-            period_ns,
-            assignment: self.task_of.map(|&task| devices[task]),
-            order: placement.order.iter().map(|&task| self.node(task)).collect(),
-            start_ns,
-            finish_ns,
-            input_homes,
-            transfers,
-            usage: self.cluster.ids().map(usage).collect(),
-            peaks_in_time: pace.peaks_in_time,
-        })
+        let (latency_ns, usage) = (run.latency, self.cluster.ids().map(usage).collect());
+        Ok(Figures { value, latency_ns, period_ns, transfer_bytes, start_ns, finish_ns, usage })
+    }
+
+    /// Sorted by tensor, then destination.
+    pub fn transfers(&self, placement: &Placement) -> Vec<Transfer> {
+        let mut transfers = Vec::new();
+        self.follow(placement, &self.pace(placement), |action, start_ns| {
+            if let Work::Send { tensor, source, destination } = action.work {
+                transfers.push(Transfer { tensor, destination, source, start_ns, time_ns: action.time });
+            }
+        });
+        sort_by_key(&mut transfers, |transfer| transfer.tensor.0);
+        transfers.chunk_by_mut(|a, b| a.tensor == b.tensor).for_each(<[_]>::sort_unstable);
+        transfers
     }
 }

@@ -20,7 +20,6 @@ use crate::units::{Bytes, Nanos};
 /// A buffer that is live, and how many reads and views it still has to serve.
 struct Slot {
     buffer: Buffer,
-    flow: FlowId,
     uses: u32,
 }
 
@@ -33,7 +32,8 @@ struct Lowering<'a, F> {
     slots: Table<BufferId, Slot>,
     vacant: Vec<BufferId>,
     originals: PerFlow<BufferId>,
-    copies: FxHashMap<(FlowId, DeviceId), BufferId>,
+    /// Per original, its copies. One that has been freed is never asked for again.
+    copies: Table<BufferId, Vec<(DeviceId, BufferId)>>,
     /// The copies that are still to be sent, with how many readers each has.
     unsent: Vec<(FlowId, DeviceId, u32)>,
     /// The same for those that wait for their first reader.
@@ -58,7 +58,7 @@ impl Problem<'_> {
             slots: Table::default(),
             vacant: Vec::new(),
             originals: Table::filled(self.flows.len(), BufferId(0)),
-            copies: FxHashMap::default(),
+            copies: Table::default(),
             unsent: Vec::new(),
             unasked: FxHashMap::default(),
             due: FxHashMap::default(),
@@ -67,7 +67,7 @@ impl Problem<'_> {
         lowering.emit()?;
         lowering.send_all()?;
         if self.runtime == Runtime::Dataflow {
-            return placement.order.iter().try_for_each(|&task| {
+            return self.walk(placement).try_for_each(|task| {
                 lowering.compute(task);
                 lowering.emit()?;
                 lowering.send_all()
@@ -92,6 +92,7 @@ impl Problem<'_> {
 }
 
 impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
+    #[inline]
     fn emit(&mut self) -> Result<(), E> {
         (self.emit)(&self.action)
     }
@@ -259,7 +260,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
 
     fn make_copy(&mut self, flow: FlowId, device: DeviceId, readers: u32) -> BufferId {
         let copy = self.make(flow, device, self.problem.flows[flow].bytes, None, readers);
-        self.copies.insert((flow, device), copy);
+        self.copies[self.originals[flow]].push((device, copy));
         copy
     }
 
@@ -279,7 +280,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         let time = problem.price(flow, source, destination);
         self.action.reset(Work::Send { tensor, source, destination }, time);
         let copy = match problem.runtime {
-            Runtime::Dataflow => self.copies[&(flow, destination)],
+            Runtime::Dataflow => self.buffer_on(flow, destination),
             _ => {
                 self.action.resources.push(Resource::link(source, destination));
                 self.make_copy(flow, destination, readers)
@@ -294,12 +295,14 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         self.emit()
     }
 
+    #[inline]
     fn buffer_on(&self, flow: FlowId, device: DeviceId) -> BufferId {
         let original = self.originals[flow];
-        let is_home = self.slots[original].buffer.device == device;
-        if is_home { original } else { self.copies[&(flow, device)] }
+        let copy = self.copies[original].iter().find(|&&(there, _)| there == device);
+        copy.map_or(original, |&(_, copy)| copy)
     }
 
+    #[inline]
     fn make(
         &mut self,
         flow: FlowId,
@@ -310,13 +313,18 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     ) -> BufferId {
         let id = self.vacant.pop().unwrap_or(BufferId::new(self.slots.len()));
         let buffer = Buffer { id, tensor: self.problem.flows[flow].tensor, device, bytes, within };
-        self.slots.put(id, Slot { buffer, flow, uses });
+        self.slots.put(id, Slot { buffer, uses });
+        match self.copies.get_mut(id.index()) {
+            Some(copies) => copies.clear(),
+            None => _ = self.copies.push(Vec::new()),
+        }
         within.into_iter().for_each(|base| self.slots[base].uses += 1);
         self.action.makes.push(buffer);
         id
     }
 
     /// Ends one use of the buffer. The last one frees it, which ends a use of its base.
+    #[inline]
     fn release(&mut self, buffer: BufferId) {
         let mut next = Some(buffer);
         while let Some(id) = next {
@@ -324,9 +332,6 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
             slot.uses -= 1;
             if slot.uses > 0 {
                 return;
-            }
-            if self.originals[slot.flow] != id {
-                self.copies.remove(&(slot.flow, slot.buffer.device));
             }
             self.action.frees.push(id);
             self.vacant.push(id);

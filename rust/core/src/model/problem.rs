@@ -13,7 +13,7 @@ use super::*;
 use crate::constraints::{Rules, SetId};
 use crate::graph::{NodeId, PerNode, PerTensor, Runtime, Snapshot, TensorId};
 use crate::limits::unaffordable;
-use crate::tables::{Column, Lists, Table, id, inverse};
+use crate::tables::{BLOCK, Column, Lists, Table, id, inverse};
 use crate::units::{Bytes, Nanos, narrow};
 use crate::{Result, bail};
 
@@ -367,6 +367,19 @@ impl<'a> Problem<'a> {
         self.graph.order()[task.index()]
     }
 
+    /// The order, with each block of tasks brought into the cache before it is visited.
+    pub fn walk(&self, Placement { devices, order }: &Placement) -> impl Iterator<Item = TaskId> {
+        order.chunks(BLOCK).flat_map(move |block| {
+            for &task in block {
+                self.reads.warm(task);
+                let own = (self.node(task), devices[task], self.demand.times(task)[0], self.after.span(task));
+                let flow = self.makes[task].first().map(|&flow| (self.flows[flow].bytes, self.prices(flow)[0], self.readers.span(flow)));
+                std::hint::black_box((own, flow, self.glances.span(task)));
+            }
+            block.iter().copied()
+        })
+    }
+
     /// From the caller's ids.
     pub fn placement(&self, assignment: &PerNode<DeviceId>, order: &[NodeId]) -> Placement {
         let order = order.iter().map(|&node| self.task_of[node]).collect();
@@ -417,6 +430,7 @@ impl<'a> Problem<'a> {
         problem
     }
 
+    #[inline]
     pub fn price(&self, flow: FlowId, from: DeviceId, to: DeviceId) -> Nanos {
         if from == to { Nanos::ZERO } else { self.prices(flow)[self.cluster.link(from, to)] }
     }

@@ -47,11 +47,13 @@ impl Router {
 
 impl Problem<'_> {
     /// With its producer. An input is with its first reader, or else on the first device it may use.
+    #[inline]
     pub fn home(&self, flow: FlowId, devices: &PerTask<DeviceId>) -> DeviceId {
         self.home_beside(flow, devices[self.flows[flow].source])
     }
 
     /// The flow's home if its source is on `device`.
+    #[inline]
     pub fn home_beside(&self, flow: FlowId, device: DeviceId) -> DeviceId {
         self.demand.sets.nearest(self.flows[flow].origin, device)
     }

@@ -97,7 +97,30 @@ pub fn relative_speeds(problem: &Problem, demand: &Demand<impl Key>) -> Vec<f64>
 /// Work by device speed, and the heaviest item. It bounds the period, and so the latency too.
 pub fn work(problem: &Problem, demand: &Demand<impl Key>) -> Nanos {
     let heaviest = demand.items().map(|item| demand.least_time(item)).max().unwrap_or_default();
-    round_bound(Speeds::new(problem, demand).level()).max(heaviest)
+    round_bound(Speeds::new(problem, demand).level()).max(heaviest).max(by_count(problem, demand))
+}
+
+/// A device's time is a sum of its items' times, and so a multiple of their common divisor. And
+/// some device has its share of their number.
+fn by_count(problem: &Problem, demand: &Demand<impl Key>) -> Nanos {
+    let devices = problem.cluster.len() as u64;
+    let (mut divisor, mut total, mut count, mut least) = (0, 0, 0u64, u64::MAX);
+    for item in demand.items() {
+        let time = demand.least_time(item).0;
+        (total, count) = (total + time, count + u64::from(time > 0));
+        least = if time > 0 { least.min(time) } else { least };
+    }
+    for time in &demand.time {
+        if divisor == 1 {
+            break;
+        }
+        let mut rest = time.0;
+        while rest > 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+    }
+    let rounded = total.div_ceil(devices).next_multiple_of(divisor.max(1));
+    Nanos(rounded.max(if count > 0 { count.div_ceil(devices) * least } else { 0 }))
 }
 
 /// The quick bounds for an objective, with no cap on load.

@@ -7,6 +7,13 @@
 pub const QUICK_PROOF: usize = 50_000;
 /// Branch and bound afterwards, when a good schedule prunes most of the tree.
 pub const PROOF: usize = 3_000_000;
+/// The forward and backward passes of the list scheduler, and their steps in all on a large graph.
+pub const PASSES: usize = 60;
+pub const ALL_PASSES: usize = 60_000_000;
+/// A plan that is within one part in this many of its bound is not worth more passes.
+pub const NEAR_ENOUGH: u64 = 2_000;
+/// The most tasks for which annealing still adds to the passes, on equal devices.
+pub const MOST_ANNEALED: usize = 300;
 /// One annealing run on a schedule. Each trial takes a pass over the graph.
 pub const SCHEDULE_WALK: usize = 12_000_000;
 /// A small graph has settled after this many trials for each task.
@@ -14,6 +21,8 @@ pub const TRIALS_PER_TASK: usize = 600;
 /// With fewer trials than this, a run is not worth starting.
 pub const FEWEST_TRIALS: usize = 50;
 
+/// Halvings of the ratio between a greedy pipeline's period and its bound, to well within 0.1%.
+pub const BISECTIONS: usize = 12;
 /// One run of the pipeline's dynamic program, whose steps are very cheap.
 pub const CHAIN: usize = 150_000_000;
 /// The most cuts to list for a proof. Pairs of them are priced, so the cost grows faster than this.

@@ -143,17 +143,17 @@ impl<'a> Best<'a> {
     pub fn offer_as_it_is(&mut self, placement: Placement) -> bool {
         let problem = self.search.problem;
         let exceeds = |cap| problem.busy(&placement.devices).iter().any(|&busy| busy > cap);
-        let is_hopeless = self.objective == Objective::Latency
-            && self.found.is_some()
-            && problem.runtime == Runtime::Dataflow
-            && estimate::latest(&estimate::finishes(problem, &placement)).0 >= self.value();
-        if is_hopeless || self.load_cap.is_some_and(exceeds) {
+        if self.load_cap.is_some_and(exceeds) {
             return true;
         }
-        let Some((value, overflow)) = problem.score(self.objective, &placement, self.value())
-        else {
-            return true;
+        let is_estimable = self.objective == Objective::Latency && problem.runtime == Runtime::Dataflow;
+        let estimate = is_estimable.then(|| estimate::latest(&estimate::finishes(problem, &placement)).0);
+        let score = match estimate {
+            Some(value) if value >= self.value() => None,
+            Some(value) if estimate::is_exact(problem) => Some((value, Bytes::ZERO)),
+            _ => problem.score(self.objective, &placement, self.value()),
         };
+        let Some((value, overflow)) = score else { return true };
         if overflow.is_zero() {
             match self.search.spare_stages(&placement) {
                 0 => self.found = Some((value, placement)),

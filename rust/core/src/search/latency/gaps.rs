@@ -30,27 +30,34 @@ pub struct Timeline {
     gaps: Vec<Entry>,
     /// The device is idle for good from here.
     tail: Nanos,
+    /// No gap ends later.
+    last_gap: Nanos,
     /// No task is shorter, so shorter gaps are dropped.
     shortest: Nanos,
 }
 
 impl Timeline {
     pub fn new(shortest: Nanos) -> Self {
-        Self { gaps: Vec::new(), tail: Nanos::ZERO, shortest }
+        Self { gaps: Vec::new(), tail: Nanos::ZERO, last_gap: Nanos::ZERO, shortest }
     }
 
     /// The earliest start, from `ready` on, of a task that takes `time`.
+    #[inline]
     pub fn earliest(&self, ready: Nanos, time: Nanos) -> Nanos {
-        if ready >= self.tail { ready } else { find(&self.gaps, ready, time).unwrap_or(self.tail) }
+        let may_fit = ready + time <= self.last_gap && ready < self.tail;
+        may_fit.then(|| find(&self.gaps, ready, time)).flatten().unwrap_or(self.tail.max(ready))
     }
 
     /// Books a time that [`Self::earliest`] gave.
+    #[inline]
     pub fn occupy(&mut self, start: Nanos, finish: Nanos) {
         if start < self.tail {
             carve(&mut self.gaps, start, finish, self.shortest);
+            self.last_gap = self.gaps.last().map_or(Nanos::ZERO, |gap| gap.end);
         } else {
             if start - self.tail >= self.shortest {
                 append(&mut self.gaps, Entry::gap(self.tail, start));
+                self.last_gap = start;
             }
             self.tail = finish;
         }

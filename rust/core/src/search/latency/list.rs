@@ -1,174 +1,180 @@
-//! List schedulers: take the ready tasks by some priority, and put each in a gap on some device.
+//! The list scheduler: take the tasks in some order, and put each in the first gap that suits it.
 //!
-//! HEFT and CPoP are from Topcuoglu et al. (2002), and the lookahead is that of PEFT. One schedule
-//! costs O(devices × (edges + tasks × log tasks)).
-
-use crate::model::{
-    Demand, DeviceId, FlowId, PerDevice, PerFlow, PerTask, Placement, Problem, Residency, TaskId,
-};
-use crate::search::{estimate, simple};
-use crate::tables::{Lists, Table};
-use crate::units::{Bytes, Nanos};
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+//! This is HEFT (Topcuoglu et al., 2002), but it can also run the graph backwards, and weigh a
+//! device by more than the finish there. A pass costs O(edges + tasks × devices × log tasks).
 
 use itertools::Itertools;
 
 use super::gaps::Timeline;
 use crate::constraints::SetId;
-use crate::search::Search;
+use crate::model::{Demand, DeviceId, FlowId, PerDevice, PerTask, Placement, Residency, TaskId};
 use crate::search::bounds::Tails;
+use crate::search::{Search, estimate};
+use crate::tables::{BLOCK, Lists, Table, sort_by_key};
+use crate::units::{Bytes, LIMIT, Nanos};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Rule {
-    /// The longest way still to go first, wherever it finishes soonest.
-    Heft,
-    /// The longest path through it first, with the critical path kept on one device.
-    Cpop,
-    /// Whatever could finish soonest first.
-    EarliestFinish,
-    /// As HEFT, but wherever the rest of the graph could finish soonest.
-    Lookahead,
+/// What a task waits for, in one direction of time.
+#[derive(Clone, Copy, Default)]
+struct Wait {
+    task: TaskId,
+    /// `NO_FLOW` if no data is sent.
+    flow: FlowId,
+    /// The mean over all pairs of devices.
+    price: Nanos,
+}
+
+const NO_FLOW: FlowId = FlowId(u32::MAX);
+
+/// What counts against a device, beyond the task's finish there.
+#[derive(Clone, Copy)]
+pub enum Bias<'a> {
+    None,
+    /// The least time that the rest of the graph could then take, as in PEFT.
+    Lookahead(&'a Tails),
+    /// This much, if it is not the task's device in an earlier schedule.
+    Toll(&'a Schedule, Nanos),
+    /// This share of the time that the rest of the graph would then take, if it ran as in an earlier
+    /// schedule of the opposite direction.
+    Rest(&'a Schedule, f32),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Booking {
+    pub finish: Nanos,
+    pub device: DeviceId,
+}
+
+/// A backward schedule counts its times from the end.
+#[derive(Clone)]
+pub struct Schedule {
+    pub is_backward: bool,
+    pub length: Nanos,
+    pub bookings: PerTask<Booking>,
+    sequence: Vec<TaskId>,
 }
 
 pub struct Lister<'a> {
     search: &'a Search<'a>,
-    tails: &'a Tails,
-    successors: Lists<TaskId, TaskId>,
+    /// Forwards, and if asked for, backwards.
+    waits: [Lists<TaskId, Wait>; 2],
     /// The tasks of each group and their demand, by leader, if there are groups.
     groups: Option<(Lists<TaskId, TaskId>, Demand<TaskId>)>,
-    mean_time: PerTask<f64>,
-    mean_price: PerFlow<f64>,
-    /// The longest path from each task's start to the end, in mean times.
-    upward: PerTask<f64>,
+    shortest: Nanos,
 }
 
 /// A schedule in the making.
 struct Draft<'a> {
-    problem: &'a Problem<'a>,
-    devices: PerTask<DeviceId>,
-    finish: PerTask<Nanos>,
-    /// By leader.
+    is_backward: bool,
+    bookings: PerTask<Booking>,
+    /// By leader, if there are groups or inputs.
     chosen: PerTask<Option<DeviceId>>,
     timelines: PerDevice<Timeline>,
     residency: Residency<'a>,
-    /// Scratch: when the task at hand could start on each device.
+    /// Scratch, for the task at hand: when it could start on each device, and the bias there.
     ready: PerDevice<Nanos>,
+    extra: PerDevice<Nanos>,
 }
 
 impl<'a> Lister<'a> {
-    pub fn new(search: &'a Search, tails: &'a Tails) -> Self {
+    pub fn new(search: &'a Search, both_ways: bool) -> Self {
         let (problem, cluster) = (search.problem, search.problem.cluster);
-        let mut link_share = vec![0.0; cluster.links.len()];
-        let pairs = (cluster.len() * (cluster.len() - 1) / 2) as f64;
-        cluster.ids().tuple_combinations().for_each(|(a, b)| link_share[cluster.link(a, b)] += 1.0);
-        link_share.iter_mut().for_each(|share| *share /= pairs.max(1.0));
-        let mean_price =
-            |flow| problem.prices(flow).iter().zip(&link_share).map(|(p, s)| p.as_f64() * s).sum();
-        let mean_price: PerFlow<f64> = FlowId::range(problem.flows.len()).map(mean_price).collect();
-        let mean_time = |task: TaskId| {
-            let usable = problem.twins.iter().filter(|twins| problem.demand.allows(task, twins[0]));
-            let times = usable
-                .map(|twins| (problem.demand.time(task, twins[0]).as_f64(), twins.len() as f64));
-            let (sum, count) =
-                times.fold((0.0, 0.0), |(sum, count), (time, n)| (sum + time * n, count + n));
-            sum / count
+        let mut pairs = vec![0.0; cluster.links.len()];
+        cluster.ids().tuple_combinations().for_each(|(a, b)| pairs[cluster.link(a, b)] += 1.0);
+        let count = pairs.iter().sum::<f64>().max(1.0);
+        let mean_price = |flow| match problem.prices(flow) {
+            &[price] => price,
+            prices => Nanos((prices.iter().zip(&pairs).map(|(p, n)| p.as_f64() * n).sum::<f64>() / count) as u64),
         };
-        let mean_time: PerTask<f64> = problem.tasks().map(mean_time).collect();
-        let mut upward = Table::filled(problem.len(), 0.0);
-        for task in problem.tasks().rev() {
-            upward[task] += mean_time[task];
-            for (before, flow) in problem.predecessors(task) {
-                upward[before] =
-                    f64::max(upward[before], upward[task] + flow.map_or(0.0, |f| mean_price[f]));
-            }
+        let mut forward = Lists::with_capacity(problem.len(), problem.size() - problem.len());
+        for task in problem.tasks() {
+            forward.push(problem.predecessors(task).map(|(task, flow)| Wait {
+                task,
+                flow: flow.unwrap_or(NO_FLOW),
+                price: flow.map_or(Nanos::ZERO, mean_price),
+            }));
         }
+        let turned = |task: TaskId| forward[task].iter().map(move |&wait| (wait.task, Wait { task, ..wait }));
+        let backward = if both_ways { Lists::group(problem.len(), problem.tasks().flat_map(turned)) } else { Lists::default() };
         let has_groups = problem.tasks().any(|task| problem.leader[task] != task);
         let demand = || problem.demand.contract(&problem.leader, problem.len());
         let groups = has_groups.then(|| Some((problem.members(), demand().ok()?))).flatten();
-        let successors = Lists::group(problem.len(), problem.edges());
-        Self { search, tails, successors, groups, mean_time, mean_price, upward }
+        let shortest = problem.demand.time.iter().copied().min().unwrap_or_default();
+        Self { search, waits: [forward, backward], groups, shortest }
     }
 
-    /// The longest path through each task, and the device that runs one longest path soonest.
-    fn through(&self) -> (PerTask<f64>, PerTask<Option<DeviceId>>) {
-        let problem = self.search.problem;
-        let (mut downward, mut via) =
-            (Table::filled(problem.len(), 0.0), Table::filled(problem.len(), None));
-        for task in problem.tasks() {
-            for (before, flow) in problem.predecessors(task) {
-                let arrival = downward[before]
-                    + self.mean_time[before]
-                    + flow.map_or(0.0, |f| self.mean_price[f]);
-                if arrival >= downward[task] {
-                    (downward[task], via[task]) = (arrival, Some(before));
-                }
+    pub fn mean_price(&self) -> Nanos {
+        let waits = self.waits[0].items();
+        Nanos((waits.iter().map(|wait| wait.price.as_f64()).sum::<f64>() / waits.len().max(1) as f64) as u64)
+    }
+
+    /// The tasks by the longest way that is still to go from each. Given `devices`, tasks have
+    /// their times there, and a transfer between two that share one is free.
+    pub fn by_rank(&self, is_backward: bool, devices: Option<&PerTask<DeviceId>>) -> Vec<TaskId> {
+        let (problem, waits) = (self.search.problem, &self.waits[usize::from(is_backward)]);
+        let time = |task: TaskId| match (devices, problem.demand.times(task)) {
+            (Some(devices), _) => problem.demand.time(task, devices[task]),
+            (None, &[time]) => time,
+            (None, _) => {
+                let usable = problem.twins.iter().filter(|twins| problem.demand.allows(task, twins[0]));
+                let times = usable.map(|twins| (problem.demand.time(task, twins[0]).as_f64(), twins.len() as f64));
+                let (sum, count) = times.fold((0.0, 0.0), |(sum, count), (time, n)| (sum + time * n, count + n));
+                Nanos((sum / count) as u64)
+            }
+        };
+        let in_turn = |at: usize| TaskId::new(if is_backward { problem.len() - 1 - at } else { at });
+        let mut rank = Table::filled(problem.len(), Nanos::ZERO);
+        for task in (0..problem.len()).rev().map(in_turn) {
+            rank[task] += time(task);
+            for wait in &waits[task] {
+                let is_local = devices.is_some_and(|devices| devices[task] == devices[wait.task]);
+                let price = if is_local { Nanos::ZERO } else { wait.price };
+                rank[wait.task] = rank[wait.task].max(rank[task].saturating_add(price));
             }
         }
-        let end = |task: TaskId| downward[task] + self.mean_time[task];
-        let last = problem.tasks().max_by(|&a, &b| end(a).total_cmp(&end(b)));
-        let path = std::iter::successors(last, |&task| via[task]).collect_vec();
-        let time_on = |&device: &DeviceId| {
-            path.iter().map(|&t| problem.demand.time(t, device)).sum::<Nanos>()
-        };
-        let mut preferred = Table::filled(problem.len(), None);
-        let device = problem.twins.iter().map(|twins| twins[0]).min_by_key(time_on);
-        path.iter().for_each(|&task| preferred[task] = device);
-        (downward.iter().zip(&self.upward).map(|(down, up)| down + up).collect(), preferred)
+        greatest_first((0..problem.len()).map(in_turn), |task| rank[task])
     }
 
-    /// No device gets more resident bytes than its `room`, if another has space.
-    pub fn schedule(&self, rule: Rule, room: &PerDevice<Bytes>) -> Placement {
-        let interrupted = || Placement::in_canonical_order(simple::single(self.search.problem));
-        self.draft(rule, room).map_or_else(interrupted, Draft::placement)
-    }
-
-    fn draft(&self, rule: Rule, room: &PerDevice<Bytes>) -> Option<Draft<'a>> {
+    /// Schedules the tasks in turn. No device gets more resident bytes than its `room`, if another
+    /// has space. `None` if the search is stopped.
+    pub fn schedule(
+        &self,
+        is_backward: bool,
+        sequence: Vec<TaskId>,
+        bias: Bias,
+        room: &PerDevice<Bytes>,
+    ) -> Option<Schedule> {
         let problem = self.search.problem;
-        let through = (rule == Rule::Cpop).then(|| self.through());
-        let rank = through.as_ref().map_or(&self.upward, |(through, _)| through);
-        let shortest = problem.demand.time.iter().copied().min().unwrap_or_default();
+        let needs_choices = self.groups.is_some() || problem.inputs().next().is_some();
         let mut draft = Draft {
-            problem,
-            devices: Table::filled(problem.len(), DeviceId(0)),
-            finish: Table::filled(problem.len(), Nanos::ZERO),
-            chosen: Table::filled(problem.len(), None),
-            timelines: problem.cluster.per_device(Timeline::new(shortest)),
+            is_backward,
+            bookings: Table::filled(problem.len(), Booking::default()),
+            chosen: Table::filled(if needs_choices { problem.len() } else { 0 }, None),
+            timelines: problem.cluster.per_device(Timeline::new(self.shortest)),
             residency: Residency::new(problem),
             ready: problem.cluster.per_device(Nanos::ZERO),
+            extra: problem.cluster.per_device(Nanos::ZERO),
         };
-        let entry = |draft: &mut Draft, task: TaskId| {
-            // The bits of non-negative floats sort as the floats do.
-            let urgency = match rule {
-                Rule::EarliestFinish => !self.choose(draft, task, rule, None, room).2.0,
-                _ => rank[task].to_bits(),
-            };
-            (urgency, Reverse(task))
-        };
-        let mut waiting = self.successors.occurrences(problem.len());
-        let sources = problem.tasks().filter(|&task| waiting[task] == 0);
-        let mut queue: BinaryHeap<_> = sources.map(|task| entry(&mut draft, task)).collect();
-        while let Some((_, Reverse(task))) = queue.pop() {
-            if self.search.control.is_stopped() {
-                return None;
+        let mut length = Nanos::ZERO;
+        for block in sequence.chunks(BLOCK) {
+            self.search.control.check().ok()?;
+            for &task in block {
+                self.waits[usize::from(is_backward)].warm(task);
+                std::hint::black_box((problem.demand.times(task)[0], problem.demand.allowed[task], draft.bookings[task]));
             }
-            let preferred = through.as_ref().and_then(|(_, preferred)| preferred[task]);
-            let (device, start, finish) = self.choose(&mut draft, task, rule, preferred, room);
-            draft.timelines[device].occupy(start, finish);
-            (draft.devices[task], draft.finish[task]) = (device, finish);
-            if draft.chosen[problem.leader[task]].replace(device).is_none()
-                && problem.memory_may_bind
-            {
-                self.group(&task).iter().for_each(|&member| draft.residency.add(member, device));
-            }
-            for &after in &self.successors[task] {
-                waiting[after] -= 1;
-                if waiting[after] == 0 {
-                    queue.push(entry(&mut draft, after));
+            for &task in block {
+                self.find_ready(&mut draft, task);
+                let first = self.find_extra(&mut draft, task, bias, room);
+                let (device, start) = self.choose(&draft, task, first);
+                let finish = start + problem.demand.time(task, device);
+                draft.timelines[device].occupy(start, finish);
+                (draft.bookings[task], length) = (Booking { finish, device }, length.max(finish));
+                let is_new = !needs_choices || draft.chosen[problem.leader[task]].replace(device).is_none();
+                if is_new && problem.memory_may_bind {
+                    self.group(&task).iter().for_each(|&member| draft.residency.add(member, device));
                 }
             }
         }
-        Some(draft)
+        Some(Schedule { is_backward, length, bookings: draft.bookings, sequence })
     }
 
     fn group<'b>(&'b self, task: &'b TaskId) -> &'b [TaskId] {
@@ -176,81 +182,155 @@ impl<'a> Lister<'a> {
         self.groups.as_ref().map_or(std::slice::from_ref(task), |(members, _)| &members[leader])
     }
 
-    /// The task's device, start and finish.
-    fn choose(
-        &self,
-        draft: &mut Draft,
-        task: TaskId,
-        rule: Rule,
-        preferred: Option<DeviceId>,
-        room: &PerDevice<Bytes>,
-    ) -> (DeviceId, Nanos, Nanos) {
-        let (problem, leader) = (draft.problem, draft.problem.leader[task]);
-        draft.find_ready(task);
-        let fixed = draft.chosen[leader];
-        let (mut least, mut choice) = ((Bytes::MAX, true, Nanos::MAX), Default::default());
-        for device in problem.cluster.ids() {
-            if fixed.map_or(!problem.demand.allows(task, device), |fixed| fixed != device) {
-                continue;
+    #[inline]
+    fn find_ready(&self, draft: &mut Draft, task: TaskId) {
+        let problem = self.search.problem;
+        let waits = &self.waits[usize::from(draft.is_backward)][task];
+        self.arrivals(waits, &draft.bookings, &mut draft.ready);
+        if draft.is_backward || draft.chosen.is_empty() {
+            return;
+        }
+        for &input in problem.reads[task].iter().take_while(|&&flow| problem.is_input(flow)) {
+            // An input whose first reader has no device yet is hoped to be wherever it is needed.
+            let source = draft.chosen[problem.leader[problem.flows[input].source]];
+            for (device, ready) in problem.cluster.ids().zip(draft.ready.iter_mut()) {
+                let home = problem.home_beside(input, source.unwrap_or(device));
+                *ready = problem.price(input, home, device).max(*ready);
             }
-            let time = problem.demand.time(task, device);
-            // The first task of a group decides for all of it.
-            let ahead =
-                self.groups.as_ref().map_or(time, |(_, demand)| demand.time(leader, device));
-            let ahead = match rule {
-                Rule::Lookahead => ahead - time + self.tails.get(task, problem.twins_of[device]),
-                _ => ahead,
-            };
-            let overflow = match fixed {
-                None if problem.memory_may_bind => {
-                    draft.residency.with(self.group(&task), device).saturating_sub(room[device])
+        }
+    }
+
+    /// When all that is waited for would have reached each device.
+    #[inline]
+    fn arrivals(&self, waits: &[Wait], bookings: &PerTask<Booking>, times: &mut PerDevice<Nanos>) {
+        let problem = self.search.problem;
+        if problem.cluster.links.len() > 1 {
+            times.fill(Nanos::ZERO);
+            for wait in waits {
+                let Booking { finish, device: from } = bookings[wait.task];
+                for (to, time) in problem.cluster.ids().zip(times.iter_mut()) {
+                    let price = if wait.flow == NO_FLOW { Nanos::ZERO } else { problem.price(wait.flow, from, to) };
+                    *time = (finish + price).max(*time);
                 }
-                _ => Bytes::ZERO,
-            };
-            let score =
-                |start: Nanos| (overflow, preferred != Some(device), start.saturating_add(ahead));
-            if score(draft.ready[device]) < least {
-                let start = draft.timelines[device].earliest(draft.ready[device], time);
-                if score(start) < least {
-                    (least, choice) = (score(start), (device, start, start + time));
+            }
+            return;
+        }
+        // With one kind of link, only the device of the last to arrive can have it all any sooner.
+        let arrival = |wait: &Wait| (bookings[wait.task].finish + wait.price, bookings[wait.task].device);
+        let (anywhere, near) = waits.iter().map(arrival).max().unwrap_or_default();
+        times.fill(anywhere);
+        let nearby = waits.iter().map(|wait| {
+            let Booking { finish, device } = bookings[wait.task];
+            if device == near { finish } else { finish + wait.price }
+        });
+        times[near] = nearby.max().unwrap_or_default();
+    }
+
+    /// Sets the bias of each device, which is `Nanos::MAX` for one that is ruled out. Returns the
+    /// device that wins a tie.
+    #[inline]
+    fn find_extra(&self, draft: &mut Draft, task: TaskId, bias: Bias, room: &PerDevice<Bytes>) -> DeviceId {
+        let (problem, extra) = (self.search.problem, &mut draft.extra);
+        let mut first = DeviceId(0);
+        match bias {
+            Bias::None => extra.fill(Nanos::ZERO),
+            Bias::Lookahead(tails) => {
+                for (device, extra) in problem.cluster.ids().zip(extra.iter_mut()) {
+                    let tail = tails.get(task, problem.twins_of[device]);
+                    *extra = tail.saturating_sub(problem.demand.time(task, device));
+                }
+            }
+            Bias::Toll(earlier, toll) => {
+                first = earlier.bookings[task].device;
+                extra.fill(toll);
+                extra[first] = Nanos::ZERO;
+            }
+            Bias::Rest(earlier, share) => {
+                first = earlier.bookings[task].device;
+                self.arrivals(&self.waits[usize::from(earlier.is_backward)][task], &earlier.bookings, extra);
+                if share != 1.0 {
+                    let least = extra.iter().copied().min().unwrap_or_default();
+                    extra.iter_mut().for_each(|time| time.0 = ((*time - least).0 as i64 as f32 * share) as i64 as u64);
                 }
             }
         }
+        if self.groups.is_some() || problem.memory_may_bind || problem.demand.allowed[task] != SetId::ALL {
+            self.rule_out(draft, task, room);
+        }
+        first
+    }
+
+    /// The first task of a group decides for all of it, among the devices that it overflows least.
+    fn rule_out(&self, draft: &mut Draft, task: TaskId, room: &PerDevice<Bytes>) {
+        let (problem, leader) = (self.search.problem, self.search.problem.leader[task]);
+        let fixed = draft.chosen.get(leader.index()).copied().flatten();
+        let overflow = |device: DeviceId| match fixed {
+            Some(fixed) => (fixed == device).then_some(Bytes::ZERO),
+            None if !problem.demand.allows(task, device) => None,
+            None if !problem.memory_may_bind => Some(Bytes::ZERO),
+            None => Some(draft.residency.with(self.group(&task), device).saturating_sub(room[device])),
+        };
+        let overflows = problem.cluster.ids().map(overflow).collect_vec();
+        let least = overflows.iter().flatten().min().copied();
+        for (device, overflow) in problem.cluster.ids().zip(overflows) {
+            let others = self.groups.as_ref().map_or(Nanos::ZERO, |(_, demand)| {
+                demand.time(leader, device) - problem.demand.time(task, device)
+            });
+            let extra = &mut draft.extra[device];
+            *extra = if overflow == least { (*extra).min(Nanos(LIMIT / 2)) + others } else { Nanos::MAX };
+        }
+    }
+
+    /// The task's device and start.
+    #[inline]
+    fn choose(&self, draft: &Draft, task: TaskId, first: DeviceId) -> (DeviceId, Nanos) {
+        let demand = &self.search.problem.demand;
+        let (times, count) = (demand.times(task), draft.ready.len() as u32);
+        let (mut least, mut choice) = (Nanos::MAX, (first, Nanos::ZERO));
+        let mut consider = |device: DeviceId| {
+            let time = times[demand.class_of[device]];
+            let (ready, after) = (draft.ready[device], draft.extra[device].saturating_add(time));
+            if ready.saturating_add(after) < least {
+                let start = draft.timelines[device].earliest(ready, time);
+                if start.saturating_add(after) < least {
+                    (least, choice) = (start.saturating_add(after), (device, start));
+                }
+            }
+        };
+        (first.0..count).map(DeviceId).for_each(&mut consider);
+        (0..first.0).map(DeviceId).for_each(consider);
         choice
+    }
+
+    pub fn placement(&self, schedule: &Schedule) -> Placement {
+        let (problem, devices) = (self.search.problem, schedule.bookings.map(|booking| booking.device));
+        let finish = |(task, booking): (TaskId, &Booking)| match schedule.is_backward {
+            true => schedule.length - booking.finish + problem.demand.time(task, booking.device),
+            false => booking.finish,
+        };
+        let finish = schedule.bookings.entries().map(finish).collect();
+        Placement { order: estimate::order_by_start(problem, &devices, &finish), devices }
     }
 }
 
-impl Draft<'_> {
-    fn placement(self) -> Placement {
-        let order = estimate::order_by_start(self.problem, &self.devices, &self.finish);
-        Placement { order, devices: self.devices }
+impl Schedule {
+    /// For no schedule but these devices.
+    pub fn on(devices: &PerTask<DeviceId>) -> Self {
+        let bookings = devices.map(|&device| Booking { finish: Nanos::ZERO, device });
+        Self { is_backward: false, length: Nanos::MAX, bookings, sequence: Vec::new() }
     }
 
-    fn find_ready(&mut self, task: TaskId) {
-        let problem = self.problem;
-        self.ready.fill(
-            problem.after[task].iter().map(|&before| self.finish[before]).max().unwrap_or_default(),
-        );
-        for &id in &problem.reads[task] {
-            let flow = &problem.flows[id];
-            // An input whose first reader has no device yet is hoped to be wherever it is needed.
-            let (made, source) = match problem.is_input(id) {
-                true => (Nanos::ZERO, self.chosen[problem.leader[flow.source]]),
-                false => (self.finish[flow.source], Some(self.devices[flow.source])),
-            };
-            if let (Some(home), SetId::ALL, &[price]) = (source, flow.origin, problem.prices(id)) {
-                // The usual case, with one kind of link, is worth a loop that vectorises.
-                let at_home = self.ready[home].max(made);
-                self.ready.iter_mut().for_each(|ready| *ready = (made + price).max(*ready));
-                self.ready[home] = at_home;
-                continue;
-            }
-            for (device, ready) in problem.cluster.ids().zip(self.ready.iter_mut()) {
-                let home = problem.home_beside(id, source.unwrap_or(device));
-                *ready = (made + problem.price(id, home, device)).max(*ready);
-            }
-        }
+    /// The sequence for a pass in the opposite direction: what finished last comes first.
+    pub fn turned(&self) -> Vec<TaskId> {
+        greatest_first(self.sequence.iter().rev().copied(), |task| self.bookings[task].finish)
     }
+}
+
+/// A stable sort, so that ties stay in topological order.
+fn greatest_first(tasks: impl Iterator<Item = TaskId>, key: impl Fn(TaskId) -> Nanos) -> Vec<TaskId> {
+    let mut keyed = tasks.map(|task| (!key(task).0, task)).collect_vec();
+    sort_by_key(&mut keyed, |&(key, _)| key);
+    keyed.into_iter().map(|(_, task)| task).collect()
 }
 
 #[cfg(test)]
@@ -262,20 +342,22 @@ mod tests {
     use crate::testing::for_cases;
 
     #[test]
-    fn a_list_schedule_runs_no_later_than_it_was_drafted() {
+    fn a_list_schedule_of_either_direction_runs_no_later_than_it_was_drafted() {
         let control = Control::default();
         for_cases(500, 30, |_, problem, _| {
             // A draft hopes that an input is wherever it is needed.
-            if problem.inputs().any(|input| problem.readers[input].len() > 1) {
+            let is_moved = |i| problem.readers[i].len() > 1 || problem.flows[i].origin != SetId::ALL;
+            if problem.inputs().any(is_moved) {
                 return;
             }
-            let (search, tails) =
-                (Search::new(problem, &control, Budget::USUAL), Tails::new(problem));
-            for rule in [Rule::Heft, Rule::Lookahead, Rule::Cpop, Rule::EarliestFinish] {
-                let draft = Lister::new(&search, &tails).draft(rule, &problem.capacity).unwrap();
-                let drafted = estimate::latest(&draft.finish);
-                let run = problem.follow(&draft.placement(), &Pace::default(), |_, _| ());
-                assert!(run.latency <= drafted);
+            let (search, room) = (Search::new(problem, &control, Budget::USUAL), &problem.capacity);
+            let (lister, tails) = (Lister::new(&search, true), Tails::new(problem));
+            let first = lister.schedule(false, lister.by_rank(false, None), Bias::Lookahead(&tails), room).unwrap();
+            let second = lister.schedule(true, first.turned(), Bias::Rest(&first, 0.5), room).unwrap();
+            let third = lister.schedule(false, second.turned(), Bias::Toll(&second, Nanos(3)), room).unwrap();
+            for schedule in [first, second, third] {
+                let run = problem.follow(&lister.placement(&schedule), &Pace::default(), |_, _| ());
+                assert!(run.latency <= schedule.length);
             }
         });
     }

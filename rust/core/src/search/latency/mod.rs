@@ -5,6 +5,7 @@ mod exact;
 mod gaps;
 mod improve;
 mod list;
+mod passes;
 
 use crate::search::budgets;
 use crate::units::Nanos;
@@ -17,26 +18,47 @@ use crate::Result;
 use crate::graph::Runtime;
 use crate::plan::Objective;
 use crate::search::Best;
-use list::{Lister, Rule};
+use list::{Bias, Lister, Schedule};
 
 pub fn search(best: &mut Best) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
     search.control.enter("list scheduling")?;
     let tails = Tails::new(problem);
     best.raise_bound(bounds::latency(problem, &tails).0);
-    let lister = Lister::new(search, &tails);
-    let rules = [Rule::Heft, Rule::Lookahead, Rule::Cpop, Rule::EarliestFinish];
-    let rules = if search.is_thorough() { &rules[..] } else { &rules[..1] };
-    if search.is_thorough() {
-        best.raise_bound(bounds::latency_by_windows(problem, &tails).0);
-    }
-    let schedule = |&rule: &Rule| (rule, lister.schedule(rule, &problem.capacity));
-    for (rule, placement) in rules.par_iter().map(schedule).collect::<Vec<_>>() {
-        search.control.check()?;
-        if !best.offer(placement) {
-            best.offer_within_room(budgets::ROOM_TRIES, |room| lister.schedule(rule, room));
+    let lister = Lister::new(search, search.is_thorough());
+    let first = |is_backward, bias, room: &_| lister.schedule(is_backward, lister.by_rank(is_backward, None), bias, room);
+    let offer = |best: &mut Best, schedule: &Schedule, bias| {
+        if !best.offer(lister.placement(schedule)) {
+            best.offer_within_room(budgets::ROOM_TRIES, |room| {
+                lister.placement(&first(schedule.is_backward, bias, room).unwrap_or_else(|| schedule.clone()))
+            });
+        }
+    };
+    let Some(heft) = first(false, Bias::None, &problem.capacity) else { return search.control.check() };
+    offer(best, &heft, Bias::None);
+    let mut firsts = vec![heft];
+    if search.is_thorough() && !best.is_settled() {
+        let others = [(true, Bias::None), (false, Bias::Lookahead(&tails))];
+        let others = &others[..if problem.twins.len() > 1 { 2 } else { 1 }];
+        let schedule = |&(is_backward, bias)| Some((first(is_backward, bias, &problem.capacity)?, bias));
+        let (schedules, bound) = rayon::join(
+            || others.par_iter().filter_map(schedule).collect::<Vec<_>>(),
+            || bounds::latency_by_windows(problem, &tails),
+        );
+        best.raise_bound(bound.0);
+        for (schedule, bias) in schedules {
+            if schedule.length.0 < best.value() {
+                offer(best, &schedule, bias);
+            }
+            firsts.push(schedule);
         }
     }
+    if search.is_thorough() && !best.is_settled() {
+        search.control.enter("scheduling forwards and backwards")?;
+        let room = best.room();
+        passes::race(best, &lister, firsts, &room);
+    }
+    drop(lister);
     best.offer_single_devices();
     if problem.memory_may_bind {
         best.offer_in_turn();
@@ -74,6 +96,11 @@ fn offer_pipelines(best: &mut Best) -> Result<()> {
 fn improve_critical_path(best: &mut Best) {
     const RUNS: usize = 4;
     let (search, problem, bound) = (best.search, best.search.problem, Nanos(best.bound));
+    // Passes serve equal devices well, and on a large graph a few thousand trials add nothing.
+    let is_plain = problem.twins.len() == 1 && !problem.memory_may_bind;
+    if is_plain && problem.len() > search.steps(budgets::MOST_ANNEALED) {
+        return;
+    }
     let trials = search.steps(
         (budgets::SCHEDULE_WALK / problem.size()).min(budgets::TRIALS_PER_TASK * problem.len()),
     );
@@ -91,5 +118,8 @@ fn improve_critical_path(best: &mut Best) {
             best.offer(placement);
         }
         best.is_cut_short = best.value() < before;
+        if !best.is_cut_short {
+            return;
+        }
     }
 }

@@ -68,16 +68,18 @@ impl Lines {
 
     /// A few orders that keep twins side by side, so that most hops use their fast links.
     pub fn fixed(search: &Search) -> Vec<Self> {
-        let (problem, most) = (search.problem, search.budget.max_stages.unwrap_or(usize::MAX));
-        let blocks = problem.twins.len();
-        let orders = match blocks {
-            ..=3 => (0..blocks).permutations(blocks).collect(),
-            _ => vec![(0..blocks).collect_vec(), (0..blocks).rev().collect()],
+        Self::orders(search).iter().map(|line| Self::along(search.problem, line)).collect()
+    }
+
+    /// The devices of each of those.
+    pub fn orders(search: &Search) -> Vec<Vec<DeviceId>> {
+        let (twins, most) = (&search.problem.twins, search.budget.max_stages.unwrap_or(usize::MAX));
+        let orders = match twins.len() {
+            blocks @ ..=3 => (0..blocks).permutations(blocks).collect(),
+            blocks => vec![(0..blocks).collect_vec(), (0..blocks).rev().collect()],
         };
-        let line = |order: Vec<usize>| {
-            order.iter().flat_map(|&i| problem.twins[i].clone()).take(most).collect_vec()
-        };
-        orders.into_iter().map(|order| Self::along(problem, &line(order))).collect()
+        let line = |order: Vec<usize>| order.iter().flat_map(|&i| twins[i].clone()).take(most).collect();
+        orders.into_iter().map(line).collect()
     }
 
     /// This order, skipping devices at will. Each stage is priced for its neighbours in the line.

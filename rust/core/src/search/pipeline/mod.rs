@@ -9,12 +9,14 @@ mod chain;
 mod cuts;
 mod lines;
 mod occupancy;
+mod plain;
 mod units;
 
 use crate::model::{DeviceId, FlowId, PerDevice, Placement, TaskId};
 use crate::search::budgets;
 use crate::units::{Bytes, Nanos};
 use itertools::Itertools;
+use rayon::prelude::*;
 
 use super::bounds::{self, Speeds};
 use super::hypergraph::{Hypergraph, PerVertex, Vertex};
@@ -25,6 +27,7 @@ use chain::{Chain, Measure, Outcome, StageFits};
 use cuts::Cuts;
 use lines::Lines;
 use occupancy::Occupancy;
+use plain::Plain;
 pub use units::Units;
 
 /// Offers the best pipeline that can be found. With `prove`, it is the bound for `best` too.
@@ -35,6 +38,9 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
     let mut pipeline = Pipeline::new(search, units, measure, &problem.capacity);
 
     search.control.enter("cutting one order")?;
+    if measure == Measure::Period {
+        pipeline.cut_plainly(best);
+    }
     pipeline.cut_order(best, &search.orders()[0], false);
     let mut is_proved = false;
     if measure == Measure::Period && search.is_thorough() {
@@ -134,6 +140,31 @@ impl<'a> Pipeline<'a> {
             has_relaxation,
             overflowed: false,
             spent: 0,
+        }
+    }
+
+    /// Offers equal cuts and the best greedy ones, of each order and for each line of devices.
+    fn cut_plainly(&mut self, best: &mut Best) {
+        let Self { search, units, room, .. } = *self;
+        let (problem, graph, lines) = (search.problem, &units.graph, Lines::orders(search));
+        let orders = &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
+        let unit_orders: Vec<_> = orders.par_iter().map(|order| units.order_like(order)).collect();
+        let jobs = (0..orders.len()).cartesian_product(lines).collect_vec();
+        let everything = graph.vertices().map(|v| graph.demand.times(v).iter().copied().max().unwrap_or_default()).sum::<Nanos>();
+        let least = bounds::round_bound(self.speeds.level());
+        for is_greedy in [false, true] {
+            let most = Nanos(best.value()).min(everything * 4 + Nanos(1));
+            let cut = |(at, line): &(usize, Vec<DeviceId>)| {
+                let plain = Plain { problem, graph, order: &unit_orders[*at], line, room };
+                let rounds = if search.control.is_stopped() { 0 } else { budgets::BISECTIONS };
+                let places = if is_greedy { plain.bisect(least, most, rounds) } else { plain.equal_cuts(&self.speeds) }?;
+                let used = places.iter().max().map_or(0, |last| last + 1);
+                let stages = line[..used].iter().map(|&device| (0, device)).collect_vec();
+                Some(Placement { devices: units.assign(places, &stages), order: orders[*at].clone() })
+            };
+            for placement in jobs.par_iter().filter_map(cut).collect::<Vec<_>>() {
+                self.overflowed |= !best.offer(placement);
+            }
         }
     }
 
