@@ -83,7 +83,8 @@ impl<'a> Job<'a> {
         let (needs, problem) = self.prepare()?;
         let checker = Checker::new(self, plan)?;
         let placement = problem.placement(&plan.assignment, &plan.order);
-        replay(checker, &problem, &placement, &problem.pace(&placement), control)?.finish(&needs, &plan.figures)
+        replay(checker, &problem, &placement, &problem.pace(&placement), control)?
+            .finish(&needs, &plan.figures)
     }
 
     /// The activations that each device holds under the plan, and their offsets in one arena.

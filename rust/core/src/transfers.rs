@@ -61,7 +61,12 @@ pub fn count_transfers(
 ///
 /// Nodes keep their indices. The copies follow, in the order of `transfers`, and each costs
 /// its transfer's time.
-pub fn with_copies(planned: &Graph, cluster: &Cluster, plan: &Plan, transfers: &[Transfer]) -> Result<Arc<Graph>> {
+pub fn with_copies(
+    planned: &Graph,
+    cluster: &Cluster,
+    plan: &Plan,
+    transfers: &[Transfer],
+) -> Result<Arc<Graph>> {
     let (graph, device) = (planned.unfused(), |node| plan.assignment[planned.holder(node)]);
     let mut result = Graph::default();
     // A record of how the model runs names the old tensors, and knows nothing of the copies.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::Checker;
-use super::replay::Held;
+use super::replay::Life;
 use crate::Result;
 use crate::graph::TensorId;
 use crate::memory::arena::{Arena, Buffer};
@@ -36,29 +36,23 @@ pub fn check_arena(buffers: &[Buffer], arena: &Arena) -> Result<()> {
 
 /// Checks that each device's arena holds, for the tensors listed with it, every buffer that a
 /// recording checker has seen: both by step and on the timeline.
-pub fn check_arenas(
-    mut checker: Checker,
-    arenas: &PerDevice<(Vec<TensorId>, Arena)>,
-) -> Result<()> {
-    let mut needed = checker.freed.take().unwrap_or_default();
-    let left = checker.buffers.iter().flatten();
-    needed.extend(left.map(|&held| (Held { last_use: checker.end, ..held }, checker.step)));
-    needed.retain(|(held, _)| !held.buffer.bytes.is_zero());
-    needed.sort_by_key(|(held, _)| held.buffer.tensor);
+pub fn check_arenas(checker: Checker, arenas: &PerDevice<(Vec<TensorId>, Arena)>) -> Result<()> {
+    let (mut lives, _) = checker.lives.unwrap_or_default();
+    lives.retain(|life| !life.buffer.bytes.is_zero());
+    lives.sort_by_key(|life| life.buffer.tensor);
     require!(
         arenas.len() == checker.cluster.len(),
         "The plan does not have an arena for every device."
     );
     for (device, (tensors, arena)) in arenas.entries() {
-        let here = || needed.iter().filter(|(held, _)| held.buffer.device == device);
+        let here = || lives.iter().filter(|life| life.buffer.device == device);
         require!(
-            here().map(|(held, _)| &held.buffer.tensor).eq(tensors),
+            here().map(|life| &life.buffer.tensor).eq(tensors),
             "An arena does not list the tensors that its device holds."
         );
-        let span = |held: &Held, start, stop| Buffer { start, stop, nbytes: held.buffer.bytes };
-        let by_step = here().map(|(held, step)| span(held, held.first_step.into(), *step as i64));
-        let in_time =
-            here().map(|(held, _)| span(held, held.made.0 as i64, held.last_use.0 as i64));
+        let span = |life: &Life, start, stop| Buffer { start, stop, nbytes: life.buffer.bytes };
+        let by_step = here().map(|life| span(life, life.steps.0 as i64, life.steps.1 as i64));
+        let in_time = here().map(|life| span(life, life.times.0.0 as i64, life.times.1.0 as i64));
         check_arena(&by_step.collect_vec(), arena)?;
         check_arena(&in_time.collect_vec(), arena)?;
     }

@@ -38,7 +38,7 @@ impl Checker<'_> {
                 "'{}' is sent where no node needs it.",
                 graph.tensor_name(place.0)
             );
-            left.extend(held.written.map(|_| place));
+            left.extend(held.written().map(|_| place));
         }
         let outputs = graph.outputs().filter(|&tensor| !graph.is_static(tensor));
         for tensor in outputs.chain(plan.input_homes.iter().map(|home| home.0)) {
@@ -91,7 +91,13 @@ impl Checker<'_> {
         let mut movable = graph.tensors().filter(|&t| touched[t] && !graph.is_static(t));
         let has_sizes = movable.clone().any(|tensor| !graph.known_bytes(tensor).is_zero());
         let has_times = movable.any(|tensor| graph.transfer_cost(tensor).is_some());
-        (if has_sizes { bytes } else if has_times { times } else { count }) as u64
+        (if has_sizes {
+            bytes
+        } else if has_times {
+            times
+        } else {
+            count
+        }) as u64
     }
 
     fn check_value(&self, stated: &Figures) -> Result<()> {

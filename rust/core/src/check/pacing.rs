@@ -54,7 +54,7 @@ impl Checker<'_> {
         require!(stage.overhead == overhead, "A stage does not take its overhead of {overhead}.");
         let end = self.totals[device].free_at;
         for id in stage.results {
-            self.buffers[id].iter_mut().for_each(|held| held.written = Some(end));
+            self.buffers[id].iter_mut().for_each(|held| held.write(end));
         }
         self.stage_ends.last_mut().into_iter().for_each(|last| *last = end);
         self.tallies[device].end_stage();
@@ -103,7 +103,10 @@ impl Checker<'_> {
         let earlier = graph.predecessors(node).map(|before| self.stage_of[before]);
         let ends = earlier.filter(|&n| 0 < n && n < number).map(|n| self.stage_ends[n - 1]);
         require!(
-            arrivals.filter_map(|held| held.written).chain(ends).all(|ready| ready <= stage.start),
+            arrivals
+                .filter_map(|held| held.written())
+                .chain(ends)
+                .all(|ready| ready <= stage.start),
             "The stage of '{}' starts before all its inputs are there.",
             name()
         );

@@ -12,21 +12,39 @@ use crate::model::{
 };
 use crate::plan::{Plan, Transfer};
 use crate::tables::{BLOCK, Column, Table};
-use crate::units::{Bytes, Nanos};
+use crate::units::{Bytes, LIMIT, Nanos};
 use crate::{Result, error};
 
 /// A buffer that is live.
 #[derive(Clone, Copy)]
 pub(super) struct Held {
     pub buffer: Buffer,
-    /// When it came to hold its tensor.
-    pub written: Option<Nanos>,
+    /// When it came to hold its tensor, or `NEVER`.
+    written: Nanos,
     /// Whether it was sent here, and no node has read it yet.
     pub is_unread_copy: bool,
     pub views: u32,
-    pub first_step: u32,
-    pub made: Nanos,
     pub last_use: Nanos,
+}
+
+const NEVER: Nanos = Nanos::MAX;
+
+impl Held {
+    pub fn written(&self) -> Option<Nanos> {
+        Some(self.written).filter(|&time| time != NEVER)
+    }
+
+    pub fn write(&mut self, time: Nanos) {
+        self.written = time;
+    }
+}
+
+/// A buffer's life, in steps and in time.
+#[derive(Clone, Copy)]
+pub(super) struct Life {
+    pub buffer: Buffer,
+    pub steps: (usize, usize),
+    pub times: (Nanos, Nanos),
 }
 
 /// What the actions so far add up to on one device.
@@ -66,8 +84,8 @@ pub struct Checker<'a> {
     /// When each node ran, and what was sent: in bytes, in explicit times, and in number.
     pub(super) spans: PerNode<(Nanos, Nanos)>,
     pub(super) sent: (u128, u128, u128),
-    /// The buffers that have been freed and the step of that, if they are being recorded.
-    pub(super) freed: Option<Vec<(Held, usize)>>,
+    /// If they are being recorded, all buffers, and where among those each live one is.
+    pub(super) lives: Option<(Vec<Life>, Table<BufferId, usize>)>,
     /// The latest tensor to be sent, and its slowest send so far.
     sending: Option<(TensorId, Nanos)>,
     /// Scratch: the tensors in some buffers.
@@ -106,7 +124,7 @@ impl<'a> Checker<'a> {
             end: Nanos::ZERO,
             spans: Table::filled(graph.num_nodes(), (Nanos::MAX, Nanos::MAX)),
             sent: (0, 0, 0),
-            freed: None,
+            lives: None,
             sending: None,
             found: Vec::new(),
         };
@@ -115,7 +133,7 @@ impl<'a> Checker<'a> {
 
     /// Keeps each buffer's lifetime, for checking arenas.
     pub fn recording(self) -> Self {
-        Self { freed: Some(Vec::new()), ..self }
+        Self { lives: Some(Default::default()), ..self }
     }
 
     pub fn replay(&mut self, action: &Action, start: Nanos) -> Result<()> {
@@ -134,7 +152,7 @@ impl<'a> Checker<'a> {
             }
         }
         for &buffer in &action.writes {
-            self.held(buffer)?.written = Some(finish);
+            self.held(buffer)?.write(finish);
         }
         for list in [&action.reads, &action.keeps] {
             for &buffer in list {
@@ -178,9 +196,15 @@ impl<'a> Checker<'a> {
             let size = if is_apart { Bytes::ZERO } else { self.meter.bytes(tensor) };
             require!(bytes == size, "'{}' does not fill its buffer.", name());
         }
-        let (written, first_step) = (None, self.step as u32);
-        let held =
-            Held { buffer, written, is_unread_copy: false, views: 0, first_step, made, last_use };
+        if let Some((lives, places)) = &mut self.lives {
+            places.put(id, lives.len());
+            lives.push(Life {
+                buffer,
+                steps: (self.step, graph.num_nodes()),
+                times: (made, Nanos(LIMIT)),
+            });
+        }
+        let held = Held { buffer, written: NEVER, is_unread_copy: false, views: 0, last_use };
         self.buffers.put(id, Some(held));
         self.tallies[device].take(made, bytes);
         Ok(())
@@ -197,7 +221,9 @@ impl<'a> Checker<'a> {
         }
         self.buffers[id] = None;
         self.tallies[held.buffer.device].give_back(held.last_use, held.buffer.bytes);
-        self.freed.iter_mut().for_each(|freed| freed.push((held, self.step)));
+        if let Some((lives, places)) = &mut self.lives {
+            (lives[places[id]].steps.1, lives[places[id]].times.1) = (self.step, held.last_use);
+        }
         Ok(())
     }
 
@@ -213,7 +239,7 @@ impl<'a> Checker<'a> {
             name(),
             cluster.devices[held.buffer.device]
         );
-        let written = held.written.ok_or_else(|| {
+        let written = held.written().ok_or_else(|| {
             error!(InvalidPlan, "'{}' is read on {reader}, which it never reached.", name())
         })?;
         require!(written <= start, "'{}' is read at {start}, but is ready at {written}.", name());
@@ -273,7 +299,11 @@ impl<'a> Checker<'a> {
         let Self { graph, plan, .. } = self;
         for &node in nodes {
             graph.warm(node);
-            std::hint::black_box((self.spans[node], graph.costs().least(node), plan.assignment[node]));
+            std::hint::black_box((
+                self.spans[node],
+                graph.costs().least(node),
+                plan.assignment[node],
+            ));
         }
     }
 
@@ -339,7 +369,7 @@ impl<'a> Checker<'a> {
             "'{}' is sent to {to}, but not between buffers for it.",
             name()
         );
-        require!(copy.written.is_none(), "'{}' is sent to {to}, which has it.", name());
+        require!(copy.written().is_none(), "'{}' is sent to {to}, which has it.", name());
         copy.is_unread_copy = true;
         let link = cluster.links[cluster.link(source, destination)];
         let time = transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)?;

@@ -148,7 +148,8 @@ fn a_program_that_outruns_its_runtime_is_refused_by_name() {
     assert_refused(
         Runtime::Compiled,
         &[("an end is busy", |run| {
-            (run.plan.figures.start_ns[NodeId(2)], run.plan.figures.finish_ns[NodeId(2)]) = (Nanos(16), Nanos(26));
+            (run.plan.figures.start_ns[NodeId(2)], run.plan.figures.finish_ns[NodeId(2)]) =
+                (Nanos(16), Nanos(26));
             run.program[4].1 = Nanos(16);
         })],
     );
@@ -173,7 +174,7 @@ fn a_plan_that_misstates_its_program_is_refused_by_name() {
             ("every node", |run| run.plan.figures.finish_ns = Vec::new().into()),
             ("from 30 ns to 40 ns", |run| run.plan.figures.finish_ns[NodeId(3)] = Nanos(39)),
             ("sends 16 bytes", |run| run.plan.figures.transfer_bytes = 8),
-        ("load of gpu:1", |run| run.plan.figures.usage[DeviceId(1)].load_ns -= Nanos(1)),
+            ("load of gpu:1", |run| run.plan.figures.usage[DeviceId(1)].load_ns -= Nanos(1)),
             ("peak of gpu:0", |run| run.plan.figures.usage[DeviceId(0)].peak_bytes -= Bytes(1)),
             ("latency is 40 ns", |run| run.plan.figures.latency_ns = Nanos(39)),
             ("value is 40", |run| run.plan.figures.value = 39),
@@ -201,7 +202,10 @@ fn no_send_of_a_random_program_can_be_dropped_and_no_read_outlives_its_buffer() 
     for_runs(600, 12, |case, problem, rng| {
         let (placement, control) = (random_placement(problem, rng), Control::default());
         let needs = case.constraints.match_to(&case.graph).unwrap();
-        let plan = case.job().checked(&needs, problem, &placement, Objective::Latency, Claims::NONE, &control).unwrap();
+        let plan = case
+            .job()
+            .checked(&needs, problem, &placement, Objective::Latency, Claims::NONE, &control)
+            .unwrap();
         let program = program_of(case, &plan);
         replay(case, &plan, &program).unwrap();
 

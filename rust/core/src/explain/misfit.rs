@@ -15,6 +15,9 @@ pub fn misfit(mut failure: Failure, strategy: &Strategy) -> Error {
     {
         return too_few_stages(&failure, strategy, most);
     }
+    if let Some(error) = too_balanced(&failure) {
+        return error;
+    }
     let (problem, stop) = (failure.best.search.problem, failure.best.stop());
     let what = match (failure.contiguous, failure.best.load_cap) {
         (true, _) => "pipeline",
@@ -41,6 +44,23 @@ pub fn misfit(mut failure: Failure, strategy: &Strategy) -> Error {
         ),
         None => error!(DoesNotFit(stop), "{verdict} Allow more imbalance, or add memory."),
     }
+}
+
+/// Searches again with no cap on a device's time, to say what imbalance would do.
+fn too_balanced(failure: &Failure) -> Option<Error> {
+    let (search, cap) = (failure.best.search, failure.best.load_cap?);
+    let (placement, _) =
+        search::run(search, &Strategy::MinTransfer { imbalance: None }).ok()?.ok()?;
+    let busiest = search.problem.busy(&placement.devices).iter().copied().max()?;
+    let enough = (100.0 * (busiest.as_f64() / search::fair_share(search.problem) - 1.0)).ceil();
+    let stop = failure.best.stop();
+    Some(error!(
+        DoesNotFit(stop),
+        "No plan {} in memory and gives no device more than {cap} of work. A less even one \
+         does fit: allow imbalance={}, or None for no limit.",
+        if stop == Stop::Proved { "fits" } else { "was found that fits" },
+        enough / 100.0
+    ))
 }
 
 /// Searches again with more stages, to say how many would do.

@@ -23,13 +23,19 @@ impl Problem<'_> {
     pub fn value(&self, objective: Objective, placement: &Placement) -> u64 {
         match objective {
             Objective::Latency => self.simulate(placement).latency.0,
-            Objective::Throughput => self.period(&self.loads(placement), || self.simulate(placement).latency).0,
+            Objective::Throughput => {
+                self.period(&self.loads(placement), || self.simulate(placement).latency).0
+            }
             Objective::MinTransfer => self.volume(&placement.devices),
         }
     }
 
     /// The greatest load. But for `dataflow`, batches can always run one after another instead.
-    fn period(&self, (devices, link): &(PerDevice<Nanos>, Nanos), latency: impl FnOnce() -> Nanos) -> Nanos {
+    fn period(
+        &self,
+        (devices, link): &(PerDevice<Nanos>, Nanos),
+        latency: impl FnOnce() -> Nanos,
+    ) -> Nanos {
         let load = devices.iter().copied().fold(*link, Nanos::max);
         if self.runtime == Runtime::Dataflow { load } else { load.min(latency()) }
     }
@@ -104,7 +110,13 @@ impl Problem<'_> {
     }
 
     /// The placement in the caller's ids, as a plan that has no figures yet.
-    pub fn draft(&self, objective: Objective, placement: &Placement, pace: &Pace, claims: Claims) -> Plan {
+    pub fn draft(
+        &self,
+        objective: Objective,
+        placement: &Placement,
+        pace: &Pace,
+        claims: Claims,
+    ) -> Plan {
         let home = |input: FlowId| (self.flows[input].tensor, self.home(input, &placement.devices));
         Plan {
             objective,
@@ -129,8 +141,12 @@ impl Problem<'_> {
         let (mut finish_ns, mut transfer_bytes) = (start_ns.clone(), 0);
         let run = self.try_simulate(placement, pace, |action, start| {
             match action.work {
-                Work::Compute(node, _) => (start_ns[node], finish_ns[node]) = (start, start + action.time),
-                Work::Send { tensor, .. } => transfer_bytes += u128::from(self.graph.known_bytes(tensor)),
+                Work::Compute(node, _) => {
+                    (start_ns[node], finish_ns[node]) = (start, start + action.time)
+                }
+                Work::Send { tensor, .. } => {
+                    transfer_bytes += u128::from(self.graph.known_bytes(tensor))
+                }
                 Work::Start | Work::Open(_) | Work::Close(_) => {}
             }
             watch(action, start)
@@ -156,7 +172,13 @@ impl Problem<'_> {
         let mut transfers = Vec::new();
         self.follow(placement, &self.pace(placement), |action, start_ns| {
             if let Work::Send { tensor, source, destination } = action.work {
-                transfers.push(Transfer { tensor, destination, source, start_ns, time_ns: action.time });
+                transfers.push(Transfer {
+                    tensor,
+                    destination,
+                    source,
+                    start_ns,
+                    time_ns: action.time,
+                });
             }
         });
         sort_by_key(&mut transfers, |transfer| transfer.tensor.0);

@@ -18,9 +18,13 @@ use crate::tables::Table;
 use crate::units::{Bytes, Nanos};
 
 /// A buffer that is live, and how many reads and views it still has to serve.
+#[derive(Clone, Copy)]
 struct Slot {
-    buffer: Buffer,
+    device: DeviceId,
+    within: Option<BufferId>,
     uses: u32,
+    /// The live buffers of one flow form a ring.
+    next: BufferId,
 }
 
 struct Lowering<'a, F> {
@@ -32,8 +36,6 @@ struct Lowering<'a, F> {
     slots: Table<BufferId, Slot>,
     vacant: Vec<BufferId>,
     originals: PerFlow<BufferId>,
-    /// Per original, its copies. One that has been freed is never asked for again.
-    copies: Table<BufferId, Vec<(DeviceId, BufferId)>>,
     /// The copies that are still to be sent, with how many readers each has.
     unsent: Vec<(FlowId, DeviceId, u32)>,
     /// The same for those that wait for their first reader.
@@ -58,7 +60,6 @@ impl Problem<'_> {
             slots: Table::default(),
             vacant: Vec::new(),
             originals: Table::filled(self.flows.len(), BufferId(0)),
-            copies: Table::default(),
             unsent: Vec::new(),
             unasked: FxHashMap::default(),
             due: FxHashMap::default(),
@@ -260,7 +261,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
 
     fn make_copy(&mut self, flow: FlowId, device: DeviceId, readers: u32) -> BufferId {
         let copy = self.make(flow, device, self.problem.flows[flow].bytes, None, readers);
-        self.copies[self.originals[flow]].push((device, copy));
+        self.slots[copy].next = std::mem::replace(&mut self.slots[self.originals[flow]].next, copy);
         copy
     }
 
@@ -276,7 +277,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
 
     fn send(&mut self, flow: FlowId, destination: DeviceId, readers: u32) -> Result<(), E> {
         let (problem, original) = (self.problem, self.originals[flow]);
-        let Buffer { tensor, device: source, .. } = self.slots[original].buffer;
+        let (tensor, source) = (problem.flows[flow].tensor, self.slots[original].device);
         let time = problem.price(flow, source, destination);
         self.action.reset(Work::Send { tensor, source, destination }, time);
         let copy = match problem.runtime {
@@ -297,9 +298,11 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
 
     #[inline]
     fn buffer_on(&self, flow: FlowId, device: DeviceId) -> BufferId {
-        let original = self.originals[flow];
-        let copy = self.copies[original].iter().find(|&&(there, _)| there == device);
-        copy.map_or(original, |&(_, copy)| copy)
+        let mut buffer = self.originals[flow];
+        while self.slots[buffer].device != device {
+            buffer = self.slots[buffer].next;
+        }
+        buffer
     }
 
     #[inline]
@@ -313,11 +316,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     ) -> BufferId {
         let id = self.vacant.pop().unwrap_or(BufferId::new(self.slots.len()));
         let buffer = Buffer { id, tensor: self.problem.flows[flow].tensor, device, bytes, within };
-        self.slots.put(id, Slot { buffer, uses });
-        match self.copies.get_mut(id.index()) {
-            Some(copies) => copies.clear(),
-            None => _ = self.copies.push(Vec::new()),
-        }
+        self.slots.put(id, Slot { device, within, uses, next: id });
         within.into_iter().for_each(|base| self.slots[base].uses += 1);
         self.action.makes.push(buffer);
         id
@@ -333,9 +332,14 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
             if slot.uses > 0 {
                 return;
             }
+            let (after, mut before) = (slot.next, slot.next);
+            next = slot.within;
+            while self.slots[before].next != id {
+                before = self.slots[before].next;
+            }
+            self.slots[before].next = after;
             self.action.frees.push(id);
             self.vacant.push(id);
-            next = slot.buffer.within;
         }
     }
 }

@@ -372,8 +372,15 @@ impl<'a> Problem<'a> {
         order.chunks(BLOCK).flat_map(move |block| {
             for &task in block {
                 self.reads.warm(task);
-                let own = (self.node(task), devices[task], self.demand.times(task)[0], self.after.span(task));
-                let flow = self.makes[task].first().map(|&flow| (self.flows[flow].bytes, self.prices(flow)[0], self.readers.span(flow)));
+                let own = (
+                    self.node(task),
+                    devices[task],
+                    self.demand.times(task)[0],
+                    self.after.span(task),
+                );
+                let flow = self.makes[task].first().map(|&flow| {
+                    (self.flows[flow].bytes, self.prices(flow)[0], self.readers.span(flow))
+                });
                 std::hint::black_box((own, flow, self.glances.span(task)));
             }
             block.iter().copied()

@@ -8,7 +8,7 @@ pub const QUICK_PROOF: usize = 50_000;
 /// Branch and bound afterwards, when a good schedule prunes most of the tree.
 pub const PROOF: usize = 3_000_000;
 /// The forward and backward passes of the list scheduler, and their steps in all on a large graph.
-pub const PASSES: usize = 60;
+pub const PASSES: usize = 50;
 pub const ALL_PASSES: usize = 60_000_000;
 /// A plan that is within one part in this many of its bound is not worth more passes.
 pub const NEAR_ENOUGH: u64 = 2_000;
@@ -32,13 +32,22 @@ pub const FEW_CUTS: usize = 2_000;
 /// The most at any effort, as the table of cuts must fit in memory.
 pub const MOST_CUTS: usize = 4_000_000;
 
-/// All fresh multilevel partitions together, in passes of refinement over the finest graph.
-pub const PARTITIONS: usize = 400_000;
-/// On a small graph, further partitions only find the same few again.
+/// All multilevel runs together: this many passes over the graph, and twice as many again for each
+/// halving of the devices, up to a limit. Two runs are made however large the graph.
+pub const PARTITION_PASSES: usize = 30;
+pub const PARTITIONS: usize = 150_000_000;
+/// Below this size, runs are so cheap and differ so much that several times as many are made.
+pub const SMALL_PARTITION: usize = 10_000;
+/// Beyond this many, further runs only find the same few partitions again. The second holds at any effort.
 pub const PARTITION_RUNS: usize = 48;
+pub const MOST_PARTITION_RUNS: usize = 2_000;
+/// Up to this size, single vertices are heavy, and annealing packs them better than refinement.
+pub const MOST_PARTITION_WALKED: usize = 3_000;
 /// One annealing run on a partition, and that for each step of a pass over a small graph.
 pub const PARTITION_WALK: usize = 3_000_000;
 pub const PARTITION_SWEEPS: usize = 1_000;
+/// The largest graph, in steps of one pass, on which fresh walks find more than partitioning.
+pub const MOST_WALKED: usize = 12_000;
 /// One of the many short walks that look for the basin of a low period, and one of the few long
 /// ones that descend it.
 pub const SHORT_PERIOD_WALK: usize = 1_400_000;

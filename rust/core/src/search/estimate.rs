@@ -9,7 +9,9 @@ use crate::units::Nanos;
 
 /// Whether nothing that the estimate leaves out can matter.
 pub fn is_exact(problem: &Problem) -> bool {
-    problem.runtime == Runtime::Dataflow && !problem.memory_may_bind && problem.written_into.is_blank()
+    problem.runtime == Runtime::Dataflow
+        && !problem.memory_may_bind
+        && problem.written_into.is_blank()
 }
 
 /// When all that the task waits for has reached `device`.

@@ -28,8 +28,8 @@ pub fn search(
     let dials = dials.filter(|(_, choices)| choices.len() > 1).collect_vec();
     let mut placed =
         Placed::new(graph, graph.vertices().map(|v| demand.nearest(v, DeviceId(0))).collect());
-    let limits =
-        Limits { cap: best.load_cap.unwrap_or(Nanos::MAX), room: &best.search.problem.capacity };
+    let cap = &graph.cluster.per_device(best.load_cap.unwrap_or(Nanos::MAX));
+    let limits = Limits { cap, room: &best.search.problem.capacity };
     // Activations are left out of the bound: some order that was not tried might fit them.
     let mut least = best.value();
     let mut turns = vec![0; dials.len()];

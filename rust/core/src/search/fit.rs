@@ -4,8 +4,10 @@ use rand::RngExt;
 use rand::seq::{IndexedRandom, IteratorRandom};
 
 use super::pipeline::{self, Units};
-use super::{Best, budgets, simple};
+use super::{Best, budgets, latency, simple};
+use crate::Result;
 use crate::model::{DeviceId, Placement, Problem, Residency, TaskId};
+use crate::plan::Objective;
 use crate::units::Bytes;
 
 /// A plain reason why no placement can fit.
@@ -109,4 +111,25 @@ pub fn repair(best: &mut Best) {
     }
     best.is_cut_short |= !overflow.is_zero();
     best.offer_as_it_is(current);
+}
+
+/// While nothing fits, asks the latency search, which alone chooses the order freely. Returns whether
+/// its plan was of use.
+pub fn borrow_schedule(best: &mut Best, contiguous: bool) -> Result<bool> {
+    if best.found.is_some() || best.is_settled() || !best.search.problem.memory_may_bind {
+        return Ok(false);
+    }
+    let mut by_latency = Best::new(best.search, Objective::Latency);
+    latency::search(&mut by_latency)?;
+    let Some((_, Placement { devices, order })) = by_latency.found else { return Ok(false) };
+    let devices = if contiguous {
+        let units = Units::new(best.search.problem)?;
+        units.as_pipeline(&units.devices_of(&devices))
+    } else {
+        Some(devices)
+    };
+    devices
+        .into_iter()
+        .for_each(|devices| _ = best.offer(Placement { devices, order: order.clone() }));
+    Ok(best.found.is_some())
 }

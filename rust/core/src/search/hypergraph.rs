@@ -79,11 +79,19 @@ impl<K: Key> Clustering<K> {
 /// Collects nets over the vertices of a contraction.
 struct Builder<'a> {
     graph: Hypergraph<'a>,
-    last_net: PerVertex<usize>,
-    offered: usize,
+    last_net: PerVertex<u32>,
+    offered: u32,
     pins: Vec<Vertex>,
-    /// Two-pin nets, by their pins. Coarse graphs have many in parallel, which act as one.
-    edges: FxHashMap<(Vertex, Vertex), NetId>,
+    /// Nets by a hash of their pins. Coarse graphs have many in parallel, which act as one.
+    known: FxHashMap<u64, NetId>,
+    keeps_sources: bool,
+}
+
+/// The finaliser of SplitMix64.
+fn scramble(vertex: Vertex) -> u64 {
+    let x = (u64::from(vertex.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x ^ x >> 27
 }
 
 impl<'a> Builder<'a> {
@@ -91,7 +99,14 @@ impl<'a> Builder<'a> {
         let last_net = Table::filled(demand.count(), 0);
         let (nets, pins, incident, prices) = Default::default();
         let graph = Hypergraph { cluster, demand, nets, pins, incident, prices };
-        Self { graph, last_net, offered: 0, pins: Vec::new(), edges: FxHashMap::default() }
+        Self {
+            graph,
+            last_net,
+            offered: 0,
+            pins: Vec::new(),
+            known: FxHashMap::default(),
+            keeps_sources: true,
+        }
     }
 
     fn add(&mut self, net: Net, prices: &[Nanos], pins: impl Iterator<Item = Vertex>, merge: bool) {
@@ -111,9 +126,21 @@ impl<'a> Builder<'a> {
                 return;
             }
             [only] => return graph.demand.bytes[only] += net.resident,
-            [source, reader] if merge => {
-                let first = *self.edges.entry((source, reader)).or_insert(id);
-                if first != id {
+            [source, ..] if merge => {
+                // With one kind of link, it costs the same whichever pin is the source.
+                let start = if graph.cluster.links.len() > 1 || self.keeps_sources {
+                    scramble(source) >> 1
+                } else {
+                    0
+                };
+                let hash =
+                    self.pins.iter().fold(start, |sum: u64, &pin| sum.wrapping_add(scramble(pin)));
+                let first = *self.known.entry(hash).or_insert(id);
+                let is_same = first != id
+                    && graph.pins[first].len() == self.pins.len()
+                    && graph.pins[first].iter().all(|&pin| self.last_net[pin] == self.offered)
+                    && (start == 0 || graph.pins[first][0] == source);
+                if is_same {
                     graph.nets[first].volume += net.volume;
                     graph.nets[first].resident += net.resident;
                     let sums = &mut graph.prices[first.index() * prices.len()..];
@@ -162,13 +189,36 @@ impl<'a> Hypergraph<'a> {
         Ok(builder.finish())
     }
 
-    /// Each cluster's vertices must have a device in common.
-    pub fn contract(&self, clusters: &Clustering) -> Self {
+    /// Each cluster's vertices must have a device in common. Unless it `keeps_sources`, nets that
+    /// join the same clusters in opposite directions may become one.
+    pub fn contract(&self, clusters: &Clustering, keeps_sources: bool) -> Self {
         let demand = self.demand.contract(&clusters.of, clusters.count);
         let mut builder = Builder::new(self.cluster, demand.expect("clusters keep a device"));
+        builder.keeps_sources = keeps_sources;
+        builder.known.reserve(self.nets.len() / 2);
         for id in self.net_ids() {
             let pins = self.pins[id].iter().map(|&pin| clusters.of[pin]);
             builder.add(self.nets[id], self.prices(id), pins, true);
+        }
+        builder.finish()
+    }
+
+    /// These vertices alone, on another cluster, with nets that have a volume and no prices.
+    pub fn part<'b>(
+        &self,
+        vertices: &[Vertex],
+        cluster: &'b Cluster,
+        demand: Demand<Vertex>,
+    ) -> Hypergraph<'b> {
+        let mut renamed = Table::filled(self.len(), None);
+        vertices.iter().zip(0..).for_each(|(&vertex, new)| renamed[vertex] = Some(Vertex(new)));
+        let mut builder = Builder::new(cluster, demand);
+        builder.keeps_sources = false;
+        for (id, &net) in self.nets.entries() {
+            let mut pins = self.pins[id].iter().filter_map(|&pin| renamed[pin]).peekable();
+            if pins.peek().is_some() {
+                builder.add(Net { origin: SetId::ALL, ..net }, &[Nanos::ZERO], pins, true);
+            }
         }
         builder.finish()
     }
@@ -180,11 +230,6 @@ impl<'a> Hypergraph<'a> {
     /// The steps that one pass over the vertices and pins takes.
     pub fn size(&self) -> usize {
         self.len() + self.pins.items().len()
-    }
-
-    /// The steps that a pass of refinement takes, which looks at every device for each move.
-    pub fn refining_size(&self) -> usize {
-        self.size() * self.cluster.len().div_ceil(16)
     }
 
     pub fn vertices(

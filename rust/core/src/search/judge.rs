@@ -146,8 +146,10 @@ impl<'a> Best<'a> {
         if self.load_cap.is_some_and(exceeds) {
             return true;
         }
-        let is_estimable = self.objective == Objective::Latency && problem.runtime == Runtime::Dataflow;
-        let estimate = is_estimable.then(|| estimate::latest(&estimate::finishes(problem, &placement)).0);
+        let is_estimable =
+            self.objective == Objective::Latency && problem.runtime == Runtime::Dataflow;
+        let estimate =
+            is_estimable.then(|| estimate::latest(&estimate::finishes(problem, &placement)).0);
         let score = match estimate {
             Some(value) if value >= self.value() => None,
             Some(value) if estimate::is_exact(problem) => Some((value, Bytes::ZERO)),

@@ -29,6 +29,7 @@ mod ties;
 pub use bounds::quick_bound;
 pub use fit::{Failure, Obstacle};
 pub use judge::{Best, MOST_THREADS, Rng, Search};
+pub use partition::fair_share;
 
 use itertools::Itertools;
 
@@ -107,6 +108,9 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
         best.bound = best.bound.max(quick_bound(problem, objective));
     } else if !best.is_settled() {
         absorbed = explore(&mut best, strategy)?;
+        if objective != Objective::Latency && fit::borrow_schedule(&mut best, contiguous)? {
+            explore(&mut best, strategy)?;
+        }
         let is_plain = problem.runtime == Runtime::Dataflow
             && problem.times_are_given
             && search.budget.max_stages.is_none();

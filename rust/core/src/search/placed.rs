@@ -5,7 +5,7 @@
 use super::hypergraph::{Hypergraph, NetId, PerNet, PerVertex, Vertex};
 use crate::model::{DeviceId, PerDevice};
 use crate::plan::Objective;
-use crate::tables::Table;
+use crate::tables::{Lists, Table};
 use crate::units::{Bytes, Nanos};
 
 /// A device that a net reaches, and how many of its pins are there.
@@ -13,6 +13,64 @@ use crate::units::{Bytes, Nanos};
 pub struct Span {
     pub device: DeviceId,
     pub pins: u32,
+}
+
+/// The devices that each net reaches. They are laid out like its pins, which are never fewer.
+#[derive(Clone)]
+pub struct Spans<'a> {
+    pins: &'a Lists<NetId, Vertex>,
+    spans: Vec<Span>,
+    reach: PerNet<u16>,
+}
+
+impl<'a> Spans<'a> {
+    pub fn new(graph: &'a Hypergraph, devices: &PerVertex<DeviceId>) -> Self {
+        let (spans, reach) =
+            (vec![Span::default(); graph.pins.items().len()], Table::filled(graph.nets.len(), 0));
+        let mut spans = Self { pins: &graph.pins, spans, reach };
+        for net in graph.net_ids() {
+            graph.pins[net].iter().for_each(|&pin| _ = spans.add(net, devices[pin]));
+        }
+        spans
+    }
+
+    #[inline]
+    pub fn of(&self, net: NetId) -> &[Span] {
+        &self.spans[self.pins.span(net).start..][..self.reach[net].into()]
+    }
+
+    pub fn pins_on(&self, net: NetId, device: DeviceId) -> u32 {
+        self.of(net).iter().find(|span| span.device == device).map_or(0, |span| span.pins)
+    }
+
+    /// Returns how many pins were there before.
+    #[inline]
+    fn add(&mut self, net: NetId, device: DeviceId) -> u32 {
+        let (spans, reach) = (&mut self.spans[self.pins.span(net)], &mut self.reach[net]);
+        if let Some(span) =
+            spans[..usize::from(*reach)].iter_mut().find(|span| span.device == device)
+        {
+            span.pins += 1;
+            return span.pins - 1;
+        }
+        spans[usize::from(*reach)] = Span { device, pins: 1 };
+        *reach += 1;
+        0
+    }
+
+    /// Moves a pin. Returns how many are left on `from`, and how many were on `to`.
+    #[inline]
+    pub fn shift(&mut self, net: NetId, from: DeviceId, to: DeviceId) -> (u32, u32) {
+        let spans = &mut self.spans[self.pins.span(net).start..][..self.reach[net].into()];
+        let at = spans.iter().position(|span| span.device == from).unwrap_or(0);
+        spans[at].pins -= 1;
+        let left = spans[at].pins;
+        if left == 0 {
+            spans[at] = spans[spans.len() - 1];
+            self.reach[net] -= 1;
+        }
+        (left, self.add(net, to))
+    }
 }
 
 #[derive(Clone)]
@@ -24,40 +82,26 @@ pub struct Placed<'a> {
     moving: PerDevice<Nanos>,
     pub resident: PerDevice<Bytes>,
     pub volume: u64,
-    /// Laid out like the pins: a net reaches no more devices than it has pins.
-    spans: Vec<Span>,
-    reach: PerNet<u16>,
+    pub spans: Spans<'a>,
 }
 
 impl<'a> Placed<'a> {
     pub fn new(graph: &'a Hypergraph, devices: PerVertex<DeviceId>) -> Self {
         let mut placed = Self {
             graph,
+            spans: Spans::new(graph, &devices),
             devices,
             busy: graph.cluster.per_device(Nanos::ZERO),
             moving: graph.cluster.per_device(Nanos::ZERO),
             resident: graph.cluster.per_device(Bytes::ZERO),
             volume: 0,
-            spans: vec![Span::default(); graph.pins.items().len()],
-            reach: Table::filled(graph.nets.len(), 0),
         };
         for (vertex, &device) in placed.devices.entries() {
             placed.busy[device] += graph.demand.time(vertex, device);
             placed.resident[device] += graph.demand.bytes[vertex];
         }
-        for net in graph.net_ids() {
-            graph.pins[net].iter().for_each(|&pin| placed.add_pin(net, placed.devices[pin]));
-            placed.charge(net, placed.devices[graph.pins[net][0]], 1);
-        }
+        graph.net_ids().for_each(|net| placed.charge(net, placed.devices[graph.pins[net][0]], 1));
         placed
-    }
-
-    pub fn spans(&self, net: NetId) -> &[Span] {
-        &self.spans[self.graph.pins.span(net).start..][..self.reach[net].into()]
-    }
-
-    pub fn pins_on(&self, net: NetId, device: DeviceId) -> u32 {
-        self.spans(net).iter().find(|span| span.device == device).map_or(0, |span| span.pins)
     }
 
     pub fn load(&self, device: DeviceId) -> Nanos {
@@ -74,33 +118,12 @@ impl<'a> Placed<'a> {
         self.graph.cluster.ids().map(|device| self.load(device)).max().unwrap_or_default()
     }
 
-    fn add_pin(&mut self, net: NetId, device: DeviceId) {
-        let (spans, reach) = (&mut self.spans[self.graph.pins.span(net)], &mut self.reach[net]);
-        match spans[..usize::from(*reach)].iter_mut().find(|span| span.device == device) {
-            Some(span) => span.pins += 1,
-            None => {
-                spans[usize::from(*reach)] = Span { device, pins: 1 };
-                *reach += 1;
-            }
-        }
-    }
-
-    fn remove_pin(&mut self, net: NetId, device: DeviceId) {
-        let spans = &mut self.spans[self.graph.pins.span(net).start..][..self.reach[net].into()];
-        let at = spans.iter().position(|span| span.device == device).unwrap_or(0);
-        spans[at].pins -= 1;
-        if spans[at].pins == 0 {
-            spans[at] = spans[spans.len() - 1];
-            self.reach[net] -= 1;
-        }
-    }
-
     /// Adds what the net costs when its source is on `source`, or with a sign of -1 takes it away.
     #[inline]
     fn charge(&mut self, id: NetId, source: DeviceId, sign: i64) {
         let (graph, net) = (self.graph, self.graph.nets[id]);
         let (home, mut slowest) = (graph.demand.sets.nearest(net.origin, source), Nanos::ZERO);
-        for span in &self.spans[graph.pins.span(id).start..][..self.reach[id].into()] {
+        for span in self.spans.of(id) {
             self.resident[span.device].add_signed(sign, net.resident);
             if span.device != home {
                 let price = graph.prices(id)[graph.cluster.link(home, span.device)];
@@ -122,8 +145,7 @@ impl<'a> Placed<'a> {
         for &net in &graph.incident[vertex] {
             let source = graph.pins[net][0];
             self.charge(net, self.devices[source], -1);
-            self.remove_pin(net, from);
-            self.add_pin(net, to);
+            self.spans.shift(net, from, to);
             self.charge(net, if source == vertex { to } else { self.devices[source] }, 1);
         }
         self.devices[vertex] = to;
@@ -134,7 +156,7 @@ impl<'a> Placed<'a> {
 /// How much node time, and how many resident bytes, each device may take.
 #[derive(Clone, Copy)]
 pub struct Limits<'a> {
-    pub cap: Nanos,
+    pub cap: &'a PerDevice<Nanos>,
     pub room: &'a PerDevice<Bytes>,
 }
 
@@ -144,7 +166,7 @@ impl Limits<'_> {
         let over = |used: u64, limit: u64| {
             if used > limit { (used - limit) as f64 / limit.max(1) as f64 } else { 0.0 }
         };
-        over(busy.0, self.cap.0) + over(resident.0, self.room[device].0)
+        over(busy.0, self.cap[device].0) + over(resident.0, self.room[device].0)
     }
 
     pub fn excess_on(self, placed: &Placed, device: DeviceId) -> f64 {

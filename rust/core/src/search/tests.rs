@@ -37,7 +37,9 @@ fn no_placement_that_the_checker_accepts_is_below_a_bound() {
             let choices = case.graph.nodes().map(|_| case.cluster.ids());
             for on in choices.multi_cartesian_product() {
                 let rival = job.evaluate(&on.into(), None, strategy.objective(), &control);
-                if let Some(rival) = rival.ok().filter(|rival| rival.figures.value < claims.lower_bound) {
+                if let Some(rival) =
+                    rival.ok().filter(|rival| rival.figures.value < claims.lower_bound)
+                {
                     let rival = Plan { claims: Claims { lower_bound: 0, ..claims }, ..rival };
                     assert!(job.check(&rival, &control).is_err(), "{strategy:?} misses {rival:?}");
                 }

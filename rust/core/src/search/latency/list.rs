@@ -65,6 +65,7 @@ pub struct Lister<'a> {
 /// A schedule in the making.
 struct Draft<'a> {
     is_backward: bool,
+    markup: u64,
     bookings: PerTask<Booking>,
     /// By leader, if there are groups or inputs.
     chosen: PerTask<Option<DeviceId>>,
@@ -83,7 +84,10 @@ impl<'a> Lister<'a> {
         let count = pairs.iter().sum::<f64>().max(1.0);
         let mean_price = |flow| match problem.prices(flow) {
             &[price] => price,
-            prices => Nanos((prices.iter().zip(&pairs).map(|(p, n)| p.as_f64() * n).sum::<f64>() / count) as u64),
+            prices => Nanos(
+                (prices.iter().zip(&pairs).map(|(p, n)| p.as_f64() * n).sum::<f64>() / count)
+                    as u64,
+            ),
         };
         let mut forward = Lists::with_capacity(problem.len(), problem.size() - problem.len());
         for task in problem.tasks() {
@@ -93,8 +97,14 @@ impl<'a> Lister<'a> {
                 price: flow.map_or(Nanos::ZERO, mean_price),
             }));
         }
-        let turned = |task: TaskId| forward[task].iter().map(move |&wait| (wait.task, Wait { task, ..wait }));
-        let backward = if both_ways { Lists::group(problem.len(), problem.tasks().flat_map(turned)) } else { Lists::default() };
+        let turned = |task: TaskId| {
+            forward[task].iter().map(move |&wait| (wait.task, Wait { task, ..wait }))
+        };
+        let backward = if both_ways {
+            Lists::group(problem.len(), problem.tasks().flat_map(turned))
+        } else {
+            Lists::default()
+        };
         let has_groups = problem.tasks().any(|task| problem.leader[task] != task);
         let demand = || problem.demand.contract(&problem.leader, problem.len());
         let groups = has_groups.then(|| Some((problem.members(), demand().ok()?))).flatten();
@@ -104,49 +114,55 @@ impl<'a> Lister<'a> {
 
     pub fn mean_price(&self) -> Nanos {
         let waits = self.waits[0].items();
-        Nanos((waits.iter().map(|wait| wait.price.as_f64()).sum::<f64>() / waits.len().max(1) as f64) as u64)
+        Nanos(
+            (waits.iter().map(|wait| wait.price.as_f64()).sum::<f64>() / waits.len().max(1) as f64)
+                as u64,
+        )
     }
 
-    /// The tasks by the longest way that is still to go from each. Given `devices`, tasks have
-    /// their times there, and a transfer between two that share one is free.
-    pub fn by_rank(&self, is_backward: bool, devices: Option<&PerTask<DeviceId>>) -> Vec<TaskId> {
+    /// The tasks by the longest way that is still to go from each, in mean times.
+    pub fn by_rank(&self, is_backward: bool) -> Vec<TaskId> {
         let (problem, waits) = (self.search.problem, &self.waits[usize::from(is_backward)]);
-        let time = |task: TaskId| match (devices, problem.demand.times(task)) {
-            (Some(devices), _) => problem.demand.time(task, devices[task]),
-            (None, &[time]) => time,
-            (None, _) => {
-                let usable = problem.twins.iter().filter(|twins| problem.demand.allows(task, twins[0]));
-                let times = usable.map(|twins| (problem.demand.time(task, twins[0]).as_f64(), twins.len() as f64));
-                let (sum, count) = times.fold((0.0, 0.0), |(sum, count), (time, n)| (sum + time * n, count + n));
+        let time = |task: TaskId| match problem.demand.times(task) {
+            &[time] => time,
+            _ => {
+                let usable =
+                    problem.twins.iter().filter(|twins| problem.demand.allows(task, twins[0]));
+                let times = usable.map(|twins| {
+                    (problem.demand.time(task, twins[0]).as_f64(), twins.len() as f64)
+                });
+                let (sum, count) =
+                    times.fold((0.0, 0.0), |(sum, count), (time, n)| (sum + time * n, count + n));
                 Nanos((sum / count) as u64)
             }
         };
-        let in_turn = |at: usize| TaskId::new(if is_backward { problem.len() - 1 - at } else { at });
+        let in_turn =
+            |at: usize| TaskId::new(if is_backward { problem.len() - 1 - at } else { at });
         let mut rank = Table::filled(problem.len(), Nanos::ZERO);
         for task in (0..problem.len()).rev().map(in_turn) {
             rank[task] += time(task);
             for wait in &waits[task] {
-                let is_local = devices.is_some_and(|devices| devices[task] == devices[wait.task]);
-                let price = if is_local { Nanos::ZERO } else { wait.price };
-                rank[wait.task] = rank[wait.task].max(rank[task].saturating_add(price));
+                rank[wait.task] = rank[wait.task].max(rank[task].saturating_add(wait.price));
             }
         }
         greatest_first((0..problem.len()).map(in_turn), |task| rank[task])
     }
 
     /// Schedules the tasks in turn. No device gets more resident bytes than its `room`, if another
-    /// has space. `None` if the search is stopped.
+    /// has space. Transfers are taken to last `markup` times as long as they do. `None` if the search is stopped.
     pub fn schedule(
         &self,
         is_backward: bool,
         sequence: Vec<TaskId>,
         bias: Bias,
+        markup: u64,
         room: &PerDevice<Bytes>,
     ) -> Option<Schedule> {
         let problem = self.search.problem;
         let needs_choices = self.groups.is_some() || problem.inputs().next().is_some();
         let mut draft = Draft {
             is_backward,
+            markup,
             bookings: Table::filled(problem.len(), Booking::default()),
             chosen: Table::filled(if needs_choices { problem.len() } else { 0 }, None),
             timelines: problem.cluster.per_device(Timeline::new(self.shortest)),
@@ -159,7 +175,11 @@ impl<'a> Lister<'a> {
             self.search.control.check().ok()?;
             for &task in block {
                 self.waits[usize::from(is_backward)].warm(task);
-                std::hint::black_box((problem.demand.times(task)[0], problem.demand.allowed[task], draft.bookings[task]));
+                std::hint::black_box((
+                    problem.demand.times(task)[0],
+                    problem.demand.allowed[task],
+                    draft.bookings[task],
+                ));
             }
             for &task in block {
                 self.find_ready(&mut draft, task);
@@ -168,9 +188,12 @@ impl<'a> Lister<'a> {
                 let finish = start + problem.demand.time(task, device);
                 draft.timelines[device].occupy(start, finish);
                 (draft.bookings[task], length) = (Booking { finish, device }, length.max(finish));
-                let is_new = !needs_choices || draft.chosen[problem.leader[task]].replace(device).is_none();
+                let is_new =
+                    !needs_choices || draft.chosen[problem.leader[task]].replace(device).is_none();
                 if is_new && problem.memory_may_bind {
-                    self.group(&task).iter().for_each(|&member| draft.residency.add(member, device));
+                    self.group(&task)
+                        .iter()
+                        .for_each(|&member| draft.residency.add(member, device));
                 }
             }
         }
@@ -186,7 +209,7 @@ impl<'a> Lister<'a> {
     fn find_ready(&self, draft: &mut Draft, task: TaskId) {
         let problem = self.search.problem;
         let waits = &self.waits[usize::from(draft.is_backward)][task];
-        self.arrivals(waits, &draft.bookings, &mut draft.ready);
+        self.arrivals(waits, &draft.bookings, draft.markup, &mut draft.ready);
         if draft.is_backward || draft.chosen.is_empty() {
             return;
         }
@@ -202,26 +225,38 @@ impl<'a> Lister<'a> {
 
     /// When all that is waited for would have reached each device.
     #[inline]
-    fn arrivals(&self, waits: &[Wait], bookings: &PerTask<Booking>, times: &mut PerDevice<Nanos>) {
+    fn arrivals(
+        &self,
+        waits: &[Wait],
+        bookings: &PerTask<Booking>,
+        markup: u64,
+        times: &mut PerDevice<Nanos>,
+    ) {
         let problem = self.search.problem;
         if problem.cluster.links.len() > 1 {
             times.fill(Nanos::ZERO);
             for wait in waits {
                 let Booking { finish, device: from } = bookings[wait.task];
                 for (to, time) in problem.cluster.ids().zip(times.iter_mut()) {
-                    let price = if wait.flow == NO_FLOW { Nanos::ZERO } else { problem.price(wait.flow, from, to) };
-                    *time = (finish + price).max(*time);
+                    let price = if wait.flow == NO_FLOW {
+                        Nanos::ZERO
+                    } else {
+                        problem.price(wait.flow, from, to)
+                    };
+                    *time = (finish + price * markup).max(*time);
                 }
             }
             return;
         }
         // With one kind of link, only the device of the last to arrive can have it all any sooner.
-        let arrival = |wait: &Wait| (bookings[wait.task].finish + wait.price, bookings[wait.task].device);
+        let arrival = |wait: &Wait| {
+            (bookings[wait.task].finish + Nanos(wait.price.0 * markup), bookings[wait.task].device)
+        };
         let (anywhere, near) = waits.iter().map(arrival).max().unwrap_or_default();
         times.fill(anywhere);
         let nearby = waits.iter().map(|wait| {
             let Booking { finish, device } = bookings[wait.task];
-            if device == near { finish } else { finish + wait.price }
+            if device == near { finish } else { finish + Nanos(wait.price.0 * markup) }
         });
         times[near] = nearby.max().unwrap_or_default();
     }
@@ -229,7 +264,13 @@ impl<'a> Lister<'a> {
     /// Sets the bias of each device, which is `Nanos::MAX` for one that is ruled out. Returns the
     /// device that wins a tie.
     #[inline]
-    fn find_extra(&self, draft: &mut Draft, task: TaskId, bias: Bias, room: &PerDevice<Bytes>) -> DeviceId {
+    fn find_extra(
+        &self,
+        draft: &mut Draft,
+        task: TaskId,
+        bias: Bias,
+        room: &PerDevice<Bytes>,
+    ) -> DeviceId {
         let (problem, extra) = (self.search.problem, &mut draft.extra);
         let mut first = DeviceId(0);
         match bias {
@@ -247,14 +288,24 @@ impl<'a> Lister<'a> {
             }
             Bias::Rest(earlier, share) => {
                 first = earlier.bookings[task].device;
-                self.arrivals(&self.waits[usize::from(earlier.is_backward)][task], &earlier.bookings, extra);
+                self.arrivals(
+                    &self.waits[usize::from(earlier.is_backward)][task],
+                    &earlier.bookings,
+                    draft.markup,
+                    extra,
+                );
                 if share != 1.0 {
                     let least = extra.iter().copied().min().unwrap_or_default();
-                    extra.iter_mut().for_each(|time| time.0 = ((*time - least).0 as i64 as f32 * share) as i64 as u64);
+                    extra.iter_mut().for_each(|time| {
+                        time.0 = ((*time - least).0 as i64 as f32 * share) as i64 as u64
+                    });
                 }
             }
         }
-        if self.groups.is_some() || problem.memory_may_bind || problem.demand.allowed[task] != SetId::ALL {
+        if self.groups.is_some()
+            || problem.memory_may_bind
+            || problem.demand.allowed[task] != SetId::ALL
+        {
             self.rule_out(draft, task, room);
         }
         first
@@ -268,7 +319,9 @@ impl<'a> Lister<'a> {
             Some(fixed) => (fixed == device).then_some(Bytes::ZERO),
             None if !problem.demand.allows(task, device) => None,
             None if !problem.memory_may_bind => Some(Bytes::ZERO),
-            None => Some(draft.residency.with(self.group(&task), device).saturating_sub(room[device])),
+            None => {
+                Some(draft.residency.with(self.group(&task), device).saturating_sub(room[device]))
+            }
         };
         let overflows = problem.cluster.ids().map(overflow).collect_vec();
         let least = overflows.iter().flatten().min().copied();
@@ -277,7 +330,11 @@ impl<'a> Lister<'a> {
                 demand.time(leader, device) - problem.demand.time(task, device)
             });
             let extra = &mut draft.extra[device];
-            *extra = if overflow == least { (*extra).min(Nanos(LIMIT / 2)) + others } else { Nanos::MAX };
+            *extra = if overflow == least {
+                (*extra).min(Nanos(LIMIT / 2)) + others
+            } else {
+                Nanos::MAX
+            };
         }
     }
 
@@ -303,7 +360,8 @@ impl<'a> Lister<'a> {
     }
 
     pub fn placement(&self, schedule: &Schedule) -> Placement {
-        let (problem, devices) = (self.search.problem, schedule.bookings.map(|booking| booking.device));
+        let (problem, devices) =
+            (self.search.problem, schedule.bookings.map(|booking| booking.device));
         let finish = |(task, booking): (TaskId, &Booking)| match schedule.is_backward {
             true => schedule.length - booking.finish + problem.demand.time(task, booking.device),
             false => booking.finish,
@@ -314,12 +372,6 @@ impl<'a> Lister<'a> {
 }
 
 impl Schedule {
-    /// For no schedule but these devices.
-    pub fn on(devices: &PerTask<DeviceId>) -> Self {
-        let bookings = devices.map(|&device| Booking { finish: Nanos::ZERO, device });
-        Self { is_backward: false, length: Nanos::MAX, bookings, sequence: Vec::new() }
-    }
-
     /// The sequence for a pass in the opposite direction: what finished last comes first.
     pub fn turned(&self) -> Vec<TaskId> {
         greatest_first(self.sequence.iter().rev().copied(), |task| self.bookings[task].finish)
@@ -327,7 +379,10 @@ impl Schedule {
 }
 
 /// A stable sort, so that ties stay in topological order.
-fn greatest_first(tasks: impl Iterator<Item = TaskId>, key: impl Fn(TaskId) -> Nanos) -> Vec<TaskId> {
+fn greatest_first(
+    tasks: impl Iterator<Item = TaskId>,
+    key: impl Fn(TaskId) -> Nanos,
+) -> Vec<TaskId> {
     let mut keyed = tasks.map(|task| (!key(task).0, task)).collect_vec();
     sort_by_key(&mut keyed, |&(key, _)| key);
     keyed.into_iter().map(|(_, task)| task).collect()
@@ -346,15 +401,21 @@ mod tests {
         let control = Control::default();
         for_cases(500, 30, |_, problem, _| {
             // A draft hopes that an input is wherever it is needed.
-            let is_moved = |i| problem.readers[i].len() > 1 || problem.flows[i].origin != SetId::ALL;
+            let is_moved =
+                |i| problem.readers[i].len() > 1 || problem.flows[i].origin != SetId::ALL;
             if problem.inputs().any(is_moved) {
                 return;
             }
             let (search, room) = (Search::new(problem, &control, Budget::USUAL), &problem.capacity);
             let (lister, tails) = (Lister::new(&search, true), Tails::new(problem));
-            let first = lister.schedule(false, lister.by_rank(false, None), Bias::Lookahead(&tails), room).unwrap();
-            let second = lister.schedule(true, first.turned(), Bias::Rest(&first, 0.5), room).unwrap();
-            let third = lister.schedule(false, second.turned(), Bias::Toll(&second, Nanos(3)), room).unwrap();
+            let first = lister
+                .schedule(false, lister.by_rank(false), Bias::Lookahead(&tails), 1, room)
+                .unwrap();
+            let second =
+                lister.schedule(true, first.turned(), Bias::Rest(&first, 0.5), 3, room).unwrap();
+            let third = lister
+                .schedule(false, second.turned(), Bias::Toll(&second, Nanos(3)), 1, room)
+                .unwrap();
             for schedule in [first, second, third] {
                 let run = problem.follow(&lister.placement(&schedule), &Pace::default(), |_, _| ());
                 assert!(run.latency <= schedule.length);

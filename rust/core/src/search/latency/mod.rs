@@ -26,21 +26,28 @@ pub fn search(best: &mut Best) -> Result<()> {
     let tails = Tails::new(problem);
     best.raise_bound(bounds::latency(problem, &tails).0);
     let lister = Lister::new(search, search.is_thorough());
-    let first = |is_backward, bias, room: &_| lister.schedule(is_backward, lister.by_rank(is_backward, None), bias, room);
+    let first = |is_backward, bias, room: &_| {
+        lister.schedule(is_backward, lister.by_rank(is_backward), bias, 1, room)
+    };
     let offer = |best: &mut Best, schedule: &Schedule, bias| {
         if !best.offer(lister.placement(schedule)) {
             best.offer_within_room(budgets::ROOM_TRIES, |room| {
-                lister.placement(&first(schedule.is_backward, bias, room).unwrap_or_else(|| schedule.clone()))
+                lister.placement(
+                    &first(schedule.is_backward, bias, room).unwrap_or_else(|| schedule.clone()),
+                )
             });
         }
     };
-    let Some(heft) = first(false, Bias::None, &problem.capacity) else { return search.control.check() };
+    let Some(heft) = first(false, Bias::None, &problem.capacity) else {
+        return search.control.check();
+    };
     offer(best, &heft, Bias::None);
     let mut firsts = vec![heft];
     if search.is_thorough() && !best.is_settled() {
         let others = [(true, Bias::None), (false, Bias::Lookahead(&tails))];
         let others = &others[..if problem.twins.len() > 1 { 2 } else { 1 }];
-        let schedule = |&(is_backward, bias)| Some((first(is_backward, bias, &problem.capacity)?, bias));
+        let schedule =
+            |&(is_backward, bias)| Some((first(is_backward, bias, &problem.capacity)?, bias));
         let (schedules, bound) = rayon::join(
             || others.par_iter().filter_map(schedule).collect::<Vec<_>>(),
             || bounds::latency_by_windows(problem, &tails),

@@ -12,14 +12,24 @@ use crate::model::PerDevice;
 use crate::search::{Best, budgets};
 use crate::units::{Bytes, Nanos};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 enum Manner {
-    /// In mean prices.
+    /// Leaving the last pass's device costs this many mean transfers.
     Toll(f64),
+    /// As [`Bias::Rest`].
     Rest(f32),
+    /// Transfers are taken to be this many times dearer, which clusters the tasks more.
+    Markup(u64),
 }
 
-const MANNERS: [Manner; 6] = [Manner::Rest(1.0), Manner::Toll(1.0), Manner::Rest(0.5), Manner::Toll(0.0), Manner::Rest(2.0), Manner::Toll(0.3)];
+/// The most often useful first, as a large graph can afford only a few.
+const MANNERS: [Manner; 5] = [
+    Manner::Toll(0.0),
+    Manner::Rest(0.3),
+    Manner::Markup(3),
+    Manner::Markup(10),
+    Manner::Toll(1.0),
+];
 
 #[derive(Clone)]
 struct Series {
@@ -33,8 +43,15 @@ pub fn race(best: &mut Best, lister: &Lister, firsts: Vec<Schedule>, room: &PerD
     let (search, bound, price) = (best.search, Nanos(best.bound), lister.mean_price());
     let size = search.problem.size() + search.problem.len() * search.problem.cluster.len() / 8;
     let passes = search.steps(budgets::PASSES.min(budgets::ALL_PASSES / size));
-    let each = |manner| firsts.iter().map(move |first| Series { manner, latest: first.clone(), best: first.clone() });
-    let mut field: Vec<Series> = MANNERS.into_iter().flat_map(each).take((passes / 6).max(2)).collect();
+    let each = |manner| {
+        firsts.iter().map(move |first| Series {
+            manner,
+            latest: first.clone(),
+            best: first.clone(),
+        })
+    };
+    let mut field: Vec<Series> =
+        MANNERS.into_iter().flat_map(each).take((passes / 5).max(2)).collect();
     let heats = field.len().next_power_of_two().ilog2() as usize;
     for _ in 0..heats {
         let laps = (passes / heats / field.len()).max(1);
@@ -47,15 +64,17 @@ pub fn race(best: &mut Best, lister: &Lister, firsts: Vec<Schedule>, room: &PerD
             }
         });
         field.sort_by_key(|series| series.best.length);
-        if std::env::var("V").is_ok() { eprintln!("{:?}", field.iter().map(|s| (s.manner, s.best.length.0)).collect::<Vec<_>>()); }
         field.truncate(field.len().div_ceil(2).max(2));
         best.is_cut_short = Some(field[0].best.length) < before;
         let length = field[0].best.length;
-        if length.0 <= bound.0 + bound.0 / budgets::NEAR_ENOUGH || search.control.is_stopped() {
+        if !best.is_cut_short
+            || length.0 <= bound.0 + bound.0 / budgets::NEAR_ENOUGH
+            || search.control.is_stopped()
+        {
             break;
         }
     }
-    for series in field.iter().filter(|series| series.best.length.0 < best.value()).collect::<Vec<_>>() {
+    for series in field {
         if series.best.length.0 < best.value() {
             best.offer(lister.placement(&series.best));
         }
@@ -67,8 +86,15 @@ impl Series {
         let bias = match self.manner {
             Manner::Toll(share) => Bias::Toll(&self.latest, Nanos((price.as_f64() * share) as u64)),
             Manner::Rest(share) => Bias::Rest(&self.latest, share),
+            Manner::Markup(_) => Bias::Toll(&self.latest, Nanos::ZERO),
         };
-        self.latest = lister.schedule(!self.latest.is_backward, self.latest.turned(), bias, room)?;
+        // No sum of times may overflow.
+        let markup = match self.manner {
+            Manner::Markup(markup) if self.best.length.0 < 1 << 50 => markup,
+            _ => 1,
+        };
+        self.latest =
+            lister.schedule(!self.latest.is_backward, self.latest.turned(), bias, markup, room)?;
         if self.latest.length < self.best.length {
             self.best.clone_from(&self.latest);
         }

@@ -1,35 +1,29 @@
 //! The least transfer volume within a cap on each device's time: hypergraph partitioning.
 //!
 //! Multilevel runs start from cuts of the graph's own orders, which suit deep models, and from
-//! devices grown around seeds, which suit wide ones. The best are coarsened and refined again, and
-//! then annealed. Small cases and two uncapped devices are solved exactly.
+//! devices grown around seeds, which suit wide ones. The best are combined, and on a small graph
+//! annealed. Small cases and two uncapped devices are solved exactly.
 
+mod bisect;
 pub mod coarsen;
+mod multilevel;
+mod parts;
 mod refine;
 
-use crate::model::{DeviceId, Placement, Problem, TaskId};
-use crate::search::budgets;
-use crate::tables::Table;
-use crate::units::{LIMIT, Nanos};
 use itertools::Itertools;
-use rand::RngExt;
 use rayon::prelude::*;
 
 use super::anneal::Annealer;
 use super::hypergraph::{Clustering, Hypergraph, NetId, PerVertex, Vertex};
 use super::mincut::Network;
 use super::placed::{Limits, Placed};
-use super::{bounds, exhaustive, fit, pipeline, simple};
+use super::{Best, Search, bounds, budgets, exhaustive, fit, pipeline, simple};
 use crate::Result;
+use crate::model::{DeviceId, Placement, Problem, TaskId};
 use crate::plan::Objective;
-use crate::search::{Best, Rng, Search};
-
-/// The excess over the limits and the volume, then the devices that have them.
-type Partition = ((f64, u64), PerVertex<DeviceId>);
-
-fn by_score(a: &Partition, b: &Partition) -> std::cmp::Ordering {
-    a.0.0.total_cmp(&b.0.0).then(a.0.1.cmp(&b.0.1))
-}
+use crate::tables::Table;
+use crate::units::{LIMIT, Nanos};
+pub use multilevel::Multilevel;
 
 /// Each device's time if all took shares in proportion to their speed.
 pub fn fair_share(problem: &Problem) -> f64 {
@@ -55,19 +49,23 @@ pub fn search(best: &mut Best, imbalance: Option<f64>) -> Result<()> {
     }
     if !best.is_settled() {
         search.control.enter("partitioning")?;
-        let cap = best.load_cap.unwrap_or(Nanos::MAX);
+        let cap = &problem.cluster.per_device(best.load_cap.unwrap_or(Nanos::MAX));
+        let is_cut_short = std::cell::Cell::new(false);
         best.offer_within_room(budgets::ROOM_TRIES - 1, |room| {
-            Placement::in_canonical_order(groups.expand(&partition(
-                search,
-                &groups,
-                &graph,
-                Limits { cap, room },
-            )))
+            let (devices, wants_more) = partition(search, &groups, &graph, Limits { cap, room });
+            is_cut_short.set(wants_more);
+            Placement::in_canonical_order(groups.expand(&devices))
         });
-        best.is_cut_short = affordable_runs(search, &graph) < budgets::PARTITION_RUNS;
+        best.is_cut_short = is_cut_short.get();
         fit::repair(best);
-        search.control.enter("polishing")?;
-        polish(best, &groups, &graph);
+        // Refinement knows nothing of activations, nor of pinned inputs.
+        if problem.memory_may_bind
+            || graph.nets.iter().any(|net| net.is_anchored())
+            || graph.size() < 100_000
+        {
+            search.control.enter("polishing")?;
+            polish(best, &groups, &graph);
+        }
     }
     search.control.check()
 }
@@ -114,133 +112,40 @@ fn minimum_cut(graph: &Hypergraph) -> (u64, PerVertex<DeviceId>) {
     (volume, is_inside.into_iter().map(|is_inside| DeviceId(u32::from(!is_inside))).collect())
 }
 
-fn affordable_runs(search: &Search, graph: &Hypergraph) -> usize {
-    /// Each run's result is kept until all are done.
-    const MOST_RUNS: usize = 2_000;
-    let runs = search.steps(budgets::PARTITIONS) / graph.refining_size();
-    runs.min(search.steps(budgets::PARTITION_RUNS)).min(MOST_RUNS)
-}
-
-fn partition(
+/// The devices of the least volume, and whether more effort would have bought more runs.
+pub fn partition(
     search: &Search,
     groups: &Clustering<TaskId>,
     graph: &Hypergraph,
     limits: Limits,
-) -> PerVertex<DeviceId> {
-    const FINALISTS: usize = 4;
+) -> (PerVertex<DeviceId>, bool) {
+    let multilevel = Multilevel { search, graph, limits };
     let orders = &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
     let cut = |order: &Vec<_>| {
         let mut is_seen = Table::filled(graph.len(), false);
         let vertices = order.iter().map(|&task| groups.of[task]);
         let order: Vec<Vertex> =
             vertices.filter(|&v| !std::mem::replace(&mut is_seen[v], true)).collect();
-        let devices = pipeline::least_volume(search, graph, &order, limits.cap, limits.room)?;
-        let placed = Placed::new(graph, devices);
-        Some(((limits.excess(&placed), placed.volume), placed.devices))
+        let cap = limits.cap.iter().copied().max().unwrap_or_default();
+        Some(multilevel.scored(pipeline::least_volume(search, graph, &order, cap, limits.room)?))
     };
-    let mut cuts: Vec<Partition> = orders.par_iter().filter_map(cut).collect();
-    cuts.sort_by(by_score);
-    let runs = affordable_runs(search, graph);
-    cuts.truncate(runs.max(1));
-    let starts = match cuts.first() {
-        None if runs == 0 => vec![Start::Fresh],
-        Some(cut) if runs == 0 && search.is_thorough() => vec![Start::Near(cut)],
-        _ => cuts.iter().map(|cut| Start::From(&cut.1)).chain(vec![Start::Fresh; runs]).collect(),
-    };
-    let jobs = starts.len();
-    let run = |(job, start)| multilevel(search, graph, start, limits, &mut search.rng(job));
-    let mut found: Vec<Partition> = starts.into_par_iter().enumerate().map(run).collect();
-    found.extend(cuts.into_iter().take(1));
-    found.sort_by(by_score);
-    found.truncate(FINALISTS.min(runs).max(1));
-
+    let is_small = graph.size() < search.steps(budgets::SMALL_PARTITION);
+    let mut cuts: Vec<_> = orders.par_iter().filter_map(cut).collect();
+    cuts.sort_by(multilevel::by_score);
+    cuts.truncate(if is_small { orders.len() } else { 1 });
+    let halvings = graph.cluster.len().ilog2() as usize;
+    let passes = budgets::PARTITION_PASSES * (1 + 2 * halvings) * if is_small { 6 } else { 1 };
+    let budget = ((graph.size() + budgets::SMALL_PARTITION) * passes).min(budgets::PARTITIONS);
+    let (best, is_cut_short) = multilevel.tournament(cuts, search.steps(budget));
+    if graph.size() >= search.steps(budgets::MOST_PARTITION_WALKED) {
+        return (best.devices, is_cut_short);
+    }
     let steps = search.steps(budgets::PARTITION_WALK.min(budgets::PARTITION_SWEEPS * graph.size()));
-    found.par_iter_mut().enumerate().for_each(|(job, partition)| {
-        let mut rng = search.rng(jobs + job);
-        for _ in 0..runs.div_ceil(8) {
-            *partition = multilevel(search, graph, Start::From(&partition.1), limits, &mut rng);
-        }
-        let (objective, control) = (Objective::MinTransfer, search.control);
-        let annealer = Annealer { graph, objective, limits, control, heat: (2e-2, 1e-3) };
-        if steps > 100 * graph.size()
-            && let Some((volume, devices)) = annealer.run(partition.1.clone(), steps, rng)
-        {
-            *partition = ((0.0, volume), devices);
-        }
-    });
-    found.into_iter().min_by(by_score).map(|partition| partition.1).unwrap_or_default()
-}
-
-#[derive(Clone, Copy)]
-pub enum Start<'a> {
-    /// Grow the devices from seeds.
-    Fresh,
-    /// Improve these devices. No cluster spans two of them.
-    From(&'a PerVertex<DeviceId>),
-    /// Grow them, but improve this if that looks hopeless: for when only one run is affordable.
-    Near(&'a Partition),
-}
-
-/// Coarsens, partitions the coarsest graph, and refines on the way back.
-pub fn multilevel(
-    search: &Search,
-    graph: &Hypergraph,
-    start: Start,
-    limits: Limits,
-    rng: &mut Rng,
-) -> Partition {
-    if search.control.is_stopped() {
-        return ((f64::INFINITY, u64::MAX), Table::filled(graph.len(), DeviceId(0)));
-    }
-    let target = graph.cluster.len() * rng.random_range(8..40);
-    let kept = if let Start::From(devices) = start { Some(devices) } else { None };
-    let mut levels = &coarsen::levels(search, graph, kept, target, rng)[..];
-    let refined = |graph, devices, rng: &mut Rng| {
-        let mut placed = Placed::new(graph, devices);
-        refine::refine(&mut placed, limits, rng, search.control);
-        ((limits.excess(&placed), placed.volume), placed.devices)
-    };
-    let coarsest = levels.last().map_or(graph, |level| &level.graph);
-    let tries =
-        if kept.is_some() { 0 } else { (graph.size().min(500_000) / coarsest.size()).clamp(1, 8) };
-    let grown = (0..tries).map(|_| refined(coarsest, seeds(coarsest, rng), rng));
-    let mut partition = grown.min_by(by_score).unwrap_or_default();
-    let given = match start {
-        // Refinement seldom halves a volume. Small clusters can follow the cut; large ones cannot.
-        Start::Near(((_, volume), devices)) if partition.0 > (0.0, volume.saturating_mul(2)) => {
-            levels = &levels[..levels.len().min(1)];
-            Some(devices)
-        }
-        _ => kept,
-    };
-    if let Some(devices) = given {
-        let coarse =
-            levels.iter().fold(devices.clone(), |fine, level| level.clusters.restrict(&fine));
-        partition = refined(levels.last().map_or(graph, |level| &level.graph), coarse, rng);
-    }
-    for (depth, level) in levels.iter().enumerate().rev() {
-        let finer = depth.checked_sub(1).map_or(graph, |finer| &levels[finer].graph);
-        let devices = level.clusters.expand(&partition.1);
-        partition = if search.control.is_stopped() {
-            (partition.0, devices)
-        } else {
-            refined(finer, devices, rng)
-        };
-    }
-    partition
-}
-
-/// Everything on one device, but for a few vertices from which refinement grows the others.
-fn seeds(graph: &Hypergraph, rng: &mut Rng) -> PerVertex<DeviceId> {
-    let mut devices =
-        Table::filled(graph.len(), DeviceId::new(rng.random_range(0..graph.cluster.len())));
-    let share = rng.random::<f64>();
-    for device in graph.cluster.ids() {
-        if rng.random_bool(share) {
-            devices[Vertex::new(rng.random_range(0..graph.len()))] = device;
-        }
-    }
-    graph.vertices().map(|vertex| graph.demand.nearest(vertex, devices[vertex])).collect()
+    let (objective, control) = (Objective::MinTransfer, search.control);
+    let annealer = Annealer { graph, objective, limits, control, heat: (2e-2, 1e-3) };
+    let walk = |job| annealer.run(best.devices.clone(), steps, search.rng(usize::MAX - 1 - job));
+    let walks: Vec<_> = (0..2).into_par_iter().filter_map(walk).collect();
+    (walks.into_iter().min_by_key(|walk| walk.0).map_or(best.devices, |walk| walk.1), is_cut_short)
 }
 
 /// Makes single moves, judged by the true volume and the true memory, until none improves the plan.
@@ -248,7 +153,8 @@ fn polish(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
     let (problem, control) = (best.search.problem, best.search.control);
     let Some(Placement { devices, order }) = best.placement().cloned() else { return };
     let mut placed = Placed::new(graph, groups.restrict(&devices));
-    let limits = Limits { cap: best.load_cap.unwrap_or(Nanos::MAX), room: &problem.capacity };
+    let cap = &problem.cluster.per_device(best.load_cap.unwrap_or(Nanos::MAX));
+    let limits = Limits { cap, room: &problem.capacity };
     let placement = |placed: &Placed| {
         problem
             .arranged(Placement { devices: groups.expand(&placed.devices), order: order.clone() })
@@ -259,7 +165,8 @@ fn polish(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
         for vertex in graph.vertices() {
             let is_loose = |&net: &NetId| {
                 graph.nets[net].is_anchored() || {
-                    placed.spans(net).len() > 1 && placed.pins_on(net, placed.devices[vertex]) == 1
+                    placed.spans.of(net).len() > 1
+                        && placed.spans.pins_on(net, placed.devices[vertex]) == 1
                 }
             };
             if !graph.incident[vertex].iter().any(is_loose) || control.is_stopped() {
@@ -270,7 +177,7 @@ fn polish(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
             let targets = if nets.clone().any(|&net| graph.nets[net].is_anchored()) {
                 graph.cluster.ids().collect_vec()
             } else {
-                let reached = nets.flat_map(|&net| placed.spans(net)).map(|span| span.device);
+                let reached = nets.flat_map(|&net| placed.spans.of(net)).map(|span| span.device);
                 reached.sorted_unstable().dedup().collect()
             };
             for to in targets.into_iter().filter(|&to| graph.demand.allows(vertex, to)) {

@@ -178,7 +178,10 @@ impl Cuts {
         }
         let entries_per_cut =
             open_total / order.len() + problem.twins.len() + graph.nets.len() / 1024;
-        let most = most.min(MOST_ENTRIES / entries_per_cut).max(2);
+        let is_volume = matches!(measure, Measure::Volume { .. });
+        let entries =
+            if is_volume { MOST_ENTRIES.min(100_000 + 2 * graph.size()) } else { MOST_ENTRIES };
+        let most = most.min(entries / entries_per_cut).max(2);
 
         let total_work = speeds.work.iter().sum::<f64>().max(f64::MIN_POSITIVE);
         let total_bytes = if problem.memory_may_bind {

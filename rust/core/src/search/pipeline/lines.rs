@@ -78,7 +78,8 @@ impl Lines {
             blocks @ ..=3 => (0..blocks).permutations(blocks).collect(),
             blocks => vec![(0..blocks).collect_vec(), (0..blocks).rev().collect()],
         };
-        let line = |order: Vec<usize>| order.iter().flat_map(|&i| twins[i].clone()).take(most).collect();
+        let line =
+            |order: Vec<usize>| order.iter().flat_map(|&i| twins[i].clone()).take(most).collect();
         orders.into_iter().map(line).collect()
     }
 

@@ -92,11 +92,13 @@ pub fn least_volume(
 ) -> Option<PerVertex<DeviceId>> {
     let problem = search.problem;
     let (speeds, measure) = (Speeds::new(problem, &graph.demand), Measure::Volume { cap });
+    // A large graph is refined afterwards, so its cuts need not be placed finely.
+    let each = if graph.size() < 10_000 { 128 } else { 40 };
     let cuts =
-        Cuts::prefixes(problem, graph, &speeds, order, measure, 128 * problem.cluster.len().max(8));
+        Cuts::prefixes(problem, graph, &speeds, order, measure, each * problem.cluster.len());
     let lines = Lines::any_order(search, graph).unwrap_or_else(|| Lines::fixed(search).remove(0));
     let chain = Chain { search, graph, speeds: &speeds, cuts: &cuts, lines: &lines, measure, room };
-    let stages = chain.solve(u64::MAX, budgets::CHAIN / 2, None).stages?;
+    let stages = chain.solve(u64::MAX, 20 * graph.size() + budgets::CHAIN / 100, None).stages?;
     Some(cuts.stage_of(&stages).map(|&stage| stages[stage].1))
 }
 
@@ -147,20 +149,31 @@ impl<'a> Pipeline<'a> {
     fn cut_plainly(&mut self, best: &mut Best) {
         let Self { search, units, room, .. } = *self;
         let (problem, graph, lines) = (search.problem, &units.graph, Lines::orders(search));
-        let orders = &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
+        let orders =
+            &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
         let unit_orders: Vec<_> = orders.par_iter().map(|order| units.order_like(order)).collect();
         let jobs = (0..orders.len()).cartesian_product(lines).collect_vec();
-        let everything = graph.vertices().map(|v| graph.demand.times(v).iter().copied().max().unwrap_or_default()).sum::<Nanos>();
+        let everything = graph
+            .vertices()
+            .map(|v| graph.demand.times(v).iter().copied().max().unwrap_or_default())
+            .sum::<Nanos>();
         let least = bounds::round_bound(self.speeds.level());
         for is_greedy in [false, true] {
             let most = Nanos(best.value()).min(everything * 4 + Nanos(1));
             let cut = |(at, line): &(usize, Vec<DeviceId>)| {
                 let plain = Plain { problem, graph, order: &unit_orders[*at], line, room };
                 let rounds = if search.control.is_stopped() { 0 } else { budgets::BISECTIONS };
-                let places = if is_greedy { plain.bisect(least, most, rounds) } else { plain.equal_cuts(&self.speeds) }?;
+                let places = if is_greedy {
+                    plain.bisect(least, most, rounds)
+                } else {
+                    plain.equal_cuts(&self.speeds)
+                }?;
                 let used = places.iter().max().map_or(0, |last| last + 1);
                 let stages = line[..used].iter().map(|&device| (0, device)).collect_vec();
-                Some(Placement { devices: units.assign(places, &stages), order: orders[*at].clone() })
+                Some(Placement {
+                    devices: units.assign(places, &stages),
+                    order: orders[*at].clone(),
+                })
             };
             for placement in jobs.par_iter().filter_map(cut).collect::<Vec<_>>() {
                 self.overflowed |= !best.offer(placement);

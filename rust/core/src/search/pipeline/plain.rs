@@ -1,8 +1,8 @@
 //! Pipelines along one order that take linear time, however many devices there are. They are where
 //! the dynamic program starts from, and what is left if it runs out of steps.
 
-use crate::search::bounds::Speeds;
 use crate::model::{DeviceId, PerDevice, Problem};
+use crate::search::bounds::Speeds;
 use crate::search::hypergraph::{Hypergraph, PerVertex, Vertex};
 use crate::tables::Table;
 use crate::units::{Bytes, Nanos};
@@ -34,14 +34,20 @@ impl Plain<'_> {
     }
 
     /// The same for the least period, from `least` up to `most`, that bisection finds.
-    pub fn bisect(&self, mut least: Nanos, mut most: Nanos, rounds: usize) -> Option<PerVertex<usize>> {
+    pub fn bisect(
+        &self,
+        mut least: Nanos,
+        mut most: Nanos,
+        rounds: usize,
+    ) -> Option<PerVertex<usize>> {
         let mut found = None;
         for _ in 0..rounds {
             if least >= most {
                 break;
             }
             // The period is seldom far above its bound, so it is the ratio that is halved.
-            let middle = Nanos((least.as_f64().max(1.0) * most.as_f64()).sqrt() as u64).clamp(least, most - Nanos(1));
+            let middle = Nanos((least.as_f64().max(1.0) * most.as_f64()).sqrt() as u64)
+                .clamp(least, most - Nanos(1));
             match self.within(middle) {
                 Some((period, ends)) => (most, found) = (period, Some(ends)),
                 None => least = middle + Nanos(1),
@@ -65,7 +71,8 @@ impl Plain<'_> {
         for (at, &device) in line.iter().enumerate() {
             let neighbour = line.get(at + 1).or(line.get(at.wrapping_sub(1))).unwrap_or(&device);
             let link = graph.cluster.link(device, *neighbour);
-            let pays = self.problem.is_in_program_order() || !graph.cluster.devices[device].overlaps_transfers;
+            let pays = self.problem.is_in_program_order()
+                || !graph.cluster.devices[device].overlaps_transfers;
             let (mut time, mut moving, mut resident) = (Nanos::ZERO, Nanos::ZERO, Bytes::ZERO);
             let mut longest = (start, Nanos::ZERO);
             for (end, &unit) in (start + 1..).zip(&order[start..]) {
@@ -83,7 +90,10 @@ impl Plain<'_> {
                         moving -= price;
                     }
                 }
-                if time > limit || resident > self.room[device] || !graph.demand.allows(unit, device) {
+                if time > limit
+                    || resident > self.room[device]
+                    || !graph.demand.allows(unit, device)
+                {
                     break;
                 }
                 if time + moving <= limit {

@@ -171,7 +171,7 @@ impl<'a> Units<'a> {
         }
         let of = labels.iter().map(|label| Vertex::new(hosts.partition_point(|host| host < label)));
         let merged: Clustering = Clustering { of: of.collect(), count: hosts.len() };
-        self.graph = self.graph.contract(&merged);
+        self.graph = self.graph.contract(&merged, true);
         self.edges = contract_edges(&self.edges, &merged);
         self.tasks = self.tasks.then(&merged);
         true
