@@ -15,6 +15,10 @@ EXPRESSIONS = {
     "GELU, with tanh": "half * a * (one + tanh(k * (a + m * a * a * a)))",
     "exp and sigmoid": "exp(-a * a) * b + one / (one + exp(-c))",
 }
+# Where NumPy is quicker if a repeated part is named.
+BEST_SPELLINGS = {
+    "`sum((a-b)*(a-b)*c)`": "sum((d := a - b) * d * c)",
+}
 CONSTANTS = dict(zip(["half", "one", "k", "m"], np.float32([0.5, 1, 0.7979, 0.0447]), strict=True))
 
 
@@ -60,7 +64,7 @@ def test_kernels(benchmark, row, task):
     calls = {
         "ours": lambda: next(iter(tl.run(graph, arrays, threads=1).values())),
         "ours on two": lambda: tl.run(graph, arrays, threads=2),
-        "numpy": lambda: eval(text, names | functions),
+        "numpy": lambda: eval(BEST_SPELLINGS.get(task, text), names | functions),
         "numexpr": lambda: by_numexpr(1),
         "numexpr on two": lambda: by_numexpr(2),
     }

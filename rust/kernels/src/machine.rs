@@ -1,5 +1,7 @@
 //! An expression as a program for a register machine whose registers are blocks.
 
+use std::collections::HashMap;
+
 use ndarray::ArrayViewD;
 use tensorlogic_core::graph::{BinaryOp, UnaryOp};
 use tensorlogic_core::{Result, bail};
@@ -9,7 +11,7 @@ use crate::math::{self, Operand, Real};
 use crate::stream::Stream;
 
 /// A step reads an operand of the program, or the values of earlier steps. The last is the result.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Step {
     Load(usize),
     Unary(UnaryOp, usize),
@@ -26,6 +28,23 @@ impl Step {
         .into_iter()
         .flatten()
     }
+}
+
+/// Each distinct step once, so that `(a - b) * (a - b)` subtracts once. The last stays last.
+fn without_repeats(steps: &[Step]) -> Vec<Step> {
+    let (mut distinct, mut places, mut known) = (Vec::new(), Vec::new(), HashMap::new());
+    for (at, &step) in steps.iter().enumerate() {
+        let step = match step {
+            Step::Load(_) => step,
+            Step::Unary(op, a) => Step::Unary(op, places[a]),
+            Step::Binary(op, a, b) => Step::Binary(op, places[a], places[b]),
+        };
+        places.push(*known.entry(step).or_insert(distinct.len()));
+        if places[at] == distinct.len() || at + 1 == steps.len() {
+            distinct.push(step);
+        }
+    }
+    distinct
 }
 
 pub struct Program<'a, T> {
@@ -58,6 +77,7 @@ impl<'a, T: Real> Program<'a, T> {
         if steps.is_empty() || !steps.iter().enumerate().all(is_sound) {
             bail!(Graph, "A fused program reads a value that it does not have.");
         }
+        let steps = without_repeats(&steps);
         let mut last_read = vec![0; steps.len()];
         for (at, step) in steps.iter().enumerate() {
             step.reads().for_each(|read| last_read[read] = at);

@@ -66,6 +66,21 @@ impl Totals {
         with_simd(
             #[inline(always)]
             || {
+                let mut rows = rows;
+                // With a width that is known, the totals stay in registers from row to row.
+                if let Ok(mut values) = <[f64; LANES]>::try_from(&self.values[..])
+                    && !T::IS_WIDE
+                {
+                    let whole;
+                    (whole, rows) = rows.as_chunks::<LANES>();
+                    for row in whole {
+                        values
+                            .iter_mut()
+                            .zip(row)
+                            .for_each(|(total, &x)| update(total, &mut 0.0, x.into()));
+                    }
+                    self.values.copy_from_slice(&values);
+                }
                 for row in rows.chunks(self.values.len()) {
                     for ((total, error), &x) in
                         self.values.iter_mut().zip(&mut self.errors).zip(row)
