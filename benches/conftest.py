@@ -12,6 +12,7 @@ SOURCES = {
     "workloads": "from github.com/msr-fiddle/dnn-partitioning",
     "workloads.results.json": "reference values for github.com/msr-fiddle/dnn-partitioning",
     "allocation": "from github.com/google/minimalloc and github.com/cappadokes/idealloc",
+    "dags": "task graphs of circuits and sparse solvers",
     "ordering": "graphs with their optimal peaks",
 }
 

@@ -216,8 +216,8 @@ def test_a_weight_that_is_only_an_output_takes_memory_as_in_the_analysis():
 
 
 def test_a_search_says_why_it_stopped():
-    # Three equal tasks on two devices take 20, and the bound from their work alone is 15.
-    three = tl.Graph.from_edges([], [], cost=[10, 10, 10])
+    # Two of these tasks share a device and take 21, and no quick bound sees that.
+    three = tl.Graph.from_edges([], [], cost=[10, 11, 12])
     assert tl.plan(three, 2).stopped == "proved"
     assert tl.plan(three, 2, effort=0).stopped == "budget"
     assert tl.plan(three, 2, "single").stopped == "stalled"

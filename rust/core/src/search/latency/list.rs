@@ -124,7 +124,7 @@ impl<'a> Lister<'a> {
     pub fn by_rank(&self, is_backward: bool) -> Vec<TaskId> {
         let (problem, waits) = (self.search.problem, &self.waits[usize::from(is_backward)]);
         let time = |task: TaskId| match problem.demand.times(task) {
-            &[time] => time,
+            &[time] => time.as_f64(),
             _ => {
                 let usable =
                     problem.twins.iter().filter(|twins| problem.demand.allows(task, twins[0]));
@@ -133,19 +133,20 @@ impl<'a> Lister<'a> {
                 });
                 let (sum, count) =
                     times.fold((0.0, 0.0), |(sum, count), (time, n)| (sum + time * n, count + n));
-                Nanos((sum / count) as u64)
+                sum / count
             }
         };
         let in_turn =
             |at: usize| TaskId::new(if is_backward { problem.len() - 1 - at } else { at });
-        let mut rank = Table::filled(problem.len(), Nanos::ZERO);
+        let mut rank = Table::filled(problem.len(), 0f64);
         for task in (0..problem.len()).rev().map(in_turn) {
             rank[task] += time(task);
             for wait in &waits[task] {
-                rank[wait.task] = rank[wait.task].max(rank[task].saturating_add(wait.price));
+                rank[wait.task] = rank[wait.task].max(rank[task] + wait.price.as_f64());
             }
         }
-        greatest_first((0..problem.len()).map(in_turn), |task| rank[task])
+        // Positive floats are in the order of their bits.
+        greatest_first((0..problem.len()).map(in_turn), |task| rank[task].to_bits())
     }
 
     /// Schedules the tasks in turn. No device gets more resident bytes than its `room`, if another
@@ -374,16 +375,13 @@ impl<'a> Lister<'a> {
 impl Schedule {
     /// The sequence for a pass in the opposite direction: what finished last comes first.
     pub fn turned(&self) -> Vec<TaskId> {
-        greatest_first(self.sequence.iter().rev().copied(), |task| self.bookings[task].finish)
+        greatest_first(self.sequence.iter().rev().copied(), |task| self.bookings[task].finish.0)
     }
 }
 
 /// A stable sort, so that ties stay in topological order.
-fn greatest_first(
-    tasks: impl Iterator<Item = TaskId>,
-    key: impl Fn(TaskId) -> Nanos,
-) -> Vec<TaskId> {
-    let mut keyed = tasks.map(|task| (!key(task).0, task)).collect_vec();
+fn greatest_first(tasks: impl Iterator<Item = TaskId>, key: impl Fn(TaskId) -> u64) -> Vec<TaskId> {
+    let mut keyed = tasks.map(|task| (!key(task), task)).collect_vec();
     sort_by_key(&mut keyed, |&(key, _)| key);
     keyed.into_iter().map(|(_, task)| task).collect()
 }
