@@ -84,3 +84,23 @@ def test_plans_hold_on_two_cores(row, tmp_path, fetch):
                 "× one core": f"{median(times['one core']) / median(times[name]):.2f}",
             }
         )
+
+
+@pytest.mark.parametrize("fetch", [minilm, resnet])
+def test_calibrated_times_with_no_profile(row, tmp_path, fetch):
+    model, batch = fetch(tmp_path)
+    graph = tl.load(model, shapes={name: array.shape for name, array in batch.items()})
+    tl.split(model, tl.plan(graph, "core"), tmp_path / "whole")
+    predicted, measured = [], []
+    with tl.Pipeline.load(tmp_path / "whole") as pipeline:
+        for _ in range(3):
+            predicted.append(tl.plan(graph, tl.calibrate("core")).latency_ns)
+            measured.append(median(latency(pipeline, batch, 1) for _ in range(20)))
+    row(
+        {
+            "On one calibrated core": fetch.__name__,
+            "Predicted": f"{median(predicted) / 1e6:.1f} ms",
+            "Measured": f"{median(measured) / 1e6:.1f} ms",
+            "Predicted ÷ measured": f"{median(predicted) / median(measured):.2f}",
+        }
+    )

@@ -195,7 +195,7 @@ def test_a_near_tie_goes_to_few_cards_with_equal_room(runtime, count, shares):
     stages = plan.stages()
     assert [stage.devices[0].id for stage in stages] == list(range(len(shares)))
     assert np.abs(np.subtract([len(stage.nodes) for stage in stages], shares)).max() <= 2
-    assert (plan.time_source, plan.time_error) == ("inferred", 0.25)
+    assert plan.time_source == "inferred"
 
 
 def test_given_times_win_however_narrowly():
@@ -207,12 +207,13 @@ def test_given_times_win_however_narrowly():
 
 def test_a_gain_within_the_error_is_not_said_to_pay():
     g = tl.Graph()
-    for name, width in (("a", 4096), ("b", 1536)):
+    for name, width in (("a", 4096), ("b", 1024)):
         x = g.input(name, (4096, width))
         g.output(g.einsum("bi,ij->bj", x, g.weight(f"w{name}", (width, width))))
     plan = tl.plan(g, "2xT4")
     assert len(plan.devices()) == 2
-    assert "may not pay: it is 1.14x faster" in plan.summary()
+    # The smaller product has a sixteenth of the larger's work.
+    assert "may not pay: it is 1.06x faster" in plan.summary()
 
 
 def test_one_device_is_ruled_out_only_if_no_order_fits_it():

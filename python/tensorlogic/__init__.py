@@ -44,7 +44,7 @@ from tensorlogic.planning import (
     evaluate,
     plan,
 )
-from tensorlogic.profiling import profile
+from tensorlogic.profiling import calibrate, profile
 from tensorlogic.serving import Pipeline
 from tensorlogic.stages import Split, split
 
@@ -88,6 +88,7 @@ __all__ = [
     "analyze_memory",
     "analyze_parallelization",
     "analyze_timing",
+    "calibrate",
     "count_transfers",
     "evaluate",
     "fuse_all",

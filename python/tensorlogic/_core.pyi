@@ -18,6 +18,7 @@ __all__ = [
     "Choices",
     "Claims",
     "Cluster",
+    "Collective",
     "Config",
     "Constraints",
     "DeviceDomains",
@@ -214,7 +215,15 @@ class Runtime(_Named):
 class TimeSource(_Named):
     Given: ClassVar[TimeSource]
     Measured: ClassVar[TimeSource]
+    Fitted: ClassVar[TimeSource]
     Inferred: ClassVar[TimeSource]
+
+@final
+class Collective(_Named):
+    AllReduce: ClassVar[Collective]
+    AllGather: ClassVar[Collective]
+    ReduceScatter: ClassVar[Collective]
+    AllToAll: ClassVar[Collective]
 
 @final
 class VolumeUnit(_Named):
@@ -353,8 +362,9 @@ class Liveness:
 @final
 class Cluster:
     def __new__(
-        cls, devices: Sequence[tuple[DeviceSpec, bool]], links: Sequence[Link], link_of: _Ints
+        cls, devices: Sequence[DeviceSpec], links: Sequence[Link], link_of: _Ints
     ) -> Self: ...
+    def collective_ns(self, kind: Collective, count: int, nbytes: int) -> int: ...
     @staticmethod
     def dtype(name: str) -> str: ...
 

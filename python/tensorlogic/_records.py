@@ -14,6 +14,19 @@ class Cost(NamedTuple):
     id: int | None = None
 
 
+class Kernel(NamedTuple):
+    """What decides how near a node comes to a device's peak rates."""
+
+    # One of product, convolution, depthwise, attention, elementwise, strided and reduction.
+    kind: str
+    # The traffic of what the framework adds around it, such as a dense copy of an operand.
+    copied_bytes: int = 0
+    # Of the node's FLOPs, those that a causal mask spares.
+    masked_flops: int = 0
+    channels_first: bool = False
+    allows_tf32: bool = False
+
+
 class Detail(NamedTuple):
     """What is known about an opaque node beyond its operands."""
 
@@ -35,6 +48,7 @@ class Detail(NamedTuple):
     in_place: bool = False
     # The node is this einsum instead, if that gives its result.
     einsum: str | None = None
+    kernel: Kernel | None = None
 
 
 class Setting(NamedTuple):

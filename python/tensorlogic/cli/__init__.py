@@ -1,21 +1,28 @@
 """The `tensorlogic` command. Results go to stdout; progress and errors go to stderr."""
 
+import warnings
 from typing import Any
 
 import click
 
 from tensorlogic._text import printable
 from tensorlogic.cli.commands import analyze, devices, plan
-from tensorlogic.cli.running import profile, run, split
+from tensorlogic.cli.running import calibrate, profile, run, split
 from tensorlogic.errors import DoesNotFitError, TensorLogicError
 
 BAD_INPUT, NO_PLAN_FITS, INTERRUPTED = 2, 3, 130
 
 
+def _show(message: Warning | str, *_where: Any, **_how: Any) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                warnings.showwarning = _show
+                return super().invoke(ctx)
         except (TensorLogicError, OverflowError, UnicodeError) as error:
             message = "\n".join(map(printable, str(error).split("\n")))
             click.echo(f"Error: {message}", err=True)
@@ -31,7 +38,7 @@ class _Commands(click.Group):
 @click.group(
     "tensorlogic",
     cls=_Commands,
-    commands=[analyze, plan, profile, split, run, devices],
+    commands=[analyze, plan, profile, split, run, devices, calibrate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensorlogic-planner")

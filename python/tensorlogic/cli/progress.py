@@ -1,4 +1,4 @@
-"""Progress on stderr, once a search has run for long enough to wonder about."""
+"""Progress on stderr, once a task has run for long enough to wonder about."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ QUIET_SECONDS = 1.0
 
 
 @contextmanager
-def showing_progress() -> Iterator[Callable[[str], None]]:
+def showing_progress(activity: str = "Planning") -> Iterator[Callable[[str], None]]:
     """A terminal gets one line that is redrawn; a log gets a line per phase."""
     started, is_terminal, last_phase = time.monotonic(), sys.stderr.isatty(), None
 
@@ -19,7 +19,7 @@ def showing_progress() -> Iterator[Callable[[str], None]]:
         nonlocal last_phase
         seconds = time.monotonic() - started
         if seconds > QUIET_SECONDS and (is_terminal or phase != last_phase):
-            line = f"Planning, {seconds:.0f} s: {phase}"
+            line = f"{activity}, {seconds:.0f} s: {phase}"
             click.echo(f"\r{line:60}" if is_terminal else line, err=True, nl=not is_terminal)
             last_phase = phase
 

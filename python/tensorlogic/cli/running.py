@@ -1,6 +1,5 @@
-"""The subcommands that run an ONNX model."""
+"""The subcommands that run something on this machine."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,8 +10,28 @@ from tensorlogic import _text as text
 from tensorlogic import profiling, serving, stages
 from tensorlogic._extras import needing
 from tensorlogic.cli import options
+from tensorlogic.cli.progress import showing_progress
 from tensorlogic.errors import RunError
 from tensorlogic.inference.batches import read_batch, write_batch
+from tensorlogic.profiling import calibration
+from tensorlogic.report.hardware import describe_cluster
+
+
+@click.command()
+@click.option("-o", "--output", required=True, metavar="FILE.toml", help="For plan --devices.")
+@click.option(
+    "--devices",
+    default="local",
+    show_default=True,
+    metavar="SPEC",
+    help="Or cpu, or cores, as in 2xcore.",
+)
+def calibrate(output: str, devices: str) -> None:
+    """Time small kernels and copies on this machine, and save a device file."""
+    with showing_progress("Calibrating") as progress:
+        cluster = calibration.measure(devices, progress)
+    cluster.save(output)
+    click.echo(describe_cluster(cluster._hardware))
 
 
 @click.command()
@@ -29,11 +48,8 @@ from tensorlogic.inference.batches import read_batch, write_batch
 def profile(model: str, inputs: str, output: str, device: str | None) -> None:
     """Measure MODEL's shapes and each node's time under ONNX Runtime."""
     options.protect(output, model, inputs)
-    with warnings.catch_warnings(record=True) as caught:
-        result = profiling.profile(model, inputs, device=device)
+    result = profiling.profile(model, inputs, device=device)
     result.save(output)
-    for warning in caught:
-        click.echo(f"Warning: {warning.message}", err=True)
     rows = [
         (name, text.duration(sum(ns)), f"{result.noise[name]:.1%}")
         for name, ns in result.times_ns.items()

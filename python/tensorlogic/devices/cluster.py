@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, SupportsIndex, Union
 
 import numpy as np
 
 from tensorlogic import _core
-from tensorlogic._files import StrPath
-from tensorlogic.devices.device import Device, DeviceSpec, Hardware, parse_selector
-from tensorlogic.devices.file import check_count, has_given_rates, read_description, read_file
-from tensorlogic.devices.presets import PRESETS, expand, preset_key
-from tensorlogic.errors import FormatError, PlacementError
+from tensorlogic._files import StrPath, write_whole
+from tensorlogic.devices import naming, writing
+from tensorlogic.devices.device import Device, Hardware, parse_selector
+from tensorlogic.devices.file import check_count, read_description, read_file
+from tensorlogic.devices.presets import meant_by
+from tensorlogic.errors import PlacementError
 
 Devices = Union["Cluster", StrPath, int, Mapping[str, Any], Iterable[str | Device]]
 
@@ -35,6 +33,12 @@ class Cluster:
 
     def __init__(self, devices: Devices) -> None:
         self._adopt(_resolve(devices))
+        if not isinstance(devices, Cluster):
+            naming.warn_of_cards(self._hardware)
+
+    def save(self, path: StrPath) -> None:
+        """Writes a device file, with every figure spelt out."""
+        write_whole(path, writing.encode(self._hardware))
 
     @classmethod
     def _of(cls, hardware: Hardware) -> Cluster:
@@ -49,15 +53,16 @@ class Cluster:
             if count > 1:
                 raise PlacementError(f"{device} is listed {count} times. List each device once.")
         link_of = np.array(hardware.link_of, np.int64)
-        specs = [(spec, has_given_rates(spec)) for spec in hardware.devices]
-        self._native = _core.Cluster(specs, hardware.links, link_of)
+        self._native = _core.Cluster(hardware.devices, hardware.links, link_of)
 
     def _select(self, name: str | Device) -> list[int]:
         """The positions of a device, or of all devices of a type."""
         kind, id = parse_selector(name)
         found = [i for i, d in enumerate(self.devices) if d.type == kind and id in (None, d.id)]
         if not found:
-            hint = " Name a device or a type, not a preset." * _is_preset(kind)
+            hint = " Name a device or a type, not a preset." * bool(
+                kind != "cpu" and meant_by(kind)
+            )
             raise PlacementError(f"There is no {name} among the devices: {self._names()}.{hint}")
         return found
 
@@ -90,52 +95,14 @@ def _resolve(devices: Devices) -> Hardware:
     if isinstance(devices, Cluster):
         return devices._hardware
     if isinstance(devices, str):
-        return _parse(devices.strip())
+        return naming.parse(devices.strip())
     if isinstance(devices, os.PathLike):
         return read_file(devices)
     if isinstance(devices, Mapping):
         return read_description(devices)
     if isinstance(devices, Iterable):
         # A `torch.device` has a type too, and prints as we name devices.
-        return _bare([str(name) if hasattr(name, "type") else name for name in devices])
+        return naming.bare([str(name) if hasattr(name, "type") else name for name in devices])
     if isinstance(devices, SupportsIndex) and not isinstance(devices, bool):
-        return _bare(["gpu"] * check_count(int(devices)))
+        return naming.bare(["gpu"] * check_count(int(devices)))
     raise PlacementError(f"{devices!r} does not describe devices. Try '2xT4+cpu', or a count.")
-
-
-def _parse(text: str) -> Hardware:
-    if re.fullmatch(r"-?[0-9]{1,18}", text):
-        return _resolve(int(text))
-    if text.lower().endswith(".toml") or "/" in text or "\\" in text:
-        return read_file(text)
-    if re.search(r"(^|,)\s*[0-9]+\s*[xX×*]", text) and "," in text:
-        raise PlacementError(f"Join presets with +, as in '{text.replace(',', '+')}'.")
-    if ":" in text or "," in text or not text:
-        return _bare([name for name in text.split(",") if name.strip()])
-    try:
-        entries = expand(text)
-    except FormatError:
-        if len(text) < 250 and Path(text).is_file():
-            return read_file(text)
-        raise
-    check_count(sum(entry.get("count", 1) for entry in entries))
-    hardware = read_description({"device": entries})
-    ours = [replace(s, is_estimate=True) if has_given_rates(s) else s for s in hardware.devices]
-    return replace(hardware, devices=ours)
-
-
-def _is_preset(kind: str) -> bool:
-    return kind != "cpu" and preset_key(kind) in PRESETS
-
-
-def _bare(names: list[str | Device]) -> Hardware:
-    check_count(len(names))
-    counts: Counter[str] = Counter()
-    specs = []
-    for name in names:
-        kind, id = parse_selector(name)
-        if _is_preset(kind):
-            raise PlacementError(f"'{name}' is a preset. Join presets with +, as in '2xT4+cpu'.")
-        specs.append(DeviceSpec(kind, counts[kind] if id is None else id, kind == "cpu"))
-        counts[kind] += 1
-    return Hardware.bare(specs)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Annotated, ClassVar, Self
 
 import msgspec
@@ -13,7 +15,7 @@ from tensorlogic._numbers import Amount
 from tensorlogic.errors import FormatError, PlacementError
 
 _SELECTOR = re.compile(r"\s*([^\W\d][\w.-]*)\s*(?::\s*([0-9]{1,9})\s*)?")
-# Typical of eager PyTorch, with the Python code around each operator. It is assumed, not measured.
+# Typical of eager PyTorch, with the Python code around each operator. A card's preset has its own.
 DISPATCH_NS = 30_000
 # Per second, as a file holds it.
 Rate = Annotated[float, msgspec.Meta(gt=0)]
@@ -92,8 +94,8 @@ class DeviceSpec:
     unsupported: tuple[str, ...] = ()
     # Files leave out what is unset.
     dispatch_ns: Amount | msgspec.UnsetType = msgspec.UNSET
-    # Whether the rates are ours even though they are not the preset's, as for `local`.
-    is_estimate: bool | msgspec.UnsetType = msgspec.UNSET
+    # What kernels attain of the rates. Without it, they attain them as written.
+    efficiency: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         if self.memory_bytes is not None and self.headroom_bytes > self.memory_bytes:
@@ -102,10 +104,18 @@ class DeviceSpec:
             raise FormatError("A device needs both a default rate and a bandwidth, or neither.")
 
     @property
+    def name(self) -> str:
+        return f"{self.type}:{self.id}"
+
+    @property
     def host_ns(self) -> int:
         """The host's time to issue a kernel. A bare device's times are abstract, so it has none."""
         usual = 0 if self.bandwidth is None else DISPATCH_NS
         return usual if self.dispatch_ns is msgspec.UNSET else self.dispatch_ns
+
+    @property
+    def constants(self) -> dict[str, float]:
+        return self.efficiency or {}
 
     @property
     def capacity_bytes(self) -> int | None:
@@ -117,6 +127,12 @@ class Link:
     latency_ns: Amount = 0
     # Bytes per second; `None` is free.
     bandwidth: Rate | None = None
+    # Links with the same number carry one transfer at a time between them.
+    bus: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def shared(self) -> int | None:
+        return None if self.bus is msgspec.UNSET else self.bus
 
     @property
     def rate(self) -> float:
@@ -131,6 +147,18 @@ class Hardware:
     links: list[Link]
     # For each pair of devices, an index into `links`.
     link_of: list[list[Amount]]
+
+    @classmethod
+    def joined(cls, devices: list[DeviceSpec], between: Callable[[int, int], Link]) -> Self:
+        """`between` gives the link of two positions, the lower first."""
+        links: dict[Link, int] = {}
+        link_of = [[0] * len(devices) for _ in devices]
+        for i, j in combinations(range(len(devices)), 2):
+            link_of[i][j] = link_of[j][i] = links.setdefault(between(i, j), len(links))
+        return cls(devices, list(links), link_of)
+
+    def link(self, i: int, j: int) -> Link:
+        return self.links[self.link_of[i][j]]
 
     @classmethod
     def bare(cls, devices: list[DeviceSpec]) -> Self:

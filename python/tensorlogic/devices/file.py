@@ -5,15 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from itertools import combinations
 from typing import Any
 
 from msgspec import UNSET
 
 from tensorlogic import _core
 from tensorlogic._files import StrPath, read_text
-from tensorlogic.devices import presets, units
+from tensorlogic.devices import efficiency, presets, units
 from tensorlogic.devices.device import DeviceSpec, DeviceType, Hardware, Link, parse_selector
 from tensorlogic.errors import FormatError, PlacementError, TensorLogicError
 
@@ -28,6 +26,8 @@ _OPTIONAL = [
     "headroom",
     "overlaps_transfers",
     "unsupported",
+    "efficiency",
+    "machine",
 ]
 
 
@@ -46,16 +46,16 @@ def read_description(description: Table) -> Hardware:
     _check_keys(description, ["device"], ["link"])
     counts: Counter[str] = Counter()
     devices: list[DeviceSpec] = []
+    machines: list[int] = []
     for number, entry in enumerate(_tables(description, "device"), start=1):
         with _within(f"[[device]] {number}"):
-            spec, count = _device(entry), entry.get("count", 1)
-            if type(count) is not int or count < 1:
-                raise FormatError(f"count = {count!r} must be a whole number, 1 or more, unquoted.")
+            spec, count = read_device(entry), _whole(entry, "count", 1)
             check_count(len(devices) + count)
+            machines += [_whole(entry, "machine", 0)] * count
         devices += [replace(spec, id=counts[spec.type] + i) for i in range(count)]
         counts[spec.type] += count
     check_count(len(devices))
-    return _connect(devices, _tables(description, "link"))
+    return _connect(devices, machines, _tables(description, "link"))
 
 
 def check_count(count: int) -> int:
@@ -91,7 +91,14 @@ def _tables(description: Table, key: str) -> list[Table]:
     return tables
 
 
-def _device(given: Table) -> DeviceSpec:
+def _whole(table: Table, key: str, least: int) -> int:
+    value = table.get(key, least)
+    if type(value) is not int or value < least or (value >= 2**32 and key != "count"):
+        raise FormatError(f"{key} = {value!r} must be a whole number, {least} or more, unquoted.")
+    return value
+
+
+def read_device(given: Table) -> DeviceSpec:
     preset = presets.find(str(given["preset"])) if "preset" in given else None
     entry = {**(preset.entry() if preset else {}), **given}
     if "memory" in given and "headroom" not in given:
@@ -106,6 +113,9 @@ def _device(given: Table) -> DeviceSpec:
     unsupported = entry.get("unsupported", [])
     if not isinstance(unsupported, list) or not all(isinstance(name, str) for name in unsupported):
         raise FormatError(f'unsupported = {unsupported!r} must be a list, as in ["STFT"].')
+    if not isinstance(given.get("efficiency", {}), Mapping):
+        raise FormatError("efficiency must be a table, as in { wide = 0.8, bandwidth = 0.85 }.")
+    _check_keys(given.get("efficiency", {}), [], efficiency.KEYS)
     return DeviceSpec(
         type=kind,
         id=0,
@@ -118,22 +128,8 @@ def _device(given: Table) -> DeviceSpec:
         launch_ns=units.time(entry.get("launch", 0), "launch"),
         unsupported=tuple(name.strip() for name in unsupported),
         dispatch_ns=units.time(entry["dispatch"], "dispatch") if "dispatch" in entry else UNSET,
+        efficiency=efficiency.resolve(preset, given) or UNSET,
     )
-
-
-def has_given_rates(spec: DeviceSpec) -> bool:
-    """Whether a user wrote both of its rates, so that no time on it rests on a preset."""
-    preset = presets.PRESETS.get(presets.preset_key(spec.preset or ""))
-    if preset is None:
-        return True
-    flops, bandwidth = _rates_of(preset.name)
-    return spec.flops != flops and spec.bandwidth != bandwidth and not spec.is_estimate
-
-
-@cache
-def _rates_of(preset: str) -> tuple[dict[str, float], float | None]:
-    spec = _device({"preset": preset})
-    return spec.flops, spec.bandwidth
 
 
 def _flops(value: object) -> dict[str, float]:
@@ -149,14 +145,14 @@ def _flops(value: object) -> dict[str, float]:
     return {"default": rates.get("float32", min(rates.values())), **rates}
 
 
-def _connect(devices: list[DeviceSpec], entries: list[Table]) -> Hardware:
+def _connect(devices: list[DeviceSpec], machines: list[int], entries: list[Table]) -> Hardware:
     Selector = tuple[str, int | None]
-    names = [f"{device.type}:{device.id}" for device in devices]
+    names = [device.name for device in devices]
     known = {(device.type, id) for device in devices for id in (None, device.id)}
     given: dict[frozenset[Selector], Link] = {}
     for number, entry in enumerate(entries, start=1):
         with _within(f"[[link]] {number}"):
-            _check_keys(entry, ["between", "bandwidth"], ["latency"])
+            _check_keys(entry, ["between", "bandwidth"], ["latency", "bus"])
             ends = entry["between"]
             if not isinstance(ends, list) or len(ends) != 2:
                 raise FormatError(f'between = {ends!r} must name two ends, as in ["gpu", "cpu"].')
@@ -164,12 +160,13 @@ def _connect(devices: list[DeviceSpec], entries: list[Table]) -> Hardware:
                 if parse_selector(end) not in known:
                     raise FormatError(f"There is no {end} among {', '.join(names[:8])}.")
             latency = units.time(entry.get("latency", 0), "latency")
-            link = Link(latency, units.bandwidth(entry["bandwidth"], "bandwidth"))
+            bus = _whole(entry, "bus", 0) if "bus" in entry else UNSET
+            link = Link(latency, units.bandwidth(entry["bandwidth"], "bandwidth"), bus)
             if given.setdefault(frozenset(map(parse_selector, ends)), link) != link:
                 raise FormatError(f"An earlier link joins {ends[0]} and {ends[1]}. Keep one.")
 
-    def between(a: DeviceSpec, b: DeviceSpec) -> Link:
-        pair = f"{a.type}:{a.id} and {b.type}:{b.id}"
+    def between(i: int, j: int) -> Link:
+        a, b, pair = devices[i], devices[j], f"{names[i]} and {names[j]}"
         for level in ([(a.id, b.id)], [(a.id, None), (None, b.id)], [(None, None)]):
             keys = (frozenset([(a.type, x), (b.type, y)]) for x, y in level)
             found = {given[key] for key in keys if key in given}
@@ -178,20 +175,24 @@ def _connect(devices: list[DeviceSpec], entries: list[Table]) -> Hardware:
             if found:
                 return found.pop()
         if a.preset and b.preset:
-            return presets.find(a.preset).link_to(presets.find(b.preset))
+            return presets.find(a.preset).link_to(
+                presets.find(b.preset), (machines[i], machines[j])
+            )
         raise FormatError(
             f'No link joins {pair}. Add a [[link]] with between = ["{a.type}", "{b.type}"].'
         )
 
-    # Devices that no link names singly are alike if their type and preset are.
+    # Devices that no link names singly are alike if their type, preset and machine are.
     named = {end for ends in given for end in ends}
-    kinds = [(d.type, d.preset, (d.type, d.id) in named and d.id + 1) for d in devices]
-    links: dict[Link, int] = {}
-    by_kinds: dict[object, int] = {}
-    link_of = [[0] * len(devices) for _ in devices]
-    for i, j in combinations(range(len(devices)), 2):
-        if (kinds[i], kinds[j]) not in by_kinds:
-            link = between(devices[i], devices[j])
-            by_kinds[kinds[i], kinds[j]] = links.setdefault(link, len(links))
-        link_of[i][j] = link_of[j][i] = by_kinds[kinds[i], kinds[j]]
-    return Hardware(devices, list(links), link_of)
+    kinds = [
+        (d.type, d.preset, machine, (d.type, d.id) in named and d.id + 1)
+        for d, machine in zip(devices, machines, strict=True)
+    ]
+    known_links: dict[object, Link] = {}
+
+    def remembered(i: int, j: int) -> Link:
+        if (kinds[i], kinds[j]) not in known_links:
+            known_links[kinds[i], kinds[j]] = between(i, j)
+        return known_links[kinds[i], kinds[j]]
+
+    return Hardware.joined(devices, remembered)

@@ -51,6 +51,8 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     stopped: str | None = None
     runtime: str = "dataflow"
     noise: dict[str, Annotated[float, msgspec.Meta(ge=0)]] = {}
+    time_source: str = "given"
+    time_error: float = 0.0
     cost_model: Annotated[int, msgspec.Meta(ge=1)] = 1
     # Once the cost model has been corrected, the figures can no longer show that the file is for
     # another graph, or was edited. These two can.
@@ -81,6 +83,8 @@ def encode(plan: Plan) -> bytes:
         measured_ns=dict(job.graph._setting.measured),
         noise=dict(job.graph._setting.noise),
         runtime=plan.runtime,
+        time_source=plan.time_source,
+        time_error=plan.time_error,
         strategy=plan.strategy,
         objective=plan.objective,
         value=plan.value,

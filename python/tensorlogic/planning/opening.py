@@ -15,7 +15,7 @@ from tensorlogic._files import StrPath
 from tensorlogic._job import Job, Numbering
 from tensorlogic._numbers import IntArray
 from tensorlogic.constraints import Constraints, Target
-from tensorlogic.devices import Cluster
+from tensorlogic.devices import Cluster, naming, released
 from tensorlogic.errors import FormatError, InvalidPlanError
 from tensorlogic.graph import Graph, require_graph
 from tensorlogic.planning.file import PlanFile, checksum, parse
@@ -36,11 +36,13 @@ def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
             f"'{path}' was made by cost model {stored.cost_model}, and this release knows those up "
             f"to {_core.COST_MODEL}. Open it with the release that wrote it, or a later one."
         )
+    naming.warn_of_cards(stored.devices)
     graph = graph._measured(stored.measured_ns, stored.noise)
     if stored.cost_model == _core.COST_MODEL:
         return _as_stated(stored, graph, path, first_revision=False)
     if stored.checksum is None:
         stored = _first_revision(stored, graph, path)
+        stored.devices = released.corrected(stored.devices)
     elif stored.checksum != checksum(text):
         raise InvalidPlanError(f"'{path}' has been edited since it was written. Plan it again.")
     elif stored.dimensions != graph._native.dimensions():

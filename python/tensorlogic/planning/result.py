@@ -113,7 +113,7 @@ class Plan:
 
     @property
     def time_source(self) -> str:
-        """The weakest source of the nodes' times: `given`, `measured` or `inferred`."""
+        """The weakest source of the nodes' times: `given`, `measured`, `fitted` or `inferred`."""
         return self._accuracy.source.name
 
     @property

@@ -1,4 +1,4 @@
-"""Measuring ONNX models. What does the work is imported on first use, as it needs extras."""
+"""Measuring ONNX models, and this machine. What needs extras is imported on first use."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,8 +7,9 @@ from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
 from tensorlogic.importers import Model
 from tensorlogic.importers.profiles import Profile
+from tensorlogic.profiling.calibration import calibrate
 
-__all__ = ["profile"]
+__all__ = ["calibrate", "profile"]
 
 
 def profile(

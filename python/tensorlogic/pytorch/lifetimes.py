@@ -9,19 +9,23 @@ from difflib import SequenceMatcher
 
 import torch
 
-from tensorlogic._records import Execution, Hold
+from tensorlogic._records import Hold
 from tensorlogic.importers.torch.convert import Converter
 from tensorlogic.importers.torch.work import concrete, operands, operator_name, tensors_of
 from tensorlogic.pytorch.watching import Allocation, Call
 
 
-def execution(
+def record(
     model: torch.nn.Module, traced: Converter, calls: list[Call], allocations: list[Allocation]
-) -> Execution:
+) -> None:
+    """Tells the graph what the pass did."""
     node_of = _line_up(model, traced, calls)
     unmasked = {node_of[at] for at, call in enumerate(calls) if call.is_unmasked_attention}
     holds = _holds(node_of, calls, allocations)
-    return traced.execution._replace(holds=holds, skipped=_masks(traced, unmasked))
+    skipped = _masks(traced, unmasked)
+    if skipped and (causal := {node_of[at] for at, call in enumerate(calls) if call.is_causal}):
+        traced.convert_again(causal)
+    traced.graph._native.set_execution(traced.execution._replace(holds=holds, skipped=skipped))
 
 
 def _line_up(model: torch.nn.Module, traced: Converter, calls: list[Call]) -> list[int]:

@@ -13,7 +13,7 @@ from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.torch.convert import Converter
 from tensorlogic.importers.torch.work import tensors_of
-from tensorlogic.pytorch.lifetimes import execution
+from tensorlogic.pytorch.lifetimes import record
 from tensorlogic.pytorch.watching import watch
 
 Args = tuple[Any, ...] | list[Any] | torch.Tensor
@@ -68,7 +68,7 @@ def watched(
         )
     else:
         if traced.sources:
-            traced.graph._native.set_execution(execution(model, traced, calls, allocations))
+            record(model, traced, calls, allocations)
     return traced
 
 

@@ -27,6 +27,7 @@ class Call:
     shape: tuple[int, ...] | None = None
     peak_bytes: int = 0
     is_unmasked_attention: bool = False
+    is_causal: bool = False
 
 
 @dataclass
@@ -111,6 +112,7 @@ class _Watcher(TorchDispatchMode):
         query, _, value = args[:3]
         mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
         self.calls[-1].is_unmasked_attention = mask is None
+        self.calls[-1].is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal", False)
         is_usual = query.shape[-1] == value.shape[-1]
         has_dense_rows = all(
             t.stride(-1) == 1 or t.shape[-1] == 1 for t in tensors_of((args, mask))

@@ -4,26 +4,48 @@ from collections import defaultdict
 from itertools import combinations, groupby
 
 from tensorlogic import _text as text
-from tensorlogic.devices.device import Hardware
-from tensorlogic.devices.presets import PRESETS
+from tensorlogic.devices.device import DeviceSpec, Hardware
+from tensorlogic.devices.presets import ALL
 
 
 def list_presets() -> str:
-    rows = [("preset", "GiB", "fp32", "fp16", "GB/s", "source")]
-    for preset in PRESETS.values():
+    rows = [("preset", "GiB", "fp32", "fp16", "GB/s", "fitted for", "assumed")]
+    for preset in ALL:
         single = preset.tflops["float32"]
-        figures = (preset.memory_gib, single, preset.tflops.get("float16", single))
-        cells = (f"{figure:g}" for figure in (*figures, preset.bandwidth_gb))
-        rows.append((preset.name, *cells, preset.source))  # type: ignore[arg-type]
+        figures = (preset.memory, single, preset.tflops.get("float16", single), preset.bandwidth)
+        assumed = {name.split(".")[0] for name in preset.assumed} & {
+            "memory",
+            "tflops",
+            "bandwidth",
+        }
+        facts = (_fitted_for(preset.efficiency()), ", ".join(sorted(assumed)))
+        rows.append((preset.name, *(f"{figure:g}" for figure in figures), *facts))  # type: ignore[arg-type]
     usage = (
-        "Rates are peak TFLOP/s. Combine presets as in '2xT4+cpu', use 'local' for this machine, "
+        "Memory is what CUDA offers, and rates are peak TFLOP/s. What kernels attain of them is "
+        "fitted to published measurements, or else inferred from a similar card. Combine presets "
+        "as in '2xT4+cpu' or, for two machines, '2x8xH100'. Use 'local' for this machine, "
         "or give the path of a device file."
     )
-    return text.sections(text.table(rows, "<>>>><"), text.paragraph(usage))
+    return text.sections(text.table(rows, "<>>>><<"), text.paragraph(usage))
+
+
+def _fitted_for(constants: dict[str, float]) -> str:
+    widths = {"wide_error": "fp32", "narrow_error": "fp16"}
+    return ", ".join(name for key, name in widths.items() if key in constants)
+
+
+def _trust(spec: DeviceSpec) -> str:
+    constants, parts = spec.constants, []
+    if widths := _fitted_for(constants):
+        error = max(constants.get(key, 0) for key in ("wide_error", "narrow_error"))
+        parts.append(f"fitted for {widths} (error {error:.0%})")
+    if "error" in constants and "," not in widths:
+        parts.append(f"inferred (error {constants['error']:.0%})")
+    return f"times are {', else '.join(parts)}" if parts else ""
 
 
 def describe_cluster(hardware: Hardware) -> str:
-    names = [f"{spec.type}:{spec.id}" for spec in hardware.devices]
+    names = [spec.name for spec in hardware.devices]
     rows = [("device", "memory", "headroom", "speed", "bandwidth", "launch")]
     notes = []
     for name, spec in zip(names, hardware.devices, strict=True):
@@ -34,7 +56,7 @@ def describe_cluster(hardware: Hardware) -> str:
         memory = (text.size(spec.memory_bytes), text.size(spec.headroom_bytes))
         rows.append((f"{name} {spec.preset or ''}", *memory, *speed))
         rates = [f"{d} {text.scaled(r, 'FLOP/s')}" for d, r in spec.flops.items() if d != "default"]
-        facts = [", ".join(rates), "overlaps transfers" * spec.overlaps_transfers]
+        facts = [", ".join(rates), "overlaps transfers" * spec.overlaps_transfers, _trust(spec)]
         facts += [f"cannot run {text.name(operator)}" for operator in spec.unsupported]
         notes.append((name, "; ".join(filter(None, facts))))
     details = [
@@ -46,11 +68,18 @@ def describe_cluster(hardware: Hardware) -> str:
     pairs = defaultdict(list)
     for i, j in combinations(range(len(names)), 2):
         pairs[hardware.link_of[i][j]].append(f"{names[i]}-{names[j]}")
-    links = [("links", "bandwidth", "latency")]
+    links = [("links", "bandwidth", "latency", "")]
     for index, ends in pairs.items():
         link = hardware.links[index]
         speed_of = "free" if link.bandwidth is None else text.scaled(link.bandwidth, "B/s")
-        links.append((text.some(ends), speed_of, text.duration(link.latency_ns)))
+        links.append(
+            (
+                text.some(ends),
+                speed_of,
+                text.duration(link.latency_ns),
+                "" if link.shared is None else f"on bus {link.shared}",
+            )
+        )
     return text.sections(
-        text.table(rows, "<>>>>>"), details, text.table(links, "<>>") * bool(pairs)
+        text.table(rows, "<>>>>>"), details, text.table(links, "<>><") * bool(pairs)
     )

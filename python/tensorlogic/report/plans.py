@@ -4,6 +4,7 @@ import numpy as np
 
 from tensorlogic import _core
 from tensorlogic import _text as text
+from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.modules import placement_by_module
 from tensorlogic.report.views import PlanView
@@ -12,6 +13,10 @@ from tensorlogic.report.why import bottleneck
 # Replicas need no cuts, so a split that gains less than this on them is not worth having.
 WORTHWHILE = 0.02
 MOST_DEVICES, MOST_TRANSFERS = 32, 5
+_SOURCES = {
+    "fitted": "Times are predicted, with constants fitted to measurements of such devices.",
+    "inferred": "Times are predicted, with constants inferred from similar devices.",
+}
 
 
 def summarize(plan: PlanView) -> str:
@@ -141,6 +146,10 @@ def _transfers(plan: PlanView) -> list[str]:
     return [f"Transfers: {len(tensors):,}, {total} in all{largest}", *text.table(rows, "<<>>")]
 
 
+def _is_only_inferred(spec: DeviceSpec) -> bool:
+    return {key for key in spec.constants if key.endswith("error")} == {"error"}
+
+
 def notes(plan: PlanView) -> list[str]:
     specs, notes = plan.specs, []
     load_cap_ns, absorbed = plan.claims.load_cap_ns, plan.claims.absorbed
@@ -162,6 +171,8 @@ def notes(plan: PlanView) -> list[str]:
         notes.append("The figures assume a runtime that fuses as much. split writes nodes unfused.")
     if load_cap_ns is not None:
         notes.append(f"Each device's node time is capped at {text.duration(load_cap_ns)}.")
+    if unknown := [spec.name for spec in specs if not spec.preset and _is_only_inferred(spec)]:
+        notes.append(f"There is no preset for {text.some(unknown)}, whose speed is estimated.")
     pairs = list(zip(plan.devices, plan.is_measured, strict=True))
     measured, others = (
         [str(d) for d, is_it in pairs if is_it == wanted] for wanted in (True, False)
@@ -172,7 +183,9 @@ def notes(plan: PlanView) -> list[str]:
         rest = f"Those on {text.some(others)} and of transfers" if others else "Those of transfers"
         notes.append(f"Times on {text.some(measured)} are measured. {rest} are estimated.")
     elif any(spec.bandwidth is not None for spec in specs):
-        notes.append("Times are estimated from peak rates, except where a cost was given.")
+        notes.append(
+            _SOURCES.get(plan.accuracy.source.name, "Times follow from the given costs and rates.")
+        )
     else:
         unlimited = "unlimited memory, " * all(spec.memory_bytes is None for spec in specs)
         notes.append(

@@ -1,12 +1,15 @@
 //! Devices and constraints, once Python has parsed them.
 
+use std::collections::BTreeMap;
+
 use pyo3::prelude::*;
 use tensorlogic_core::constraints::{self, Pin, Target};
 use tensorlogic_core::graph::NodeId;
-use tensorlogic_core::model::{self, Device, Link, Roofline};
+use tensorlogic_core::model::{self, Device, DeviceId, Efficiency, Link, Roofline};
 use tensorlogic_core::units::{Bytes, Nanos};
 
 use crate::convert::{Ints, ids};
+use crate::enums::Collective;
 use crate::error::Result;
 
 /// A `tensorlogic.devices.DeviceSpec`.
@@ -17,7 +20,9 @@ struct Spec {
     id: u32,
     preset: Option<String>,
     capacity_bytes: Option<u64>,
-    flops: std::collections::BTreeMap<String, f64>,
+    flops: BTreeMap<String, f64>,
+    #[pyo3(attribute("constants"))]
+    efficiency: BTreeMap<String, f64>,
     bandwidth: Option<f64>,
     launch_ns: u64,
     #[pyo3(attribute("host_ns"))]
@@ -31,19 +36,42 @@ struct Spec {
 struct LinkSpec {
     latency_ns: u64,
     rate: f64,
+    #[pyo3(attribute("shared"))]
+    bus: Option<u32>,
 }
 
 impl Spec {
-    fn into_device(mut self, is_given: bool) -> Result<Device> {
+    fn into_device(mut self) -> Result<Device> {
         let usual = self.flops.remove("default");
         let rates = self.flops.iter().map(|(dtype, &rate)| Ok((dtype.parse()?, rate)));
         let (flops_by_dtype, launch_ns) = (rates.collect::<Result<_>>()?, Nanos(self.launch_ns));
+        let get = |name: &str| self.efficiency.get(name).copied();
+        let efficiency = Efficiency {
+            wide: get("wide"),
+            narrow: get("narrow"),
+            tf32: get("tf32"),
+            convolution: get("convolution"),
+            attention: get("attention"),
+            depthwise: get("depthwise"),
+            elementwise: get("elementwise"),
+            fill: get("fill"),
+            bandwidth: get("bandwidth"),
+            strided: get("strided"),
+            reduction: get("reduction"),
+            copies: get("copies"),
+            relayout: get("relayout"),
+            cache: get("cache"),
+            overlap: get("overlap"),
+            wide_error: get("wide_error"),
+            narrow_error: get("narrow_error"),
+            error: get("error"),
+        };
         let roofline = usual.zip(self.bandwidth).map(|(flops, bytes_per_second)| Roofline {
             launch_ns,
             flops_by_dtype,
             flops,
             bytes_per_second,
-            is_given,
+            efficiency,
         });
         let (capacity, dispatch_ns) = (self.capacity_bytes.map(Bytes), Nanos(self.dispatch_ns));
         let Self { kind, id, preset, overlaps_transfers, unsupported, .. } = self;
@@ -65,19 +93,25 @@ pub struct Cluster(pub model::Cluster);
 
 #[pymethods]
 impl Cluster {
-    /// Each device comes with whether a user wrote its rates.
     #[new]
-    fn new(devices: Vec<(Spec, bool)>, links: Vec<LinkSpec>, link_of: Ints) -> Result<Self> {
-        let devices = devices.into_iter().map(|(spec, is_given)| spec.into_device(is_given));
-        let devices = devices.collect::<Result<_>>()?;
-        let links = links
-            .into_iter()
-            .map(|link| Link { latency_ns: Nanos(link.latency_ns), bytes_per_second: link.rate });
+    fn new(devices: Vec<Spec>, links: Vec<LinkSpec>, link_of: Ints) -> Result<Self> {
+        let devices = devices.into_iter().map(Spec::into_device).collect::<Result<_>>()?;
+        let links = links.into_iter().map(|link| Link {
+            latency_ns: Nanos(link.latency_ns),
+            bytes_per_second: link.rate,
+            bus: link.bus,
+        });
         Ok(Self(model::Cluster::new(
             devices,
             links.collect(),
             ids(&link_of, "the links", |link| link)?,
         )?))
+    }
+
+    /// The time of a collective among the first `count` devices.
+    fn collective_ns(&self, kind: Collective, count: usize, nbytes: u64) -> Result<u64> {
+        let group: Vec<DeviceId> = self.0.ids().take(count).collect();
+        Ok(self.0.collective_time(kind.into(), &group, Bytes(nbytes))?.0)
     }
 
     /// The core's own name for a dtype.

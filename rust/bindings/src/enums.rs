@@ -96,5 +96,12 @@ mirror!(core::graph::Runtime as Runtime, "runtime":
 mirror!(core::model::TimeSource as TimeSource, "source of times":
     Given = "given",
     Measured = "measured",
+    Fitted = "fitted",
     Inferred = "inferred",
+);
+mirror!(core::model::Collective as Collective, "collective":
+    AllReduce = "all_reduce",
+    AllGather = "all_gather",
+    ReduceScatter = "reduce_scatter",
+    AllToAll = "all_to_all",
 );

@@ -44,6 +44,25 @@ pub struct Detail {
     role: Option<String>,
     in_place: bool,
     pub einsum: Option<String>,
+    kernel: Option<Kernel>,
+}
+
+/// A `tensorlogic._records.Kernel`.
+#[derive(FromPyObject)]
+struct Kernel {
+    kind: String,
+    copied_bytes: u64,
+    masked_flops: u64,
+    channels_first: bool,
+    allows_tf32: bool,
+}
+
+impl Kernel {
+    fn convert(self) -> Result<graph::Kernel> {
+        let Self { kind, copied_bytes, masked_flops, channels_first, allows_tf32 } = self;
+        let (kind, copied_bytes) = (kind.parse()?, Bytes(copied_bytes));
+        Ok(graph::Kernel { kind, copied_bytes, masked_flops, channels_first, allows_tf32 })
+    }
 }
 
 impl Detail {
@@ -60,6 +79,7 @@ impl Detail {
             body: self.body.into_iter().map(|(name, operator)| Inner { name, operator }).collect(),
             caveat: self.caveat,
             in_place: self.in_place,
+            kernel: self.kernel.map(Kernel::convert).transpose()?,
             role: self.role.as_deref().map(str::parse).transpose()?,
         };
         Ok((detail != graph::Detail::default()).then(|| Arc::new(detail)))

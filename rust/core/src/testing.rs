@@ -12,7 +12,7 @@ use crate::graph::{
 };
 use crate::job::Job;
 use crate::model::{
-    Cluster, Device, DeviceId, Link, Placement, Problem, Revision, Roofline, TaskId,
+    Cluster, Device, DeviceId, Efficiency, Link, Placement, Problem, Revision, Roofline, TaskId,
 };
 use crate::search::Rng;
 use crate::tables::Lists;
@@ -88,7 +88,11 @@ impl Case {
         let graph = Snapshot::new(Arc::new(random_graph(rng, nodes, count))).unwrap();
         let capacity = rng.random_bool(0.4).then(|| Bytes(rng.random_range(15..45)));
         let devices = (0..count).map(|id| device(id, capacity, rng.random_bool(0.2))).collect();
-        let links = [3, 7].map(|ns| Link { latency_ns: Nanos(ns), bytes_per_second: 1e9 });
+        let links = [3, 7].map(|ns| Link {
+            latency_ns: Nanos(ns),
+            bytes_per_second: 1e9,
+            bus: (ns == 7).then_some(0),
+        });
         let kinds = rng.random_range(1..=2);
         let link_of = (0..count * count).map(|at| (at / count + at % count) % kinds).collect();
         let cluster = Cluster::new(devices, links[..kinds as usize].to_vec(), link_of).unwrap();
@@ -144,8 +148,15 @@ impl Case {
         let (is_real, is_given) = (rng.random_bool(0.5), rng.random_bool(0.5));
         for device in self.cluster.devices.iter_mut() {
             let (launch_ns, flops_by_dtype) = Default::default();
-            let roofline =
-                Roofline { launch_ns, flops_by_dtype, flops: 1e9, bytes_per_second: 1e9, is_given };
+            let efficiency =
+                Efficiency { error: (!is_given).then_some(0.25), ..Efficiency::default() };
+            let roofline = Roofline {
+                launch_ns,
+                flops_by_dtype,
+                flops: 1e9,
+                bytes_per_second: 1e9,
+                efficiency,
+            };
             device.roofline = is_real.then_some(roofline);
             device.dispatch_ns = Nanos(rng.random_range(0..3) * 4);
             device.capacity = device.capacity.map(|bytes| bytes * 2);

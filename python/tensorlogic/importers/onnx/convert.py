@@ -7,6 +7,7 @@ import onnx_ir as ir
 from tensorlogic._numbers import amount
 from tensorlogic._records import Detail
 from tensorlogic.graph import Graph
+from tensorlogic.importers.onnx.kernels import kernel
 from tensorlogic.importers.onnx.roles import einsum_spec, role
 from tensorlogic.importers.onnx.shapes import known_shape
 from tensorlogic.importers.onnx.structure import (
@@ -146,6 +147,7 @@ class Converter:
             caveat=work.caveat,
             role=role(node),
             einsum=einsum_spec(node),
+            kernel=kernel(node, self.model, work.flops or 0),
         )
         reads = [self.tensors[value] for value in operands]
         results = [self.tensors[value] for value in node.outputs if value.name]

@@ -13,14 +13,16 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from tensorlogic import _core
-from tensorlogic._records import Detail, Execution
+from tensorlogic._records import Detail, Execution, Kernel
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
+from tensorlogic.importers.attention import masked_flops
 from tensorlogic.importers.torch.cache import cache_bytes
 from tensorlogic.importers.torch.work import (
     GATHERS,
     SCATTERS,
     Meter,
+    Work,
     concrete,
     operands,
     operator_name,
@@ -49,16 +51,22 @@ class Converter:
     """With a `cache_length`, each attention node keeps its keys and values for that many tokens."""
 
     def __init__(self, program: ExportedProgram, cache_length: int = 0) -> None:
-        self._meter, self._cache_length = Meter(), cache_length
+        self._program, self._meter, self._cache_length = program, Meter(), cache_length
+        self._causal: set[int] = set()
         self._convert(program, set())
         # Which weights are state is known only once the program has been read.
-        if changed := {state for state, _ in self.execution.writes}:
-            self._convert(program, changed)
+        if self.execution.writes:
+            self.convert_again(set())
         self.graph._native.set_execution(self.execution)
         if cache_length and not self.cache_bytes:
             raise GraphError(
                 "No attention was found, so there is no cache. Leave cache_length out."
             )
+
+    def convert_again(self, causal: set[int]) -> None:
+        """These attention nodes are `causal`, though the trace gives them a mask instead."""
+        self._causal = causal
+        self._convert(self._program, {state for state, _ in self.execution.writes})
 
     def _convert(self, program: ExportedProgram, states: set[int]) -> None:
         self.graph = Graph()
@@ -147,6 +155,16 @@ class Converter:
                 self._add_node(node, calls)
         return None
 
+    def _kernel(self, node: Node, work: Work) -> Kernel | None:
+        if work.kernel is None or work.kernel.kind != "attention":
+            return work.kernel
+        names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        lengths = concrete(read.meta["val"].shape[-2] for read in operands(node)[:2])
+        if lengths and work.flops and (given.get("is_causal") or len(self.sources) in self._causal):
+            return work.kernel._replace(masked_flops=masked_flops(work.flops, *lengths))
+        return work.kernel
+
     def _add_node(self, node: Node, calls: dict[str, str]) -> None:
         work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
         direct = [self._values[read] for read in operands(node)]
@@ -175,6 +193,7 @@ class Converter:
             role=work.role,
             einsum=work.einsum,
             in_place=is_in_place,
+            kernel=self._kernel(node, work),
         )
         index = self.graph._native.add_task(node.name, reads, detail, results=results)
         for result, base in zip(results, bases, strict=False):

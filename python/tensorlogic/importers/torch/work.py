@@ -1,6 +1,6 @@
 """What one operator does, found by running it on meta tensors: schemas overstate aliasing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
+from tensorlogic._records import Kernel
 from tensorlogic.importers.matmul import matmul_spec
+from tensorlogic.importers.torch import kernels
 
 # FLOPs per element of the result, where PyTorch counts none.
 _PER_RESULT = {
@@ -39,6 +41,7 @@ class Work:
     bases: tuple[int | None, ...] = ()
     role: str | None = None
     einsum: str | None = None
+    kernel: Kernel | None = None
 
 
 def operator_name(node: Node) -> str:
@@ -97,17 +100,30 @@ def _measure(node: Node) -> Work:
     try:
         given = map_arg((node.args, node.kwargs), stand_in)
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), given)
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, kernels.Copies() as copies:
             results = tensors_of(node.target(*args, **kwargs))  # type: ignore[operator]
     except Exception:
         # It depends on the data, has a body, or has no meta kernel.
         return Work(None)
     storages = [storage_id(tensor) for tensor in inputs]
     bases = tuple(storages.index(s) if (s := storage_id(r)) in storages else None for r in results)
-    name, tags = operator_name(node), {tag.name for tag in getattr(node.target, "tags", ())}
-    elements = results[0].numel() if results else 0
+    name = operator_name(node)
     if counted := counter.get_total_flops():
-        return Work(counted, bases, einsum=_einsum(node, [tensor.ndim for tensor in inputs]))
+        kernel = kernels.product(name, inputs, results[0], copies.nbytes)
+        return Work(counted, bases, None, _einsum(node, [t.ndim for t in inputs]), kernel)
+    work = _uncounted(node, inputs, results[0].numel() if results else 0, bases)
+    return (
+        replace(work, kernel=kernels.streaming(name, work.role, inputs, results[0]))
+        if results
+        else work
+    )
+
+
+def _uncounted(
+    node: Node, inputs: list[torch.Tensor], elements: int, bases: tuple[int | None, ...]
+) -> Work:
+    """An operator for which PyTorch counts no FLOPs."""
+    name, tags = operator_name(node), {tag.name for tag in getattr(node.target, "tags", ())}
     if "reduction" in tags or name in _REDUCTIONS or "pool" in name:
         return Work(inputs[0].numel(), bases, None if "pool" in name else "reduction")
     if name in _FACTORS:

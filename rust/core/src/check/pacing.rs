@@ -4,7 +4,7 @@ use rustc_hash::FxHashSet;
 
 use super::Checker;
 use crate::graph::{NodeId, Runtime, TensorId};
-use crate::model::{Action, BufferId, DeviceId};
+use crate::model::{Action, BufferId, DeviceId, Resource};
 use crate::plan::Transfer;
 use crate::units::Nanos;
 use crate::{Result, bail};
@@ -121,8 +121,11 @@ impl Checker<'_> {
         }
         let name = self.graph.tensor_name(tensor);
         require!(self.stage.is_none(), "'{name}' is sent in the middle of a stage.");
-        let ends = (source.min(destination), source.max(destination));
-        let (free_at, load) = self.links.entry(ends).or_default();
+        let wire = match self.cluster.links[self.cluster.link(source, destination)].bus {
+            Some(bus) => Resource::Bus(bus),
+            None => Resource::Link(source.min(destination), source.max(destination)),
+        };
+        let (free_at, load) = self.links.entry(wire).or_default();
         require!(start_ns >= *free_at, "'{name}' is sent over a busy link.");
         (*free_at, *load) = (start_ns + time_ns, *load + time_ns);
         if self.runtime.keeps_program_order() {

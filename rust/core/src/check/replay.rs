@@ -8,7 +8,8 @@ use super::pacing::OpenStage;
 use crate::graph::{NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
-    Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Revision, Work, transfer_time,
+    Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Resource, Revision, Work,
+    transfer_time,
 };
 use crate::plan::{Plan, Transfer};
 use crate::tables::{BLOCK, Column, Table};
@@ -71,9 +72,9 @@ pub struct Checker<'a> {
     pub(super) totals: PerDevice<Totals>,
     pub(super) tallies: PerDevice<Tally>,
     pub(super) holds: FxHashMap<NodeId, (Bytes, Vec<(DeviceId, Bytes)>)>,
-    /// When the host is free; and per link, that and its load.
+    /// When the host is free; and per link or bus, that and its load.
     pub(super) host: Nanos,
-    pub(super) links: FxHashMap<(DeviceId, DeviceId), (Nanos, Nanos)>,
+    pub(super) links: FxHashMap<Resource, (Nanos, Nanos)>,
     pub(super) stage: Option<OpenStage>,
     /// Stages count from 1, so a node that is in none has 0.
     pub(super) stage_of: Column<NodeId, usize>,

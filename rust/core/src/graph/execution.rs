@@ -107,15 +107,17 @@ impl Graph {
         writers.chain(readers).chain(outputs).unique_by(|&(state, _)| state).sorted().collect()
     }
 
-    /// The graph as the first cost model read it: state is a weight, which costs nothing to write.
+    /// The graph as the first cost model read it: state is a weight, which costs nothing to write,
+    /// and no mask spares any arithmetic.
     pub fn without_state(&self) -> Result<Arc<Self>> {
         let (mut graph, owners) = (self.unfused().clone(), self.storage_owners());
         for tensor in self.tensors().filter(|&tensor| self.is_state(owners[tensor])) {
             graph.kinds.set(tensor, TensorKind::Weight);
         }
         for node in graph.nodes() {
-            if let Some(detail) = graph.detail(node).filter(|detail| detail.in_place) {
-                let whole = Detail { traffic_bytes: None, ..detail.clone() };
+            if let Some(detail) = graph.detail(node) {
+                let traffic_bytes = detail.traffic_bytes.filter(|_| !detail.in_place);
+                let whole = Detail { traffic_bytes, kernel: None, ..detail.clone() };
                 graph.details.set(node, Some(Arc::new(whole)));
             }
         }

@@ -143,6 +143,8 @@ pub struct Detail {
     /// What had to be assumed to cost the node, such as a loop's trip count.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub caveat: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kernel: Option<super::Kernel>,
 }
 
 /// A node of a body. It runs wherever the node that holds the body runs.

@@ -90,7 +90,10 @@ impl Graph {
             })
         };
         let flops = match self.op(node) {
-            Op::Opaque => self.detail(node).and_then(|detail| detail.flops).map(u128::from),
+            Op::Opaque => self.detail(node).and_then(|detail| {
+                let masked = detail.kernel.map_or(0, |kernel| kernel.masked_flops);
+                Some(detail.flops?.saturating_sub(masked).into())
+            }),
             Op::Copy => Some(0),
             Op::Unary(_) | Op::Binary(_) => self.elements(results[0]).map(u128::from),
             Op::Reduce(..) => self.elements(operands[0]).map(u128::from),

@@ -101,12 +101,17 @@ impl Problem<'_> {
         self.ledgers(placement).iter_mut().map(lifetimes).collect()
     }
 
-    /// The weakest source of the placement's node times, and their expected relative error.
+    /// The weakest source of the placement's node times, and their expected relative error, in which
+    /// each node counts as much as it takes time.
     pub fn accuracy(&self, devices: &PerTask<DeviceId>) -> (TimeSource, f64) {
-        let timed = devices.entries().filter(|_| !self.times_are_given);
-        let sources =
-            timed.map(|(task, &d)| self.meter.timers[d].source(self.graph, self.node(task)));
-        sources.fold((TimeSource::Given, 0.0), |all, own| (all.0.max(own.0), all.1.max(own.1)))
+        let (mut weakest, mut mean, mut total) = (TimeSource::Given, 0.0, 0.0);
+        for (task, &device) in devices.entries().filter(|_| !self.times_are_given) {
+            let (source, error) = self.meter.timers[device].source(self.graph, self.node(task));
+            let time = self.demand.time(task, device).as_f64();
+            (weakest, total) = (weakest.max(source), total + time);
+            mean += (error - mean) * (time / total.max(1.0));
+        }
+        (weakest, mean)
     }
 
     /// The placement in the caller's ids, as a plan that has no figures yet.

@@ -5,7 +5,7 @@ use std::fmt;
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
-use crate::graph::DType;
+use super::Roofline;
 use crate::limits::MAX_DEVICES;
 use crate::tables::{Table, id};
 use crate::units::{Bytes, Nanos};
@@ -20,18 +20,6 @@ pub type PerDevice<T> = Table<DeviceId, T>;
 
 /// A subset of a cluster's devices.
 pub type DeviceSet = FixedBitSet;
-
-/// What limits a real device: arithmetic or memory, whichever takes longer.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Roofline {
-    pub launch_ns: Nanos,
-    /// FLOPs per second for the dtypes that have a rate of their own.
-    pub flops_by_dtype: Vec<(DType, f64)>,
-    pub flops: f64,
-    pub bytes_per_second: f64,
-    /// Whether a user wrote these rates. Those of a preset are only estimates.
-    pub is_given: bool,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Device {
@@ -77,10 +65,13 @@ pub struct Link {
     pub latency_ns: Nanos,
     /// Infinite between bare devices.
     pub bytes_per_second: f64,
+    /// Links with the same number carry one transfer at a time between them.
+    pub bus: Option<u32>,
 }
 
 impl Link {
-    pub const FREE: Self = Self { latency_ns: Nanos::ZERO, bytes_per_second: f64::INFINITY };
+    pub const FREE: Self =
+        Self { latency_ns: Nanos::ZERO, bytes_per_second: f64::INFINITY, bus: None };
 }
 
 #[derive(Clone, Debug)]

@@ -283,7 +283,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         let copy = match problem.runtime {
             Runtime::Dataflow => self.buffer_on(flow, destination),
             _ => {
-                self.action.resources.push(Resource::link(source, destination));
+                self.action.resources.push(Resource::link(problem.cluster, source, destination));
                 self.make_copy(flow, destination, readers)
             }
         };

@@ -3,6 +3,8 @@
 //! | Rule | Module |
 //! | --- | --- |
 //! | How long a node takes on a device, and a tensor on a link | `times` |
+//! | What a kernel attains of a device's rates | `roofline` |
+//! | How long a group takes to exchange a tensor | `collectives` |
 //! | What a runtime changes about one node, tensor or stage | `meter` |
 //! | Where a tensor lives, what is sent, and a device's load | `sends` |
 //! | What a weight occupies | `weights` |
@@ -14,6 +16,7 @@
 //! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
 //! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
 
+mod collectives;
 mod demand;
 mod figures;
 mod hardware;
@@ -22,19 +25,22 @@ mod memory;
 mod meter;
 mod problem;
 mod program;
+mod roofline;
 mod sends;
 mod simulate;
 mod stages;
 mod times;
 mod weights;
 
+pub use collectives::Collective;
 pub use demand::Demand;
 pub use figures::Lifetime;
-pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice, Roofline};
+pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice};
 pub use memory::{Footprint, Ledger};
 pub use meter::Meter;
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
+pub use roofline::{Efficiency, Roofline};
 pub use simulate::{Pace, Simulation};
 pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};

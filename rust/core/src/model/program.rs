@@ -7,7 +7,7 @@
 //! The stream is in an order that can run: whatever an action waits for comes before it. It is never
 //! stored, and a freed buffer's id is used again, so a pass over it keeps only what is live.
 
-use super::DeviceId;
+use super::{Cluster, DeviceId};
 use crate::graph::{NodeId, TensorId};
 use crate::tables::id;
 use crate::units::{Bytes, Nanos};
@@ -47,13 +47,16 @@ pub enum Resource {
     Device(DeviceId),
     /// The link between two devices, the lower first.
     Link(DeviceId, DeviceId),
+    /// What several links share.
+    Bus(u32),
     /// The thread that issues eager kernels.
     Host,
 }
 
 impl Resource {
-    pub fn link(a: DeviceId, b: DeviceId) -> Self {
-        Self::Link(a.min(b), a.max(b))
+    /// What a transfer between the two devices occupies.
+    pub fn link(cluster: &Cluster, a: DeviceId, b: DeviceId) -> Self {
+        cluster.links[cluster.link(a, b)].bus.map_or(Self::Link(a.min(b), a.max(b)), Self::Bus)
     }
 }
 

@@ -83,7 +83,7 @@ impl Problem<'_> {
                 loads[device] += price * pays[device];
                 sending = if holds_up { sending + price } else { sending.max(price) };
                 if self.runtime != Runtime::Dataflow {
-                    *links.entry(Resource::link(home, device)).or_default() += price;
+                    *links.entry(Resource::link(self.cluster, home, device)).or_default() += price;
                 }
             }
             loads[home] += sending * pays[home];

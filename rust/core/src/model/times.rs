@@ -13,12 +13,13 @@ pub enum TimeSource {
     /// An explicit cost, or rates that a user wrote.
     Given,
     Measured,
-    /// From a preset.
+    /// From constants that were fitted to this kind of device, or to similar ones.
+    Fitted,
     Inferred,
 }
 
-/// The expected relative error of a time from a preset.
-const PRESET_ERROR: f64 = 0.25;
+/// The relative error that is assumed of a measured time whose noise was not recorded.
+const UNKNOWN_NOISE: f64 = 0.25;
 
 /// Times the nodes of one graph on one device. Devices with equal timers are equally fast.
 #[derive(Clone, PartialEq)]
@@ -30,7 +31,7 @@ pub struct Timer<'a> {
     pub measured: Option<usize>,
 }
 
-fn duration(amount: u64, per_second: f64) -> u128 {
+pub(super) fn duration(amount: u64, per_second: f64) -> u128 {
     // Rounding up by hand avoids two library calls. The cast saturates, which is an overflow.
     let exact = amount as f64 * 1e9 / per_second;
     u128::from(exact as u64) + u128::from((exact as u64 as f64) < exact)
@@ -86,11 +87,9 @@ impl<'a> Timer<'a> {
         } else if let Some(index) = self.measured_time(graph, node).and(self.measured) {
             let (name, _) = &graph.setting.measured[index];
             let noise = graph.setting.noise.iter().rfind(|(other, _)| other == name);
-            (TimeSource::Measured, noise.map_or(PRESET_ERROR, |&(_, noise)| noise))
-        } else if self.roofline.is_some_and(|roofline| !roofline.is_given) {
-            (TimeSource::Inferred, PRESET_ERROR)
+            (TimeSource::Measured, noise.map_or(UNKNOWN_NOISE, |&(_, noise)| noise))
         } else {
-            (TimeSource::Given, 0.0)
+            self.roofline.map_or((TimeSource::Given, 0.0), |roofline| roofline.source(graph, node))
         }
     }
 
@@ -110,13 +109,8 @@ impl<'a> Timer<'a> {
         let Some(roofline) = self.roofline.filter(|_| !graph.is_free(node)) else {
             return graph.abstract_cost(node);
         };
-        let work = graph.work(node)?;
-        let dtype = graph.compute_dtype(node);
-        let own_rate = roofline.flops_by_dtype.iter().find(|(other, _)| *other == dtype);
-        let computing = duration(work.flops.unwrap_or(0), own_rate.map_or(roofline.flops, |r| r.1));
-        let streaming = duration(work.traffic_bytes.0, roofline.bytes_per_second);
         let launch = roofline.launch_ns.min(most);
-        Nanos::narrow(computing.max(streaming).saturating_add(launch.into()), "A node's time")
+        Nanos::narrow(roofline.time(graph, node)?.saturating_add(launch.into()), "A node's time")
     }
 }
 

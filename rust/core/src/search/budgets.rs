@@ -33,9 +33,11 @@ pub const FEW_CUTS: usize = 2_000;
 pub const MOST_CUTS: usize = 4_000_000;
 
 /// All multilevel runs together: this many passes over the graph, and twice as many again for each
-/// halving of the devices, up to a limit. Two runs are made however large the graph.
+/// halving of the devices, up to a limit. One run is made however large the graph.
 pub const PARTITION_PASSES: usize = 30;
 pub const PARTITIONS: usize = 150_000_000;
+/// The fewest passes in a budget for which a second run is started.
+pub const PAIR_OF_RUNS: usize = 60;
 /// Below this size, runs are so cheap and differ so much that several times as many are made.
 pub const SMALL_PARTITION: usize = 10_000;
 /// Beyond this many, further runs only find the same few partitions again. The second holds at any effort.
@@ -48,6 +50,8 @@ pub const PARTITION_WALK: usize = 3_000_000;
 pub const PARTITION_SWEEPS: usize = 1_000;
 /// The largest graph, in steps of one pass, on which fresh walks find more than partitioning.
 pub const MOST_WALKED: usize = 12_000;
+/// The rounds that even out the loads of a partition, each counted as one pass.
+pub const LEVELLING: usize = 2_000_000;
 /// One of the many short walks that look for the basin of a low period, and one of the few long
 /// ones that descend it.
 pub const SHORT_PERIOD_WALK: usize = 1_400_000;

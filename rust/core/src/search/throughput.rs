@@ -62,22 +62,24 @@ pub fn free(best: &mut Best) -> Result<()> {
 /// A partition with little to send has uneven loads, as some devices send more than others. So each
 /// device's cap on node time is set to even the loads out, and the partition is refined again.
 fn level_partition(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
-    const ROUNDS: usize = 8;
+    const MOST_ROUNDS: usize = 8;
     let (search, problem, room) = (best.search, best.search.problem, &best.room());
     let heaviest =
         graph.vertices().map(|vertex| graph.demand.least_time(vertex)).max().unwrap_or_default();
     let cap = bounds::round_bound(1.03 * partition::fair_share(problem)).max(heaviest);
     let cap = &problem.cluster.per_device(cap);
     let (first, _) = partition::partition(search, groups, graph, Limits { cap, room });
+    let rounds = (search.steps(budgets::LEVELLING) / graph.size()).clamp(2, MOST_ROUNDS);
     let level = |job: usize| {
         let (mut placed, mut rng) =
             (Placed::new(graph, first.clone()), search.rng(usize::MAX / 2 + job));
         let mut least = (placed.value(Objective::Throughput), first.clone());
-        for round in 0..ROUNDS {
+        for round in 0..rounds {
             let loads = problem.cluster.ids().map(|device| placed.load(device).as_f64());
             let mean = loads.sum::<f64>() / problem.cluster.len() as f64;
             // The slack that lets vertices trade places shrinks to almost nothing.
-            let slack = mean * [0.01, 0.02][job] * 0.6f64.powi(round as i32);
+            let slack =
+                mean * [0.01, 0.02][job] * 0.6f64.powi((round * MOST_ROUNDS / rounds) as i32);
             let cap = |device| {
                 let spare = mean - placed.load(device).as_f64();
                 Nanos((placed.busy[device].as_f64() + 0.8 * spare + slack) as u64)
@@ -85,7 +87,7 @@ fn level_partition(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergr
             let cap = &problem.cluster.ids().map(cap).collect();
             let multilevel = Multilevel { search, graph, limits: Limits { cap, room } };
             let current = multilevel.scored(placed.devices);
-            let next = match round < 2 + job {
+            let next = match round < rounds / 4 + job * (rounds / MOST_ROUNDS) {
                 true => multilevel.combine(&current, &current, &mut rng),
                 false => multilevel.refined(graph, current.devices, 2, &mut rng),
             };

@@ -112,7 +112,7 @@ fn improve_critical_path(best: &mut Best) {
         (budgets::SCHEDULE_WALK / problem.size()).min(budgets::TRIALS_PER_TASK * problem.len()),
     );
     best.is_cut_short = trials < budgets::FEWEST_TRIALS;
-    for round in 0..2 {
+    for round in 0..3 {
         let Some(start) =
             best.placement().filter(|_| trials >= budgets::FEWEST_TRIALS && !best.is_settled())
         else {
@@ -125,7 +125,8 @@ fn improve_critical_path(best: &mut Best) {
             best.offer(placement);
         }
         best.is_cut_short = best.value() < before;
-        if !best.is_cut_short {
+        // On a small graph a round is cheap, and another seed often finds what one has missed.
+        if !best.is_cut_short && (round > 0 || problem.len() > budgets::MOST_ANNEALED) {
             return;
         }
     }

@@ -62,7 +62,8 @@ impl<'a> Multilevel<'a> {
         let steps =
             |field: &[Partition]| field.iter().map(|partition| partition.steps).sum::<usize>();
         let most = self.search.steps(budgets::PARTITION_RUNS).min(budgets::MOST_PARTITION_RUNS);
-        let mut field = each(if budget > 0 { 2 } else { 1 }, &|at, rng| self.fresh(at, rng));
+        let has_pair = budget > budgets::PAIR_OF_RUNS * self.graph.size();
+        let mut field = each(1 + usize::from(has_pair), &|at, rng| self.fresh(at, rng));
         let has_settled = loop {
             field.sort_by(by_score);
             let (runs, alike) = (field.len(), self.search.steps(ALIKE).max(ALIKE));

@@ -3,6 +3,7 @@
 
 use crate::model::{DeviceId, PerDevice, Problem};
 use crate::search::bounds::Speeds;
+use crate::search::budgets;
 use crate::search::hypergraph::{Hypergraph, PerVertex, Vertex};
 use crate::tables::Table;
 use crate::units::{Bytes, Nanos};
@@ -41,13 +42,14 @@ impl Plain<'_> {
         rounds: usize,
     ) -> Option<PerVertex<usize>> {
         let mut found = None;
-        for _ in 0..rounds {
-            if least >= most {
+        for round in 0..rounds {
+            if least.0 + least.0 / budgets::NEAR_ENOUGH >= most.0 {
                 break;
             }
             // The period is seldom far above its bound, so it is the ratio that is halved.
-            let middle = Nanos((least.as_f64().max(1.0) * most.as_f64()).sqrt() as u64)
-                .clamp(least, most - Nanos(1));
+            let middle = Nanos((least.as_f64().max(1.0) * most.as_f64()).sqrt() as u64);
+            // But one pass is enough to drop an order that cannot gain at all.
+            let middle = if round == 0 { most } else { middle }.clamp(least, most - Nanos(1));
             match self.within(middle) {
                 Some((period, ends)) => (most, found) = (period, Some(ends)),
                 None => least = middle + Nanos(1),
