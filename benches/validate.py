@@ -30,9 +30,10 @@ class Block(nn.Module):
         )
 
     def forward(self, x):
-        heads = self.attend(x).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4).unbind()
-        mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
-        x = x + self.project(mixed.transpose(1, 2).flatten(2))
+        batch, tokens, width = map(int, x.shape)
+        heads = self.attend(x).view(batch, tokens, 3, width // 64, 64).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(*heads.unbind(), is_causal=True)
+        x = x + self.project(mixed.transpose(1, 2).reshape(batch, tokens, width))
         return x + self.feed(x)
 
 

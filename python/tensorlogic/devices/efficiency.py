@@ -18,7 +18,7 @@ _OF_FLOPS = [
 ]
 _OF_BANDWIDTH = ["bandwidth", "strided", "reduction", "copies", "relayout", "cache"]
 _OF_BOTH = ["overlap", "wide_error", "narrow_error"]
-KEYS = [*_OF_FLOPS, *_OF_BANDWIDTH, *_OF_BOTH, "error"]
+KEYS = [*_OF_FLOPS, *_OF_BANDWIDTH, *_OF_BOTH, "eager", "error"]
 _AMOUNTS = ("fill", "cache")
 _MAY_BE_ZERO = (*_AMOUNTS, *_OF_BOTH, "copies", "relayout", "error")
 

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from math import prod
+from statistics import geometric_mean
 
 from tensorlogic._extras import needing
 from tensorlogic.devices import Cluster, host
 from tensorlogic.devices.device import DeviceSpec, Hardware, Link
 from tensorlogic.devices.presets import FITTED
 from tensorlogic.errors import PlacementError
+from tensorlogic.importers import load
 from tensorlogic.inference.sessions import Site
+from tensorlogic.planning import plan
 
 Progress = Callable[[str], None]
 # Assumed from a few models. A processor's runtime fuses more than a card's, and its speed drifts.
@@ -23,7 +26,8 @@ _SAVED_IN_CACHE = 0.75
 def calibrate(devices: str = "local") -> Cluster:
     """Measures this machine: `local`, `cpu`, or single cores, as in `2xcore`.
 
-    The processor is timed under ONNX Runtime, or else PyTorch, and cards under PyTorch.
+    The processor is timed under ONNX Runtime and PyTorch, if they are installed. Cards need
+    PyTorch.
     """
     return measure(devices, lambda _: None)
 
@@ -112,20 +116,28 @@ def _link(link: Link, source: str, destination: str) -> Link:
 
 def _processor(spec: DeviceSpec, progress: Progress) -> DeviceSpec:
     threads = 1 if spec.preset == "core" else host.cores()
-    has_onnx = all(map(find_spec, ("onnx", "onnxruntime")))
-    if find_spec("torch") is not None:
-        from tensorlogic.profiling import torch_probes
+    if find_spec("torch") is None:
+        return _under_onnx_runtime(spec, threads, progress)
+    from tensorlogic.profiling import torch_probes
 
+    with torch_probes.plain_settings(threads):
+        if find_spec("onnx") and find_spec("onnxruntime"):
+            spec = _under_onnx_runtime(spec, threads, progress)
+        else:
+            rates = torch_probes.product_rate("cpu", "float32"), torch_probes.bandwidth("cpu")
+            spec = _with_rates(spec, *rates, {})
         progress(f"PyTorch on {spec.name}")
-        with torch_probes.plain_settings(threads):
-            spec = replace(spec, dispatch_ns=round(1e9 * torch_probes.dispatch("cpu")))
-            if not has_onnx:
-                return _with_rates(
-                    spec,
-                    torch_probes.product_rate("cpu", "float32"),
-                    torch_probes.bandwidth("cpu"),
-                    {},
-                )
+        spec = replace(spec, dispatch_ns=round(1e9 * torch_probes.dispatch("cpu")))
+        # PyTorch packs no weights, keeps no layout of its own, and asks the system for its memory.
+        alone = Cluster._of(Hardware.bare([replace(spec, memory_bytes=None)]))
+        speeds = [
+            plan(load(program), alone, "single").latency_ns / (1e9 * seconds)
+            for program, seconds in torch_probes.small_models()
+        ]
+    return replace(spec, efficiency=spec.constants | {"eager": _rounded(geometric_mean(speeds))})
+
+
+def _under_onnx_runtime(spec: DeviceSpec, threads: int, progress: Progress) -> DeviceSpec:
     with needing("onnx,onnxruntime"):
         import onnxruntime  # noqa: F401
 

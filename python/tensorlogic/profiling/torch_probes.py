@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -14,7 +15,7 @@ def plain_settings(threads: int) -> Iterator[None]:
     try:
         torch.set_num_threads(threads)
         torch.set_float32_matmul_precision("highest")
-        with torch.inference_mode(), torch.random.fork_rng(devices=[]):
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             yield
     finally:
         torch.set_num_threads(before)
@@ -67,3 +68,16 @@ def copy(source: str, destination: str) -> tuple[float, float]:
     return latency, large.nbytes / _timed(
         lambda: large.to(destination, copy=True), source, destination
     )
+
+
+def small_models() -> Iterator[tuple[torch.export.ExportedProgram, float]]:
+    """A stack of products and one of convolutions, each with its seconds on the processor."""
+    nn, products, convolutions = torch.nn, list[torch.nn.Module](), list[torch.nn.Module]()
+    for _ in range(6):
+        products += [nn.Linear(512, 2048), nn.GELU(), nn.Linear(2048, 512), nn.LayerNorm(512)]
+        for before, after, side in ((256, 64, 1), (64, 64, 3), (64, 256, 1)):
+            convolution = nn.Conv2d(before, after, side, padding=side // 2, bias=False)
+            convolutions += [convolution, nn.BatchNorm2d(after), nn.ReLU()]
+    for layers, shape in ((products, (1, 128, 512)), (convolutions, (1, 256, 56, 56))):
+        model, x = nn.Sequential(*layers).eval(), torch.randn(shape)
+        yield torch.export.export(model, (x,)), seconds(partial(model, x))

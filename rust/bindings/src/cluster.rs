@@ -62,6 +62,7 @@ impl Spec {
             relayout: get("relayout"),
             cache: get("cache"),
             overlap: get("overlap"),
+            eager: get("eager"),
             wide_error: get("wide_error"),
             narrow_error: get("narrow_error"),
             error: get("error"),

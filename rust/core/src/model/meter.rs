@@ -33,7 +33,9 @@ impl<'a> Meter<'a> {
             Ok(fusion::fuse(&whole, &passes, None, &Control::default())?.0)
         };
         let kernels = (runtime == Runtime::Compiled).then(fuse).transpose()?;
-        Ok(Self { graph, cluster, runtime, timers: Timer::all(graph, cluster)?, kernels })
+        let mut timers = Timer::all(graph, cluster)?;
+        timers.iter_mut().for_each(|timer| timer.is_eager = runtime == Runtime::Eager);
+        Ok(Self { graph, cluster, runtime, timers, kernels })
     }
 
     /// The member that makes a fused kernel's result takes all of its time.

@@ -51,6 +51,8 @@ pub struct Efficiency {
     /// Arithmetic and traffic hide each other only in part: this much of the square of the shorter is
     /// added to that of the longer.
     pub overlap: Option<f64>,
+    /// The speed of all kernels under the `eager` runtime, if these constants were fitted under another.
+    pub eager: Option<f64>,
     /// The expected relative error where `wide` or `narrow` was fitted to this very device.
     pub wide_error: Option<f64>,
     pub narrow_error: Option<f64>,
@@ -76,7 +78,7 @@ impl Roofline {
     }
 
     /// Without its launch, and in nanoseconds that may overflow.
-    pub fn time(&self, graph: &Graph, node: NodeId) -> Result<u128> {
+    pub fn time(&self, graph: &Graph, node: NodeId, is_eager: bool) -> Result<u128> {
         let (work, dtype, own) = (graph.work(node)?, graph.compute_dtype(node), &self.efficiency);
         let (mut flops, mut bytes) = (work.flops.unwrap_or(0), work.traffic_bytes.0);
         if *own == Efficiency::default() {
@@ -115,7 +117,8 @@ impl Roofline {
         bytes = bytes.saturating_add(scaled(kernel.copied_bytes.0, own.copies));
 
         let bandwidth = self.bytes_per_second * share(own.bandwidth) * streaming;
-        let (a, b) = (duration(flops, rate), duration(bytes, bandwidth));
+        let speed = share(own.eager.filter(|_| is_eager));
+        let (a, b) = (duration(flops, rate * speed), duration(bytes, bandwidth * speed));
         let (longer, shorter) = (a.max(b), a.min(b));
         let [long, short] = [longer, shorter].map(|time| time as f64 * time as f64);
         Ok(own.overlap.map_or(longer, |weight| (long + weight * short).sqrt().ceil() as u128))

@@ -29,6 +29,7 @@ pub struct Timer<'a> {
     columns: Vec<usize>,
     /// Which of the graph's measurements applies to the device.
     pub measured: Option<usize>,
+    pub is_eager: bool,
 }
 
 pub(super) fn duration(amount: u64, per_second: f64) -> u128 {
@@ -61,7 +62,12 @@ impl<'a> Timer<'a> {
             let columns = (0..keys.len()).filter(applies).sorted_by_key(|&c| &keys[c]).rev();
             let taken = |alias| graph.setting.measured.iter().rposition(|(name, _)| *name == alias);
             let measured = device.aliases().find_map(taken);
-            Self { roofline: device.roofline.as_ref(), columns: columns.collect(), measured }
+            Self {
+                roofline: device.roofline.as_ref(),
+                columns: columns.collect(),
+                measured,
+                is_eager: false,
+            }
         };
         Ok(cluster.ids().map(timer).collect())
     }
@@ -110,7 +116,10 @@ impl<'a> Timer<'a> {
             return graph.abstract_cost(node);
         };
         let launch = roofline.launch_ns.min(most);
-        Nanos::narrow(roofline.time(graph, node)?.saturating_add(launch.into()), "A node's time")
+        Nanos::narrow(
+            roofline.time(graph, node, self.is_eager)?.saturating_add(launch.into()),
+            "A node's time",
+        )
     }
 }
 
