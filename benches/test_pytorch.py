@@ -90,7 +90,7 @@ def score(model, traced, cluster, mapping):
         ("7B", 1, "A100-40GB+T4"),
         ("7B", 1, "T4+A100-40GB"),
         ("7B", 4, "2xT4"),
-        ("7B", 12, "2xT4"),
+        ("7B", 8, "2xT4"),
         ("70B", 1, "4xA100-40GB"),
         ("70B", 4, "2xA100-80GB+2xT4"),
     ],

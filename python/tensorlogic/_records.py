@@ -49,6 +49,8 @@ class Detail(NamedTuple):
     # The node is this einsum instead, if that gives its result.
     einsum: str | None = None
     kernel: Kernel | None = None
+    # The FLOPs, traffic and resident bytes that the first cost model had, if they were others.
+    uncorrected: tuple[int | None, int | None, int] | None = None
 
 
 class Setting(NamedTuple):

@@ -1,11 +1,13 @@
 """The subcommands."""
 
+from typing import Any
+
 import click
 import msgspec
 
 from tensorlogic._job import Job
 from tensorlogic.analysis import overview
-from tensorlogic.cli import options
+from tensorlogic.cli import hub, options
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
@@ -97,6 +99,7 @@ def analyze(
 @click.option("--json", "as_json", is_flag=True, help="Print the plan file, not the summary.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 @click.option("--trace", metavar="FILE.json", help="Write a trace for Perfetto.")
+@hub.load_options
 def plan(
     model: str,
     dims: Dims,
@@ -117,12 +120,26 @@ def plan(
     as_json: bool,
     report: str | None,
     trace: str | None,
+    **workload: Any,
 ) -> None:
-    """Place MODEL on devices: an .onnx, .pt2 or .json file, or hf://owner/repo/file."""
+    """Place MODEL on devices: an .onnx, .pt2 or .json file, or hf://owner/repo/file.
+
+    For hf://owner/repo or a folder with a config, say whether the model fits, how fast it
+    generates, and how to load it. The last six options are for that.
+    """
     for written, others in ((output, ()), (report, (output,)), (trace, (output, report))):
         options.protect(written, model, devices, *profiles, *others)
     cluster = None if devices is None else Cluster(devices)
-    graph, own_cluster, own = load_with_devices(model, dims, shapes, profiles)
+    given = {name: value for name, value in workload.items() if value is not None}
+    if not hub.names_a_model(model):
+        hub.refuse(set(workload), "is for a Transformers model, such as hf://owner/repo")
+        graph, own_cluster, own = load_with_devices(model, dims, shapes, profiles)
+    elif (traced := hub.forward_pass(model, given)) is not None:
+        graph, own_cluster, own = traced, None, None
+    else:
+        given |= {"devices": cluster or "local", "runtime": runtime or "eager"}
+        hub.answer(model, given, output, as_json, report)
+        return
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
     job = Job(graph, cluster or own_cluster or "local", constraints, runtime=runtime)
     with showing_progress() as progress:

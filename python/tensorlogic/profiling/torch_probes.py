@@ -47,7 +47,7 @@ def product_rate(device: str, dtype: str) -> float:
 def bandwidth(device: str) -> float:
     """Bytes per second, on more than a cache holds."""
     a, b, result = torch.ones(3, 2**24 if device == "cpu" else 2**25, device=device)
-    return 3 * a.nbytes / _timed(lambda: torch.add(a, b, out=result), device)
+    return 3 * int(a.nbytes) / _timed(lambda: torch.add(a, b, out=result), device)
 
 
 def dispatch(device: str) -> float:

@@ -5,6 +5,7 @@ from collections import Counter
 
 import torch
 
+from tensorlogic import _text as text
 from tensorlogic.constraints import Constraints, Target, Where
 from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.errors import DoesNotFitError
@@ -57,6 +58,10 @@ def map_traced(
             return _place(model, traced, units, cluster, strategy, offload)
         except DoesNotFitError as error:
             failure = error
+    if traced.cache_bytes:
+        cause, _, rest = str(failure).partition("\n")
+        share = f"Of what is resident, {text.size(traced.cache_bytes)} is the cache."
+        failure.args = (f"{cause} {share}\n{rest}", *failure.args[1:])
     raise failure
 
 

@@ -13,6 +13,8 @@ from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.torch.convert import Converter
 from tensorlogic.importers.torch.work import tensors_of
+from tensorlogic.pytorch.generation.rehearsal import real_caches
+from tensorlogic.pytorch.generation.weights import widening
 from tensorlogic.pytorch.lifetimes import record
 from tensorlogic.pytorch.watching import watch
 
@@ -32,7 +34,7 @@ def from_module(
     """The graph of `model(*args, **kwargs)`. Tied weights are one tensor, and views take no memory.
 
     The model is also run once without its weights, to see how long Python holds each tensor. With
-    `cache_length`, each attention node keeps its keys and values for that many tokens.
+    `cache_length`, the model keeps its cache for that many tokens, and reads it.
     """
     return convert(model, args, kwargs, cache_length).graph
 
@@ -46,10 +48,29 @@ def convert(
 ) -> Converter:
     """The trace, with the memory of an eager pass: on a CPU, or by default where the model is."""
     length = amount(cache_length or 0, "cache_length")
-    traced = Converter(export(model, args, kwargs), length)
+    program = export(model, args, kwargs)
+    _warn_of_what_is_left_out(model, kwargs)
+    caches = real_caches(model, as_tuple(args), kwargs or {}, length) if length else None
+    traced = Converter(program, length, caches, widening(model))
     if on_cpu is None:
         on_cpu = all(t.is_cpu for t in [*model.parameters(), *tensors_of((args, kwargs))])
     return watched(model, args, kwargs, traced, on_cpu)
+
+
+def _warn_of_what_is_left_out(model: torch.nn.Module, kwargs: Kwargs) -> None:
+    if model.training and (kwargs or {}).get("labels") is not None:
+        message = (
+            "This plans the forward pass alone. Gradients and optimiser state are not counted."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+    has_scheme = getattr(getattr(model, "config", None), "quantization_config", None)
+    if has_scheme and not getattr(model, "is_quantized", False):
+        warnings.warn(
+            "The config is quantized, but this model's weights are not, and count in full. "
+            "plan_generation sizes them as they would be loaded.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def watched(

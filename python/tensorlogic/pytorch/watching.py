@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tensorlogic.importers.torch.work import storage_id, tensors_of
+from tensorlogic.importers.torch.work import name_of, storage_id, tensors_of
 from tensorlogic.pytorch.weightless import KeepingLiterals, Shadows, without_weights
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
@@ -43,7 +43,7 @@ def watch(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
 ) -> tuple[list[Call], list[Allocation]]:
     """Raises whatever the model does when it is run without weights."""
-    watcher = _Watcher(model, on_cpu)
+    watcher = Watcher(model, on_cpu)
     with ExitStack() as stack:
         if gc.isenabled():
             # What only the collector would free may stay for the whole pass.
@@ -61,7 +61,7 @@ def watch(
     return watcher.calls, allocations
 
 
-class _Watcher(TorchDispatchMode):
+class Watcher(TorchDispatchMode):
     def __init__(self, model: torch.nn.Module, on_cpu: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.shadows, self._on_cpu = Shadows(), on_cpu
@@ -80,7 +80,7 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._depth == 0:
-            name = func.__name__.split(".")[0].strip("_")
+            name = name_of(func)
             self.calls.append(Call(self._modules[-1], name, peak_bytes=self._live))
         self._depth += 1
         try:

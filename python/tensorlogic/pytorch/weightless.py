@@ -6,7 +6,7 @@ integer inputs alone has a *shadow*: real storage, on which each of its operator
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -26,6 +26,7 @@ class Shadows:
     def __init__(self) -> None:
         self._real = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
         self._stand_ins = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._results: dict[tuple[Any, str], Any] = {}
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A meta tensor like this one. Integers that are on meta already are taken to be ones."""
@@ -66,13 +67,10 @@ class Shadows:
         tags = {tag.name for tag in operator.tags}
         if is_known and tags & {"data_dependent_output", "dynamic_output_shape"}:
             return tree_map_only(torch.Tensor, self._shadowed, really())
-        metas = tree_map_only(
-            torch.Tensor, lambda t: t if t.is_meta else self.stand_in(t), (args, kwargs)
-        )
-        meta_args, meta_kwargs = tree_map_only(torch.device, lambda _: META, metas)
+        meta_args, meta_kwargs = map_arguments(self._on_meta, (args, kwargs))
         if not given and "device" in (argument.name for argument in operator._schema.arguments):
             meta_kwargs["device"] = META
-        result = operator(*meta_args, **meta_kwargs)
+        result = self._shapes_of(operator, meta_args, meta_kwargs)
 
         made = tensors_of(result)
         is_known &= all(tensor.numel() <= MOST_ELEMENTS for tensor in made)
@@ -89,10 +87,47 @@ class Shadows:
                 self._real.pop(meta.untyped_storage(), None)
         return result
 
+    def _on_meta(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.is_meta:
+            return self.stand_in(value)
+        return META if isinstance(value, torch.device) else value
+
+    def _shapes_of(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Meta kernels are slow, and models repeat their calls."""
+        if operator.__name__.startswith("_grouped_mm") and args[0].ndim == 2:
+            # Its meta kernel refuses all but one type.
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        if operator.is_view or operator._schema.is_mutable:
+            return operator(*args, **kwargs)
+        key = (operator, repr(map_arguments(_description, (args, kwargs))))
+        if key in self._results:
+            shape, strides, dtype = self._results[key]
+            return torch.empty_strided(shape, strides, dtype=dtype, device=META)
+        result = operator(*args, **kwargs)
+        given = [tensor.untyped_storage() for tensor in tensors_of((args, kwargs))]
+        if isinstance(result, torch.Tensor) and not any(
+            result.untyped_storage() is s for s in given
+        ):
+            self._results[key] = _description(result)
+        return result
+
     def _shadowed(self, value: torch.Tensor) -> torch.Tensor:
         meta = torch.empty_like(value, device=META)
         self._remember(meta, value)
         return meta
+
+
+def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
+    """As `tree_map`, which is several times slower, for the arguments of an operator."""
+    if isinstance(value, dict):
+        return {name: map_arguments(change, member) for name, member in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_arguments(change, member) for member in value)
+    return change(value)
+
+
+def _description(value: Any) -> Any:
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
 
 
 class KeepingLiterals(TorchFunctionMode):

@@ -57,6 +57,12 @@ class Table(NamedTuple):
     numeric: Sequence[int] = ()
 
 
+class Plot(NamedTuple):
+    title: str
+    # Each point's place across and up, from 0 to 1, and its two labels.
+    points: list[tuple[float, float, str, str]]
+
+
 @dataclass
 class Page:
     title: str
@@ -70,6 +76,7 @@ class Page:
     memory_ticks: list[str]
     tables: list[Table]
     notes: list[str] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)
 
     def write(self, path: StrPath) -> None:
         from jinja2 import Environment, PackageLoader, StrictUndefined

@@ -45,6 +45,7 @@ pub struct Detail {
     in_place: bool,
     pub einsum: Option<String>,
     kernel: Option<Kernel>,
+    uncorrected: Option<(Option<u64>, Option<u64>, u64)>,
 }
 
 /// A `tensorlogic._records.Kernel`.
@@ -79,6 +80,9 @@ impl Detail {
             body: self.body.into_iter().map(|(name, operator)| Inner { name, operator }).collect(),
             caveat: self.caveat,
             in_place: self.in_place,
+            uncorrected: self
+                .uncorrected
+                .map(|(flops, traffic, resident)| (flops, traffic.map(Bytes), Bytes(resident))),
             kernel: self.kernel.map(Kernel::convert).transpose()?,
             role: self.role.as_deref().map(str::parse).transpose()?,
         };

@@ -2,6 +2,7 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -18,12 +19,15 @@ from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.attention import masked_flops
 from tensorlogic.importers.torch.cache import cache_bytes
+from tensorlogic.importers.torch.experts import grouped_work, is_grouped_product
 from tensorlogic.importers.torch.work import (
     GATHERS,
     SCATTERS,
     Meter,
     Work,
+    arguments,
     concrete,
+    is_mutable,
     operands,
     operator_name,
     storage_id,
@@ -39,23 +43,35 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape
 
 
-def _dtype(tensor: torch.Tensor) -> str:
-    name = str(tensor.dtype).removeprefix("torch.")
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
     if name.startswith("float8"):
         return "float8"
-    is_usual = tensor.dtype.itemsize > 1 or name in ("bool", "int8", "uint8")
-    return name if is_usual and name != "complex32" else f"uint{8 * tensor.dtype.itemsize}"
+    is_usual = dtype.itemsize > 1 or name in ("bool", "int8", "uint8")
+    return name if is_usual and name != "complex32" else f"uint{8 * dtype.itemsize}"
 
 
 class Converter:
-    """With a `cache_length`, each attention node keeps its keys and values for that many tokens."""
+    """With a `cache_length`, each attention node keeps its keys and values for that many tokens.
 
-    def __init__(self, program: ExportedProgram, cache_length: int = 0) -> None:
+    If it is known what the model really keeps, `caches` has the bytes by module. `widened` has the
+    bytes that loading adds to a parameter, by name.
+    """
+
+    def __init__(
+        self,
+        program: ExportedProgram,
+        cache_length: int = 0,
+        caches: Mapping[str, int] | None = None,
+        widened: Mapping[str, int] | None = None,
+    ) -> None:
+        self._caches, self._widened, self._top_k = caches, widened or {}, 1
+        self._keepers: dict[str, Node] = {}
         self._program, self._meter, self._cache_length = program, Meter(), cache_length
         self._causal: set[int] = set()
         self._convert(program, set())
-        # Which weights are state is known only once the program has been read.
-        if self.execution.writes:
+        # Only a first reading shows which weights are state, and which nodes keep a cache.
+        if self.execution.writes or caches:
             self.convert_again(set())
         self.graph._native.set_execution(self.execution)
         if cache_length and not self.cache_bytes:
@@ -80,6 +96,7 @@ class Converter:
         # The tensors whose elements do not lie in one block.
         self.strided: set[int] = set()
         self.cache_bytes = 0
+        self._kept = {node: (self._caches or {})[path] for path, node in self._keepers.items()}
         # What each of the program's nodes holds: a tensor, a list of them, or nothing.
         self._values: dict[Node, Any] = {}
         self._owners: list[int] = []
@@ -90,6 +107,9 @@ class Converter:
         self._writes: list[tuple[int, int]] = []
 
         self._add_sources(program, states)
+        self._unwidened = {
+            self.weights[n]: more for n, more in self._widened.items() if n in self.weights
+        }
         results = tree_leaves(self._add_body(program.graph_module, {}))
         self.graph._native.add_outputs([tensor for tensor in results if tensor is not None])
         # A program without mutation gives the new value of a buffer as an output.
@@ -125,7 +145,7 @@ class Converter:
             # An expanded view streams no more than its base.
             size = min(size, self._sizes[base] or size)
         tensor = self.graph._native.add_tensor(
-            name, kind, dtype=_dtype(value), shape=shape, nbytes=size, view_of=base
+            name, kind, dtype=dtype_name(value.dtype), shape=shape, nbytes=size, view_of=base
         )
         self._owners.append(tensor if base is None else self._owners[base])
         self._sizes.append(size)
@@ -158,12 +178,46 @@ class Converter:
     def _kernel(self, node: Node, work: Work) -> Kernel | None:
         if work.kernel is None or work.kernel.kind != "attention":
             return work.kernel
-        names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        given = arguments(node.target, node.args, node.kwargs)
         lengths = concrete(read.meta["val"].shape[-2] for read in operands(node)[:2])
         if lengths and work.flops and (given.get("is_causal") or len(self.sources) in self._causal):
             return work.kernel._replace(masked_flops=masked_flops(work.flops, *lengths))
         return work.kernel
+
+    def _corrected(
+        self, detail: Detail, node: Node, calls: dict[str, str], reads: list[int], written: int
+    ) -> Detail:
+        """With the real cache, the weights as they are loaded, and the experts that are reached."""
+        first, name = (
+            (detail.flops, detail.traffic_bytes, detail.resident_bytes),
+            operator_name(node),
+        )
+        flops, traffic, cache = first
+        sizes = [self._sizes[tensor] or 0 for tensor in reads]
+        self._top_k = (
+            arguments(node.target, node.args, node.kwargs)["k"] if name == "topk" else self._top_k
+        )
+        shapes = [concrete(read.meta["val"].shape) for read in operands(node)[:2]]
+        if is_grouped_product(name) and shapes[0] and shapes[1] and len(shapes[0]) == 2:
+            flops, reached = grouped_work(shapes[0], shapes[1], self._top_k)
+            traffic = sizes[0] + round(reached * sizes[1]) + written
+            detail = detail._replace(kernel=Kernel("product"))
+        if self._caches is not None:
+            # A module's cache goes with its attention, or else with its first product.
+            for path in self._caches.keys() & calls.values():
+                if cache or (
+                    path not in self._keepers and detail.kernel and detail.kernel.kind == "product"
+                ):
+                    self._keepers[path] = node
+            cache = self._kept.get(node, 0)
+        if cache:
+            traffic = (sum(sizes) + written if traffic is None else traffic) + cache
+        resident = cache + sum(self._unwidened.pop(tensor, 0) for tensor in reads)
+        if (flops, traffic, resident) == first:
+            return detail
+        return detail._replace(
+            flops=flops, traffic_bytes=traffic, resident_bytes=resident, uncorrected=first
+        )
 
     def _add_node(self, node: Node, calls: dict[str, str]) -> None:
         work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
@@ -177,8 +231,7 @@ class Converter:
         results = [
             self._add_tensor(None, "activation", *pair) for pair in zip(made, bases, strict=False)
         ]
-        is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-        is_in_place = is_mutable and any(base is not None for base in bases)
+        is_in_place = is_mutable(node.target) and any(base is not None for base in bases)
 
         cache = cache_bytes(node, self._cache_length) if self._cache_length else 0
         written = sum(self._sizes[tensor] or 0 for tensor in results)
@@ -195,6 +248,7 @@ class Converter:
             in_place=is_in_place,
             kernel=self._kernel(node, work),
         )
+        detail = self._corrected(detail, node, calls, direct, written)
         index = self.graph._native.add_task(node.name, reads, detail, results=results)
         for result, base in zip(results, bases, strict=False):
             if is_in_place and base is not None:
@@ -207,7 +261,7 @@ class Converter:
                     self._writes.append((self._owners[base], result))
         for tensor in reads if None in bases else ():
             self._readers[self._owners[tensor]].append(index)
-        self.cache_bytes += cache
+        self.cache_bytes += cache if self._caches is None else self._kept.get(node, 0)
         self.sources.append(node)
         self.reads.append(reads)
         self.calls.append(calls)

@@ -45,11 +45,23 @@ class Work:
 
 
 def operator_name(node: Node) -> str:
+    return name_of(node.target)
+
+
+def name_of(operator: Any) -> str:
     """`add` for `aten.add_.Tensor`."""
-    return str(getattr(node.target, "__name__", node.target)).split(".")[0].strip("_")
+    return str(getattr(operator, "__name__", operator)).split(".")[0].strip("_")
 
 
 def tensors_of(value: object) -> list[torch.Tensor]:
+    """An operator's arguments are plain tuples and lists, which are quicker to walk by hand."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if type(value) in (tuple, list, dict):
+        members: Any = value.values() if isinstance(value, dict) else value
+        return [tensor for member in members for tensor in tensors_of(member)]
+    if value is None or isinstance(value, int | float | str):
+        return []
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -87,31 +99,36 @@ class Meter:
 
 
 def _measure(node: Node) -> Work:
-    inputs: list[torch.Tensor] = []
-
     def stand_in(read: Node) -> Any:
         value = read.meta.get("val")
         if not isinstance(value, torch.Tensor):
             return value.node.hint if isinstance(value, torch.SymInt) else value
         shape, strides = concrete(value.shape), concrete(value.stride())
-        inputs.append(torch.empty_strided(shape, strides, dtype=value.dtype, device="meta"))  # type: ignore[arg-type]
-        return inputs[-1]
+        return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")  # type: ignore[arg-type]
 
     try:
-        given = map_arg((node.args, node.kwargs), stand_in)
-        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), given)
+        return measure_call(node.target, *map_arg((node.args, node.kwargs), stand_in))
+    except TypeError:
+        # A size depends on the data.
+        return Work(None)
+
+
+def measure_call(operator: Any, args: Any, kwargs: Any) -> Work:
+    """Its tensors are on the meta device, and each has a storage of its own."""
+    inputs, name = tensors_of((args, kwargs)), name_of(operator)
+    args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), (args, kwargs))
+    try:
         with FlopCounterMode(display=False) as counter, kernels.Copies() as copies:
-            results = tensors_of(node.target(*args, **kwargs))  # type: ignore[operator]
+            results = tensors_of(operator(*args, **kwargs))
     except Exception:
         # It depends on the data, has a body, or has no meta kernel.
         return Work(None)
     storages = [storage_id(tensor) for tensor in inputs]
     bases = tuple(storages.index(s) if (s := storage_id(r)) in storages else None for r in results)
-    name = operator_name(node)
     if counted := counter.get_total_flops():
         kernel = kernels.product(name, inputs, results[0], copies.nbytes)
-        return Work(counted, bases, None, _einsum(node, [t.ndim for t in inputs]), kernel)
-    work = _uncounted(node, inputs, results[0].numel() if results else 0, bases)
+        return Work(counted, bases, None, _einsum(name, args, [t.ndim for t in inputs]), kernel)
+    work = _uncounted(operator, inputs, results[0].numel() if results else 0, bases)
     return (
         replace(work, kernel=kernels.streaming(name, work.role, inputs, results[0]))
         if results
@@ -120,20 +137,29 @@ def _measure(node: Node) -> Work:
 
 
 def _uncounted(
-    node: Node, inputs: list[torch.Tensor], elements: int, bases: tuple[int | None, ...]
+    operator: Any, inputs: list[torch.Tensor], elements: int, bases: tuple[int | None, ...]
 ) -> Work:
     """An operator for which PyTorch counts no FLOPs."""
-    name, tags = operator_name(node), {tag.name for tag in getattr(node.target, "tags", ())}
+    name, tags = name_of(operator), {tag.name for tag in getattr(operator, "tags", ())}
     if "reduction" in tags or name in _REDUCTIONS or "pool" in name:
         return Work(inputs[0].numel(), bases, None if "pool" in name else "reduction")
     if name in _FACTORS:
         return Work(_FACTORS[name] * elements, bases, "elementwise" if name in _MAPS else None)
-    is_mutable = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
-    plain = getattr(torch.ops.aten, name, None) if is_mutable else None
+    plain = getattr(torch.ops.aten, name, None) if is_mutable(operator) else None
     overloads = [getattr(plain, overload) for overload in plain.overloads()] if plain else []
     if "pointwise" in tags or any(torch.Tag.pointwise in overload.tags for overload in overloads):
         return Work(elements, bases, "elementwise")
     return Work(None, bases)
+
+
+def is_mutable(operator: Any) -> bool:
+    return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
+
+
+def arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Those that were given, by name."""
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False)) | dict(kwargs)
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -141,10 +167,9 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def _einsum(node: Node, ranks: list[int]) -> str | None:
-    name = operator_name(node)
+def _einsum(name: str, args: Any, ranks: list[int]) -> str | None:
     if name in ("mm", "bmm", "matmul"):
         return matmul_spec(*ranks)
     if name == "linear" and len(ranks) == 2:
         return matmul_spec(*ranks).replace(",jk", ",kj")
-    return str(node.args[0]) if name == "einsum" else None
+    return str(args[0]) if name == "einsum" else None

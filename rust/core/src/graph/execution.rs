@@ -116,8 +116,11 @@ impl Graph {
         }
         for node in graph.nodes() {
             if let Some(detail) = graph.detail(node) {
-                let traffic_bytes = detail.traffic_bytes.filter(|_| !detail.in_place);
-                let whole = Detail { traffic_bytes, kernel: None, ..detail.clone() };
+                let stated = (detail.flops, detail.traffic_bytes, detail.resident_bytes);
+                let (flops, traffic, resident_bytes) = detail.uncorrected.unwrap_or(stated);
+                let traffic_bytes = traffic.filter(|_| !detail.in_place);
+                let whole =
+                    Detail { flops, traffic_bytes, resident_bytes, kernel: None, ..detail.clone() };
                 graph.details.set(node, Some(Arc::new(whole)));
             }
         }

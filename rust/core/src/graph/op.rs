@@ -145,6 +145,10 @@ pub struct Detail {
     pub caveat: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<super::Kernel>,
+    /// Where they have been corrected: the FLOPs, the traffic and the resident bytes by which the
+    /// plans of the first cost model were made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uncorrected: Option<(Option<u64>, Option<Bytes>, Bytes)>,
 }
 
 /// A node of a body. It runs wherever the node that holds the body runs.

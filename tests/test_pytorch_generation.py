@@ -1,0 +1,192 @@
+"""`plan_generation`, beside real runs on the processor and the formats' own arithmetic."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import tensorlogic as tl
+from tensorlogic.cli import main
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+pytorch = pytest.importorskip("tensorlogic.pytorch")
+small = pytest.importorskip("generating")
+SHORT = {"prompt": 48, "generate": 8}
+
+
+def cards(memory, count=1):
+    return {"device": [{"preset": "T4", "memory": memory, "count": count}]}
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma3_text", "deepseek_v3", "gpt_oss", "mamba2", "t5", "whisper"]
+)
+def test_the_cache_and_the_peak_are_those_of_a_real_run(kind):
+    model = small.real_model(kind)
+    cache, peak = small.really_generate(model, 2, 48, 8)
+    said = pytorch.plan_generation(model, devices="cpu", batch=2, **SHORT)
+    assert said.weight_bytes == sum(t.nbytes for t in [*model.parameters(), *model.buffers()])
+    assert said.cache_bytes == pytest.approx(cache, rel=0.05)
+    assert 0.95 < (said.peak_bytes[0] - said.weight_bytes) / peak < 1.25
+
+
+# Each of six layers has matrices of 128 × 128 (two), 64 × 128 (two) and 256 × 128 (three).
+ELEMENTS, ROWS, COLUMNS = 6 * 147_456, 6 * 1024, 6 * 1024
+GROUPED = {"num_bits": 4, "group_size": 32, "strategy": "group"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "expected"),
+    [
+        ("int8", ELEMENTS + 2 * ROWS),
+        ("int4", ELEMENTS / 2 + 2 * ELEMENTS / 128),
+        ("nf4", ELEMENTS / 2 + 4 * ELEMENTS / 64),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, ELEMENTS * (0.5 + 2.5 / 64)),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, ELEMENTS + 3 * ROWS + 4 * COLUMNS),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, ELEMENTS + 4 * ROWS),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, ELEMENTS * (1 + 4 / 64**2)),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "ignore": ["lm_head", "re:.*mlp.*"],
+                "config_groups": {"all": {"targets": ["Linear"], "weights": GROUPED}},
+            },
+            ELEMENTS / 3 * (0.5 + 2 / 32) + 2 * ELEMENTS * 2 / 3,
+        ),
+    ],
+)
+def test_quantized_weights_take_what_their_format_says(scheme, expected):
+    asked, config = isinstance(scheme, str), small.config_of("llama", dtype="float16")
+    if not asked:
+        config.quantization_config = scheme
+    said = pytorch.plan_generation(
+        config, devices="T4", quantization=scheme if asked else None, **SHORT
+    )
+    # The embeddings, the head, thirteen norms and the rotary frequencies stay as they are.
+    assert said.weight_bytes == expected + 2 * (2 * 512 * 128 + 13 * 128) + 128
+
+
+def test_a_step_reads_the_cache_and_only_the_experts_that_it_reaches():
+    config = transformers.MixtralConfig(num_hidden_layers=4, dtype="bfloat16")
+    rates = {"type": "gpu", "memory": "unlimited", "flops": 1e20, "bandwidth": "1 GB/s"}
+    said = pytorch.plan_generation(
+        config, devices={"device": [rates]}, prompt=30_000, runtime="compiled"
+    )
+    layer = 2 * 3 * 4096 * 14336 + 2 * 4096 * (4096 + 1024)
+    assert said.cache_bytes == 4 * 2 * 1024 * 2 * 30_256
+    assert said.token_ns == pytest.approx(
+        2 * (4 * layer + 32_000 * 4096) + said.cache_bytes, rel=0.02
+    )
+    assert said.tokens_per_second == 1e9 / said.token_ns
+
+
+def test_the_largest_batch_and_length_fit_and_no_larger_one_does():
+    config, devices = small.config_of("llama"), cards("3.5 MiB", 2)
+    said = pytorch.plan_generation(config, devices=devices, **SHORT)
+    for name, most in (("batch", said.max_batch), ("prompt", said.max_length - 8)):
+        full = pytorch.plan_generation(config, devices=devices, **SHORT | {name: most})
+        assert (full.prefill.fits, full.decode.fits) == (True, True)
+        with pytest.raises(tl.DoesNotFitError, match=rf"(?s)a {name} of {most}\b.*1 more T4"):
+            pytorch.plan_generation(config, devices=devices, **SHORT | {name: most + 1})
+
+
+def test_a_model_that_fits_one_card_gets_one_and_a_larger_gets_equal_shares():
+    config = small.config_of("llama")
+    assert pytorch.plan_generation(config, devices="2xT4", **SHORT).device_map == {"": 0}
+    split = pytorch.plan_generation(config, devices=cards("3.5 MiB", 3), **SHORT).device_map
+    assert [split[f"model.layers.{at}"] for at in range(6)] == [0, 0, 0, 1, 1, 1]
+    assert (split["model.embed_tokens"], split["model.norm"], split["lm_head"]) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_device_map_loads_a_model_that_generates_the_same_tokens(kind, tmp_path):
+    """With no card here, the disk stands in for the second."""
+    model, ids = small.real_model(kind), torch.arange(3, 11)[None]
+    model.save_pretrained(tmp_path)
+    said = pytorch.plan_generation(tmp_path, devices=cards("4 MiB", 2), **SHORT)
+    mapping = {name: ("cpu", "disk")[card] for name, card in said.device_map.items()}
+    assert len(set(mapping.values())) == 2
+    loaded = type(model).from_pretrained(
+        tmp_path, device_map=mapping, offload_folder=tmp_path / "o"
+    )
+    assert torch.equal(
+        *(m.generate(ids, max_new_tokens=5, do_sample=False) for m in (model, loaded))
+    )
+
+
+def test_the_command_answers_for_a_folder(tmp_path):
+    small.config_of("llama").save_pretrained(tmp_path)
+    command = ["plan", str(tmp_path), "--devices", "T4", "--prompt", "48", "--generate", "8"]
+    result = CliRunner().invoke(main, [*command, "--json", "--report", str(tmp_path / "r.html")])
+    figures = json.loads(result.stdout)
+    assert (figures["format"], figures["max_length"]) == ("tensorlogic-generation", 1024)
+    assert figures["cache_bytes"] == 6 * 2 * 64 * 4 * 56
+    assert (tmp_path / "r.html").read_text().count("<polyline") == 4
+    assert "--fuse is not for" in CliRunner().invoke(main, [*command, "--fuse"]).stderr
+
+
+def test_a_model_that_does_not_generate_gets_a_plan_of_one_pass(tmp_path):
+    transformers.BertConfig(**small.UNGROUPED, architectures=["BertModel"]).save_pretrained(
+        tmp_path
+    )
+    result = CliRunner().invoke(main, ["plan", str(tmp_path), "--devices", "T4", "--json"])
+    assert json.loads(result.stdout)["format"] == "tensorlogic-plan"
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"quantization": "int3"}, "Use one of: int8"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "'aqlm', is not one of"),
+        ({}, {"prompt": 1000}, "limit of 1,024"),
+        ({}, {"dtype": "int8"}, "give a quantization"),
+        ({}, {"cache_dtype": "tiny"}, "cache_dtype must be"),
+        ({}, {"batch": 0}, "1 or more"),
+        ({"model_type": "unheard", "auto_map": {"AutoConfig": "own.Config"}}, {}, "remote code"),
+    ],
+)
+def test_bad_input_names_its_cause(tmp_path, changes, options, message):
+    (tmp_path / "config.json").write_text(json.dumps(small.config_of("llama").to_dict() | changes))
+    with pytest.raises(tl.TensorLogicError, match=message):
+        pytorch.plan_generation(tmp_path, devices="T4", **{"prompt": 8} | options)
+
+
+def meta_model(kind, auto=transformers.AutoModelForCausalLM, dtype=torch.bfloat16, **changes):
+    with torch.device("meta"):
+        return auto.from_config(small.config_of(kind, **changes), dtype=dtype).eval()
+
+
+IDS = torch.zeros(2, 4, dtype=torch.long, device="meta")
+
+
+def test_cache_length_counts_the_cache_that_the_model_keeps():
+    model = meta_model("deepseek_v3")
+    plain, caching = (
+        pytorch.device_map(model, (IDS,), devices="T4", cache_length=n).plan for n in (None, 500)
+    )
+    # Each layer keeps a latent of 32 and a rotary key of 16.
+    assert caching.peak_bytes[0] - plain.peak_bytes[0] == 6 * 2 * 500 * 48 * 2
+    with pytest.raises(tl.DoesNotFitError, match="is the cache"):
+        pytorch.device_map(model, (IDS,), devices=cards(int(plain.peak_bytes[0])), cache_length=500)
+
+
+def test_modules_that_are_loaded_in_float32_count_as_such():
+    model = meta_model("t5", transformers.AutoModelForSeq2SeqLM, torch.float16)
+    loaded = sum(p.nbytes * (1 + (".wo." in name)) for name, p in model.named_parameters())
+    assert pytorch.plan_generation(model, devices="T4", **SHORT).weight_bytes == loaded
+    assert (
+        pytorch.device_map(model, (IDS,), {"decoder_input_ids": IDS}, devices="T4").plan.peak_bytes[
+            0
+        ]
+        > loaded
+    )
+
+
+def test_training_and_an_unapplied_quantization_are_warned_of():
+    with pytest.warns(RuntimeWarning, match="Gradients"):
+        pytorch.from_module(meta_model("llama").train(), (IDS,), {"labels": IDS})
+    with pytest.warns(RuntimeWarning, match="config is quantized"):
+        pytorch.from_module(
+            meta_model("llama", quantization_config={"quant_method": "awq"}), (IDS,)
+        )
