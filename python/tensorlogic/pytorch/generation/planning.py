@@ -172,11 +172,9 @@ class Generation:
     def write_report(self, path: StrPath) -> None:
         """An offline page, with speed and memory against batch and length."""
         load = self._load
-        batches = [load._replace(batch=size) for size in _spread(1, self.max_batch, load.batch)]
-        prompts = [
-            load._replace(prompt=size)
-            for size in _spread(16, self.max_length - load.generate, load.prompt)
-        ]
+        batches = [load._replace(batch=size) for size in _spread(1, self.max_batch)]
+        lengths = _spread(load.generate + 1, self.max_length)
+        prompts = [load._replace(prompt=length - load.generate) for length in lengths]
         by_batch, by_length = (
             [point for other in loads if (point := self._point(other))]
             for loads in (batches, prompts)
@@ -234,5 +232,5 @@ class Generation:
         return f"<Generation: {self.tokens_per_second:,.1f} tokens/s>"
 
 
-def _spread(least: int, most: int, given: int) -> list[int]:
-    return sorted({given, *np.geomspace(min(least, most), most, 5).round().astype(int).tolist()})
+def _spread(least: int, most: int) -> list[int]:
+    return sorted({*np.geomspace(min(least, most), most, 5).round().astype(int).tolist()})

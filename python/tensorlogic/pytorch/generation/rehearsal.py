@@ -7,11 +7,12 @@ needs a rule. A layer that has a template hands on its input, and is taken to do
 import gc
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from operator import itemgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -131,8 +132,8 @@ class _Recorder(Watcher):
         self._weights: dict[int, str] = {}
         # Per storage that is or was allocated: its place and its bytes.
         self._made: dict[int, tuple[str, int]] = {}
-        # Per layer that has run: what it returned beside its main result.
-        self._extras: dict[str, tuple[Any, ...] | None] = {}
+        # Per layer that has run: how to make what it returned beside its main result.
+        self._extras: dict[str, list[Callable[[Any], Any]] | None] = {}
         self._given: set[int | None] = set()
 
     def take_over(self) -> None:
@@ -182,14 +183,11 @@ class _Recorder(Watcher):
         visit.takes = None if hidden is None else self._number(hidden)
         self._phase.visits.append(visit)
         try:
+            given = dict[object, Any]([*enumerate(args), *kwargs.items()])
             if template in self._extras:
                 visit.is_skipped, extras = True, self._extras[template]
                 with _disable_current_modes():  # type: ignore[no-untyped-call]
-                    return (
-                        hidden
-                        if extras is None
-                        else (hidden, *tree_map_only(Operand, empty_like, extras))
-                    )
+                    return hidden if extras is None else (hidden, *(make(given) for make in extras))
             result = forward(*args, **kwargs)
             first = result[0] if isinstance(result, tuple) else result
             if isinstance(first, torch.Tensor):
@@ -199,11 +197,19 @@ class _Recorder(Watcher):
                     self._extras[path] = (
                         None
                         if first is result
-                        else tree_map_only(torch.Tensor, self._operand, result[1:])
+                        else [self._imitation(extra, given) for extra in result[1:]]
                     )
             return result
         finally:
             self._phase.visits.append(Visit(START))
+
+    def _imitation(self, extra: Any, given: dict[object, Any]) -> Callable[[Any], Any]:
+        """From a skipped layer's arguments: the same one if it was handed on, else a likeness."""
+        for key, argument in given.items():
+            if argument is extra and extra is not None:
+                return itemgetter(key)
+        likeness = tree_map_only(torch.Tensor, self._operand, extra)
+        return lambda _: tree_map_only(Operand, empty_like, likeness)
 
     def _end_phase(self, _model: Any, _args: Any, output: Any) -> None:
         phase, before = self._phase, self.phases[-1].held if self.phases else Counter[str]()
