@@ -95,9 +95,9 @@ def test_unequal_devices_take_shares_in_proportion_to_speed():
 
 @pytest.mark.parametrize("options", SEARCHES)
 def test_a_model_too_large_for_one_device_is_split(options):
-    plan = tl.plan(layers(40, 1024), "3xT4", **options)
+    plan = tl.plan(layers(36, 1024), "3xT4", **options)
     assert plan.fits
-    assert max(plan.peak_bytes) <= 15 * 2**30
+    assert max(plan.peak_bytes) <= 13.56 * 2**30
     assert "No single device can hold" in plan.summary()
 
 
@@ -105,7 +105,7 @@ def test_a_model_too_large_for_one_device_is_split(options):
 def test_a_model_that_does_not_fit_names_the_device_the_bytes_and_the_holders(strategy):
     with pytest.raises(tl.DoesNotFitError) as caught:
         tl.plan(layers(2, 8 * 1024), "T4", strategy)
-    over = 2**30 + 3 * 1024
+    over = 16 * 2**30 + 3 * 1024 - round(13.56 * 2**30)
     for part in ("gpu:0", f"{over} bytes", "w0", "No plan can fit"):
         assert part in str(caught.value).replace(",", "")
     assert tl.evaluate(layers(2, 8 * 1024), "T4", [0, 0]).fits is False

@@ -1,13 +1,14 @@
 """`plan` for a Transformers model, which is named by a repository or a folder."""
 
+import os
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
+from tensorlogic._extras import needing
 from tensorlogic._files import write_whole
 from tensorlogic.cli.options import Command
 from tensorlogic.graph import Graph
@@ -41,7 +42,8 @@ def load_options(command: Command) -> Command:
 
 def names_a_model(model: str) -> bool:
     """As opposed to a file."""
-    return bool(re.fullmatch(r"hf://[^/]+(/[^/]+)?/?", model)) or Path(model).is_dir()
+    has_config = os.path.lexists(f"{model}/config.json")
+    return has_config or bool(re.fullmatch(r"hf://[^/]+/[^/]+/?", model))
 
 
 def refuse(names: set[str], reason: str) -> None:
@@ -55,6 +57,8 @@ def refuse(names: set[str], reason: str) -> None:
 
 def forward_pass(model: str, load: dict[str, Any]) -> Graph | None:
     """`None` if the model generates."""
+    with needing("transformers"):
+        import torch  # noqa: F401
     from tensorlogic import pytorch
     from tensorlogic.pytorch.generation import models
 
