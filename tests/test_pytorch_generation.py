@@ -67,6 +67,17 @@ def test_quantized_weights_take_what_their_format_says(scheme, expected):
     assert said.weight_bytes == expected + 2 * (2 * 512 * 128 + 13 * 128) + 128
 
 
+def test_mxfp4_packs_the_experts_alone():
+    plain = small.config_of("gpt_oss", dtype="bfloat16")
+    packed = small.config_of(
+        "gpt_oss", dtype="bfloat16", quantization_config={"quant_method": "mxfp4"}
+    )
+    before, after = (pytorch.plan_generation(c, devices="H100", **SHORT) for c in (plain, packed))
+    # Eight experts in each of six layers, with a byte of scale for each 32 weights.
+    elements = 6 * 8 * 3 * 128 * 256
+    assert before.weight_bytes - after.weight_bytes == elements * (2 - 0.5 - 1 / 32)
+
+
 def test_a_step_reads_the_cache_and_only_the_experts_that_it_reaches():
     config = transformers.MixtralConfig(num_hidden_layers=4, dtype="bfloat16")
     rates = {"type": "gpu", "memory": "unlimited", "flops": 1e20, "bandwidth": "1 GB/s"}
