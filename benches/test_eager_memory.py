@@ -1,6 +1,7 @@
 """Predicted eager activations, beside those of a real pass with real weights."""
 
-import weakref
+import runpy
+from pathlib import Path
 
 import pytest
 
@@ -11,26 +12,10 @@ pytest.importorskip("timm")
 pytest.importorskip("diffusers")
 
 from architectures import ARCHITECTURES  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from tensorlogic import pytorch  # noqa: E402
 
-
-class Storages(TorchDispatchMode):
-    """The most bytes that the results of real kernels hold at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for tree, is_new in (((args, kwargs), False), (result, True)):
-            for storage in (t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t)):
-                self.sizes.setdefault(storage, storage.nbytes() * is_new)
-        self.peak = max(self.peak, sum(self.sizes.values()))
-        return result
+Storages = runpy.run_path(str(Path(__file__).parents[1] / "tests/storages.py"))["Storages"]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

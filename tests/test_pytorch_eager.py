@@ -1,6 +1,5 @@
 """Eager memory and state, beside what real passes do."""
 
-import weakref
 
 import pytest
 
@@ -9,30 +8,13 @@ import tensorlogic as tl
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from storages import Storages  # noqa: E402
 from torch.distributed.pipelining import pipeline  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from tensorlogic import pytorch  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:The model cannot run without")
 SMALL = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 96, "num_attention_heads": 4}
-
-
-class Storages(TorchDispatchMode):
-    """The most bytes that the results of real kernels hold at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.sizes, self.peak = weakref.WeakKeyDictionary(), 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for tree, is_new in (((args, kwargs), False), (result, True)):
-            for storage in (t.untyped_storage() for t in tree_leaves(tree) if torch.is_tensor(t)):
-                self.sizes.setdefault(storage, storage.nbytes() * is_new)
-        self.peak = max(self.peak, sum(self.sizes.values()))
-        return result
 
 
 def real_peak(model, *args):

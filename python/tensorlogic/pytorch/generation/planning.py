@@ -142,7 +142,8 @@ class Generation:
         # Per device, over the whole of `generate()`.
         self.peak_bytes = frozen(np.sum(self._memory, axis=1))
         # `decode` is the last step, with the cache at its largest.
-        self.prefill, first_step, self.decode = serving.plans(load, places)
+        prefill, first_step, last_step = serving.plans(load, places)
+        self.prefill, self.decode = prefill, last_step
         self.first_token_ns = self.prefill.latency_ns
         self.token_ns = (first_step.latency_ns + self.decode.latency_ns) // 2
         self.tokens_per_second = load.batch * 1e9 / max(self.token_ns, 1)

@@ -1,114 +1,15 @@
-//! A graph, a cluster and solved constraints, flattened into the tables that every search reads.
-//!
-//! A *task* is a node, numbered in canonical order, so every edge goes up. A *flow* is a tensor
-//! that can travel. Construction checks that all times together, and all sizes together, fit in
+//! Making a problem's tables. It checks that all times together, and all sizes together, fit in
 //! 63 bits, so no search needs checked arithmetic.
-
-use std::sync::OnceLock;
 
 use itertools::Itertools;
 
-use super::stages::Skeleton;
 use super::*;
-use crate::constraints::{Rules, SetId};
-use crate::graph::{NodeId, PerNode, PerTensor, Runtime, Snapshot, TensorId};
+use crate::constraints::Rules;
+use crate::graph::PerTensor;
 use crate::limits::unaffordable;
-use crate::tables::{BLOCK, Column, Lists, Table, id, inverse};
-use crate::units::{Bytes, Nanos, narrow};
+use crate::tables::inverse;
+use crate::units::narrow;
 use crate::{Result, bail};
-
-id!(TaskId);
-id!(FlowId);
-id!(
-    /// A weight that several tasks hold.
-    WeightId
-);
-pub type PerTask<T> = Table<TaskId, T>;
-pub type PerFlow<T> = Table<FlowId, T>;
-
-/// The decisions: a device for each task, and a topological order of the tasks.
-#[derive(Clone)]
-pub struct Placement {
-    pub devices: PerTask<DeviceId>,
-    pub order: Vec<TaskId>,
-}
-
-impl Placement {
-    pub fn in_canonical_order(devices: PerTask<DeviceId>) -> Self {
-        Self { order: devices.ids().collect(), devices }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Flow {
-    pub tensor: TensorId,
-    /// Its producer. For an input or a state, the task that it lives with.
-    pub source: TaskId,
-    /// Where an input may live. It leaves `source` for the first of these if it must.
-    pub origin: SetId,
-    pub base: Option<FlowId>,
-    /// Inputs and outputs stay in memory to the end.
-    pub is_kept: bool,
-    /// As [`Meter::is_counted_apart`].
-    pub is_counted_apart: bool,
-    pub bytes: Bytes,
-    pub volume: u64,
-}
-
-impl Flow {
-    /// What its buffer takes where it is made.
-    pub fn bytes_at_home(&self) -> Bytes {
-        if self.base.is_some() || self.is_counted_apart { Bytes::ZERO } else { self.bytes }
-    }
-}
-
-#[derive(Clone)]
-pub struct Problem<'a> {
-    pub graph: &'a Snapshot,
-    pub cluster: &'a Cluster,
-    pub runtime: Runtime,
-    pub revision: Revision,
-    pub meter: Meter<'a>,
-    pub capacity: PerDevice<Bytes>,
-    /// The devices in sets that no cost, link or constraint tells apart.
-    pub twins: Vec<Vec<DeviceId>>,
-    pub twins_of: PerDevice<usize>,
-
-    pub task_of: PerNode<TaskId>,
-    pub demand: Demand<TaskId>,
-    /// The first task of each task's group.
-    pub leader: PerTask<TaskId>,
-    /// Predecessors that send no data.
-    pub after: Lists<TaskId, TaskId>,
-
-    /// The inputs and the states, then the results of each task in turn.
-    pub flows: PerFlow<Flow>,
-    num_inputs: usize,
-    pub makes: Lists<TaskId, FlowId>,
-    pub reads: Lists<TaskId, FlowId>,
-    pub readers: Lists<FlowId, TaskId>,
-    /// Reads of a shape alone. They keep the flow alive, but do not move it.
-    pub glances: Lists<TaskId, FlowId>,
-    pub glance_counts: Column<FlowId, u32>,
-    /// Each flow's time on each of the cluster's distinct links.
-    prices: Vec<Nanos>,
-    /// The state that a flow is written into, whose home it must reach.
-    pub written_into: Column<FlowId, Option<FlowId>>,
-    /// The memory that a task takes for itself, and the task at whose end each part is given back.
-    holds: Lists<TaskId, (Bytes, Option<TaskId>)>,
-
-    /// Weights that several tasks read. The others are in `demand.bytes`.
-    pub shared_bytes: Table<WeightId, Bytes>,
-    pub sharers: Lists<WeightId, TaskId>,
-    pub shares: Lists<TaskId, WeightId>,
-    /// All resident bytes, each weight counted once.
-    pub total_resident: Bytes,
-    /// False if everything at once would fit on the smallest device.
-    pub memory_may_bind: bool,
-    /// Whether every time is explicit, or follows from rates that a user wrote.
-    pub times_are_given: bool,
-    pub(super) skeleton: OnceLock<Skeleton>,
-}
 
 impl<'a> Problem<'a> {
     pub fn new(
@@ -324,7 +225,7 @@ impl<'a> Problem<'a> {
         Ok(())
     }
 
-    fn find_twins(&mut self) {
+    pub(super) fn find_twins(&mut self) {
         let (cluster, demand) = (self.cluster, &self.demand);
         let traits = |d: DeviceId| {
             let device = &cluster.devices[d];
@@ -347,136 +248,6 @@ impl<'a> Problem<'a> {
                 None => self.twins.push(vec![device]),
             }
         }
-    }
-
-    #[expect(clippy::len_without_is_empty, reason = "a problem is never empty")]
-    pub fn len(&self) -> usize {
-        self.task_of.len()
-    }
-
-    /// The steps that one pass over the tasks and their edges takes.
-    pub fn size(&self) -> usize {
-        self.len() + self.reads.items().len() + self.after.items().len()
-    }
-
-    pub fn tasks(&self) -> impl DoubleEndedIterator<Item = TaskId> + Clone + use<> {
-        TaskId::range(self.len())
-    }
-
-    pub fn node(&self, task: TaskId) -> NodeId {
-        self.graph.order()[task.index()]
-    }
-
-    /// The order, with each block of tasks brought into the cache before it is visited.
-    pub fn walk(&self, Placement { devices, order }: &Placement) -> impl Iterator<Item = TaskId> {
-        order.chunks(BLOCK).flat_map(move |block| {
-            for &task in block {
-                self.reads.warm(task);
-                let own = (
-                    self.node(task),
-                    devices[task],
-                    self.demand.times(task)[0],
-                    self.after.span(task),
-                );
-                let flow = self.makes[task].first().map(|&flow| {
-                    (self.flows[flow].bytes, self.prices(flow)[0], self.readers.span(flow))
-                });
-                std::hint::black_box((own, flow, self.glances.span(task)));
-            }
-            block.iter().copied()
-        })
-    }
-
-    /// From the caller's ids.
-    pub fn placement(&self, assignment: &PerNode<DeviceId>, order: &[NodeId]) -> Placement {
-        let order = order.iter().map(|&node| self.task_of[node]).collect();
-        Placement { devices: self.graph.per_step(assignment), order }
-    }
-
-    pub fn inputs(&self) -> impl Iterator<Item = FlowId> + Clone + use<> {
-        FlowId::range(self.num_inputs)
-    }
-
-    pub fn is_input(&self, flow: FlowId) -> bool {
-        flow.index() < self.num_inputs
-    }
-
-    /// Whether a pipeline must follow program order. That stays so when a search relaxes `runtime`.
-    pub fn is_in_program_order(&self) -> bool {
-        self.meter.runtime.keeps_program_order()
-    }
-
-    pub fn holds(&self, task: TaskId) -> &[(Bytes, Option<TaskId>)] {
-        if self.holds.is_empty() { &[] } else { &self.holds[task] }
-    }
-
-    /// The flow's time on each distinct link.
-    pub fn prices(&self, flow: FlowId) -> &[Nanos] {
-        let links = self.cluster.links.len();
-        &self.prices[flow.index() * links..][..links]
-    }
-
-    /// Makes one of the distinct links twice as fast.
-    pub fn halve_prices(&mut self, link: usize) {
-        let prices = self.prices.iter_mut().skip(link).step_by(self.cluster.links.len());
-        prices.for_each(|price| price.0 = price.0.div_ceil(2));
-    }
-
-    /// Makes each flow's transfers take this much longer.
-    pub fn add_to_prices(&mut self, extra: impl Fn(&Flow) -> Nanos) {
-        for (prices, flow) in self.prices.chunks_mut(self.cluster.links.len()).zip(&self.flows) {
-            prices.iter_mut().for_each(|price| *price += extra(flow));
-        }
-    }
-
-    /// The same problem for other capacities, none of them greater.
-    pub fn with_capacity(&self, capacity: PerDevice<Bytes>) -> Self {
-        let (twins, twins_of) = Default::default();
-        let mut problem = Self { capacity, twins, twins_of, memory_may_bind: true, ..self.clone() };
-        problem.find_twins();
-        problem
-    }
-
-    #[inline]
-    pub fn price(&self, flow: FlowId, from: DeviceId, to: DeviceId) -> Nanos {
-        if from == to { Nanos::ZERO } else { self.prices(flow)[self.cluster.link(from, to)] }
-    }
-
-    /// Each predecessor, with the flow that it sends if there is one.
-    pub fn predecessors(
-        &self,
-        task: TaskId,
-    ) -> impl Iterator<Item = (TaskId, Option<FlowId>)> + Clone {
-        let made = self.reads[task].iter().filter(|&&flow| !self.is_input(flow));
-        let senders = made.map(|&flow| (self.flows[flow].source, Some(flow)));
-        senders.chain(self.after[task].iter().map(|&before| (before, None)))
-    }
-
-    pub fn edges(&self) -> impl Iterator<Item = (TaskId, TaskId)> + Clone {
-        self.tasks().flat_map(|task| self.predecessors(task).map(move |(before, _)| (before, task)))
-    }
-
-    /// The tasks of each group, listed under its leader.
-    pub fn members(&self) -> Lists<TaskId, TaskId> {
-        Lists::group(self.len(), self.tasks().map(|task| (self.leader[task], task)))
-    }
-
-    /// The tasks whose device changes no figure: no time, memory, flows or constraints.
-    pub fn weightless(&self) -> PerTask<bool> {
-        let is_idle = |task: TaskId| {
-            self.graph.is_folded(self.node(task))
-                && self.demand.allowed[task] == SetId::ALL
-                && self.demand.bytes[task].is_zero()
-                && self.shares[task].is_empty()
-                && self.holds(task).is_empty()
-                && self.demand.times(task).iter().all(|time| time.is_zero())
-        };
-        let mut weightless: PerTask<bool> = self.tasks().map(is_idle).collect();
-        for task in self.tasks().filter(|&task| self.leader[task] != task) {
-            (weightless[task], weightless[self.leader[task]]) = (false, false);
-        }
-        self.inputs().for_each(|input| weightless[self.flows[input].source] = false);
-        weightless
     }
 }
 
