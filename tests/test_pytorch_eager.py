@@ -1,6 +1,5 @@
 """Eager memory and state, beside what real passes do."""
 
-
 import pytest
 
 import tensorlogic as tl
