@@ -22,12 +22,15 @@ __all__ = [
     "Config",
     "Constraints",
     "DeviceDomains",
+    "Division",
+    "Exchange",
     "Expr",
     "Frugal",
     "Fused",
     "Graph",
     "Instruction",
     "Job",
+    "Layout",
     "Liveness",
     "Module",
     "NodeInfo",
@@ -424,6 +427,38 @@ class Job:
         self, strategy: Strategy | _Ints, options: Options, progress: Callable[[str], object] | None
     ) -> Plan: ...
     def evaluate(self, assignment: _Ints, order: _Ints | None, objective: Objective) -> Plan: ...
+    def evaluate_sharding(self, json: str, objective: Objective) -> Plan: ...
+    def shard(self, reserve: int) -> Plan | None: ...
+    def shard_like(
+        self, other: Plan, starts: Sequence[int], twins: Sequence[tuple[int, int]]
+    ) -> Plan | None: ...
+
+@final
+class Layout:
+    is_partial: bool
+    axis: int | None
+    outer: int
+    ends: list[int]
+    def __new__(cls) -> Self: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    __hash__: ClassVar[None]  # type: ignore[assignment]
+
+@final
+class Division:
+    node: int
+    factor: str
+    shares: list[int]
+    runs: int
+    is_major: bool
+
+@final
+class Exchange:
+    kind: Collective
+    tensor: int
+    stage: int
+    nbytes: int
+    start_ns: int
+    time_ns: int
 
 @final
 class Plan:
@@ -440,7 +475,13 @@ class Plan:
     def is_measured(self) -> list[bool]: ...
     def accuracy(self) -> Accuracy: ...
     def alone(self) -> list[Alone]: ...
-    def stages(self) -> list[tuple[int, _Ints]]: ...
+    def stages(self) -> list[tuple[list[int], _Ints]]: ...
+    def sharding(self) -> str | None: ...
+    def has_best_layouts(self) -> bool | None: ...
+    def layouts(self, stage: int, node: int) -> list[Layout]: ...
+    def held(self, stage: int, tensor: int) -> Layout: ...
+    def divisions(self) -> list[Division]: ...
+    def collectives(self) -> list[Exchange]: ...
     def input_homes(self) -> dict[int, int]: ...
     def holders(self, weight: int) -> list[int]: ...
     def assignment(self) -> _Ints: ...

@@ -1,7 +1,7 @@
 """What the core is told about a graph's nodes and its origin, by name."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tensorlogic import _core
 
@@ -27,6 +27,20 @@ class Kernel(NamedTuple):
     allows_tf32: bool = False
 
 
+# Where a factor lies in a tensor: nowhere; or the tensor is a sum over it; or in an axis, which is
+# seen as so many times the factor's extent, times the rest.
+Place = None | Literal["summed"] | tuple[int, int]
+
+
+class Factor(NamedTuple):
+    """A loop of a node that devices can share. One at no axis says that the node is linear."""
+
+    name: str
+    extent: int
+    # For each operand, and then each result.
+    places: Sequence[Place]
+
+
 class Detail(NamedTuple):
     """What is known about an opaque node beyond its operands."""
 
@@ -49,6 +63,7 @@ class Detail(NamedTuple):
     # The node is this einsum instead, if that gives its result.
     einsum: str | None = None
     kernel: Kernel | None = None
+    factors: Sequence[Factor] = ()
     # The FLOPs, traffic and resident bytes that the first cost model had, if they were others.
     uncorrected: tuple[int | None, int | None, int] | None = None
 

@@ -69,6 +69,7 @@ def analyze(
     help="What will run it.  [default: stages for ONNX, eager for PyTorch, else dataflow]",
 )
 @click.option("--max-stages", type=click.IntRange(1), metavar="N", help="On all devices together.")
+@click.option("--shard", is_flag=True, help="Let groups of devices divide each operation.")
 @click.option(
     "--pin",
     "pins",
@@ -110,6 +111,7 @@ def plan(
     strategy: str,
     runtime: str | None,
     max_stages: int | None,
+    shard: bool,
     pins: list[tuple[int | str, list[str]]],
     together: list[list[int | str]],
     no_contiguous: bool,
@@ -137,14 +139,14 @@ def plan(
     elif (traced := hub.forward_pass(model, given)) is not None:
         graph, own_cluster, own = traced, None, None
     else:
-        given |= {"devices": cluster or "local", "runtime": runtime or "eager"}
+        given |= {"devices": cluster or "local", "runtime": runtime or "eager", "shard": shard}
         hub.answer(model, given, output, as_json, report)
         return
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
     job = Job(graph, cluster or own_cluster or "local", constraints, runtime=runtime)
     with showing_progress() as progress:
         job = fused_job(job) if fuse else job
-        steering = Options(not no_contiguous, imbalance, effort, seed, max_stages=max_stages)
+        steering = Options(not no_contiguous, imbalance, effort, seed, None, max_stages, shard)
         result = search(job, strategy, steering, progress)
     for path, write in [
         (output, result.save),

@@ -129,6 +129,12 @@ class Link:
     bandwidth: Rate | None = None
     # Links with the same number carry one transfer at a time between them.
     bus: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] | msgspec.UnsetType = msgspec.UNSET
+    # Whether the steps of a collective overlap, as they were measured to on a preset's links.
+    pipelined: bool | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def is_pipelined(self) -> bool:
+        return self.pipelined is True
 
     @property
     def shared(self) -> int | None:

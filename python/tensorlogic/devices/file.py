@@ -152,7 +152,7 @@ def _connect(devices: list[DeviceSpec], machines: list[int], entries: list[Table
     given: dict[frozenset[Selector], Link] = {}
     for number, entry in enumerate(entries, start=1):
         with _within(f"[[link]] {number}"):
-            _check_keys(entry, ["between", "bandwidth"], ["latency", "bus"])
+            _check_keys(entry, ["between", "bandwidth"], ["latency", "bus", "pipelined"])
             ends = entry["between"]
             if not isinstance(ends, list) or len(ends) != 2:
                 raise FormatError(f'between = {ends!r} must name two ends, as in ["gpu", "cpu"].')
@@ -161,7 +161,10 @@ def _connect(devices: list[DeviceSpec], machines: list[int], entries: list[Table
                     raise FormatError(f"There is no {end} among {', '.join(names[:8])}.")
             latency = units.time(entry.get("latency", 0), "latency")
             bus = _whole(entry, "bus", 0) if "bus" in entry else UNSET
-            link = Link(latency, units.bandwidth(entry["bandwidth"], "bandwidth"), bus)
+            if not isinstance(pipelined := entry.get("pipelined", False), bool):
+                raise FormatError(f"pipelined = {pipelined!r} must be true or false.")
+            bandwidth = units.bandwidth(entry["bandwidth"], "bandwidth")
+            link = Link(latency, bandwidth, bus, pipelined or UNSET)
             if given.setdefault(frozenset(map(parse_selector, ends)), link) != link:
                 raise FormatError(f"An earlier link joins {ends[0]} and {ends[1]}. Keep one.")
 

@@ -90,7 +90,7 @@ class Preset(msgspec.Struct, forbid_unknown_fields=True):
         names = (f"{kind} {self.name}", f"{kind} {self.like}", kind)
         fitted = next(FITTED.links[name] for name in names if name in FITTED.links)
         rate = float(round(fitted.share * nominal_gb * 1e9))
-        return Link(fitted.latency_ns, rate, msgspec.UNSET if bus is None else bus)
+        return Link(fitted.latency_ns, rate, msgspec.UNSET if bus is None else bus, True)
 
     def link_to(self, other: "Preset", machines: tuple[int, int] = (0, 0)) -> Link:
         if machines[0] != machines[1]:

@@ -75,4 +75,6 @@ def _link(link: Link, *ends: str) -> dict[str, Any]:
         "bandwidth": _scaled(link.rate, 9, "GB/s"),
         "latency": _scaled(link.latency_ns, 3, "us"),
     }
-    return {"between": list(ends), **rates} | ({} if link.shared is None else {"bus": link.shared})
+    others = {"bus": link.bus, "pipelined": link.pipelined}
+    given = {key: value for key, value in others.items() if value is not msgspec.UNSET}
+    return {"between": list(ends), **rates, **given}

@@ -79,8 +79,9 @@ def _by_numpy(step: Instruction, operands: list[Array], scalars: set[int]) -> Ar
     dtype = numpy_dtype(step.dtype)
     if step.kind == "einsum":
         result = contract(step.op, [operand.astype(dtype, copy=False) for operand in operands])
-        shape = tuple(step.shape or ())
-        return result if result.shape == shape else np.broadcast_to(result, shape)
+        given, _, made = step.op.partition("->")
+        has_new_axes = any(label.isalpha() and label not in given for label in made)
+        return np.broadcast_to(result, tuple(step.shape or ())) if has_new_axes else result
     if step.kind == "reduce":
         reduce = getattr(np, "prod" if step.op == "product" else step.op)
         return np.asarray(reduce(operands[0], axis=tuple(step.axes)), dtype)

@@ -12,6 +12,7 @@ from tensorlogic import _core
 from tensorlogic._numbers import thread_count
 from tensorlogic.errors import GraphError, ShapeError
 from tensorlogic.evaluator.nodes import Array, Instruction, evaluate, numpy_dtype
+from tensorlogic.evaluator.slices import run_sharded
 from tensorlogic.graph import Graph, match_names, require_graph
 from tensorlogic.handles import Tensor
 from tensorlogic.importers.logic import CONSTANT
@@ -24,7 +25,8 @@ def run(
     """Evaluates a graph of einsum, unary, binary and reduce nodes, fused or not.
 
     `inputs` holds the inputs and the weights by name. The result holds the outputs by name, in
-    order. Given a `Plan`, each device is a thread that runs its nodes in the plan's order.
+    order. Given a `Plan`, each device is a thread that runs its nodes in the plan's order;
+    a sharded plan is evaluated slice by slice.
     `threads` is for each elementwise node and reduction, and never changes a result.
 
     >>> g = Graph()
@@ -33,6 +35,7 @@ def run(
     {'y': array(4., dtype=float32)}
     """
     threads = thread_count(threads)
+    sharded = graph if isinstance(graph, Plan) and graph._groups else None
     if isinstance(graph, Plan):
         order, devices = graph._native.order(), graph._native.assignment()
         queues = [order[devices[order] == device].tolist() for device in np.unique(devices)]
@@ -45,7 +48,11 @@ def run(
     if shapes:
         graph = Graph._wrap(graph._native.with_shapes(shapes))
         recipes = _core.recipes(graph._native)
-    _Run(graph, recipes, values, scalars, threads).complete(queues)
+    if sharded:
+        with np.errstate(all="ignore"):
+            run_sharded(sharded, recipes, values, scalars, threads)
+    else:
+        _Run(graph, recipes, values, scalars, threads).complete(queues)
 
     outputs: dict[str, Array] = {}
     for tensor in graph.outputs:

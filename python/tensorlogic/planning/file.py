@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
@@ -53,6 +53,9 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     noise: dict[str, Annotated[float, msgspec.Meta(ge=0)]] = {}
     time_source: str = "given"
     time_error: float = 0.0
+    # Whether sharding was allowed, and if it was chosen, the groups and their layouts.
+    shard: bool = False
+    sharding: dict[str, Any] | None = None
     cost_model: Annotated[int, msgspec.Meta(ge=1)] = 1
     # Once the cost model has been corrected, the figures can no longer show that the file is for
     # another graph, or was edited. These two can.
@@ -83,6 +86,8 @@ def encode(plan: Plan) -> bytes:
         measured_ns=dict(job.graph._setting.measured),
         noise=dict(job.graph._setting.noise),
         runtime=plan.runtime,
+        shard=plan._may_shard,
+        sharding=msgspec.json.decode(plan._native.sharding() or "null"),
         time_source=plan.time_source,
         time_error=plan.time_error,
         strategy=plan.strategy,

@@ -8,6 +8,7 @@ import warnings
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from tensorlogic import _core
@@ -25,6 +26,7 @@ class Opened(NamedTuple):
     job: Job
     native: _core.Plan
     strategy: str
+    shard: bool
 
 
 def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
@@ -58,7 +60,7 @@ def _as_stated(stored: PlanFile, graph: Graph, path: StrPath, first_revision: bo
             f"The figures in '{path}' do not hold for this graph, which changes {changes}. "
             f"{_way_out(stored)}."
         )
-    return Opened(job, native.claiming(_claims(stored)), stored.strategy)
+    return Opened(job, native.claiming(_claims(stored)), stored.strategy, stored.shard)
 
 
 def _first_revision(stored: PlanFile, graph: Graph, path: StrPath) -> PlanFile:
@@ -100,7 +102,7 @@ def _corrected(stored: PlanFile, graph: Graph, path: StrPath) -> Opened:
             load_cap_ns=cap if cap is not None and native.usage().busy_ns.max() <= cap else None,
             absorbed=claims.absorbed,
         )
-    return Opened(job, native.claiming(claims), stored.strategy)
+    return Opened(job, native.claiming(claims), stored.strategy, stored.shard)
 
 
 def _changes(stored: PlanFile, native: _core.Plan) -> str:
@@ -160,7 +162,13 @@ def _evaluate(
         runtime=stored.runtime,
         first_revision=first_revision,
     )
-    return job, job.native.evaluate(assignment, order, _core.Objective.parse(stored.objective))
+    objective = _core.Objective.parse(stored.objective)
+    if stored.sharding is None:
+        return job, job.native.evaluate(assignment, order, objective)
+    native = job.native.evaluate_sharding(msgspec.json.encode(stored.sharding).decode(), objective)
+    if not all(map(np.array_equal, (assignment, order), (native.assignment(), native.order()))):
+        raise InvalidPlanError(f"The assignment and order in '{path}' are not those of its groups.")
+    return job, native
 
 
 def _collapse(

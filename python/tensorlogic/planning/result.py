@@ -35,6 +35,16 @@ class Transfer(NamedTuple):
     destination: Device
 
 
+class Collective(NamedTuple):
+    """An exchange of a tensor among the devices of a group. `nbytes` is the whole tensor's size."""
+
+    # One of `all_reduce`, `all_gather`, `reduce_scatter` and `all_to_all`.
+    kind: str
+    tensor: Tensor
+    devices: list[Device]
+    nbytes: int
+
+
 class Stage(NamedTuple):
     """A stretch of a plan that runs in one go: its nodes in running order, and where they run."""
 
@@ -55,8 +65,8 @@ class Plan:
     (4, 64, 'gpu:1')
     """
 
-    def __init__(self, job: Job, native: _core.Plan, strategy: str) -> None:
-        self._job, self._native = job, native
+    def __init__(self, job: Job, native: _core.Plan, strategy: str, shard: bool = False) -> None:
+        self._job, self._native, self._may_shard = job, native, shard
         self.strategy, self.runtime = strategy, job.runtime.name
         # One of `latency`, `throughput` and `min-transfer`: what `value` measures.
         self.objective = native.objective().name
@@ -79,7 +89,7 @@ class Plan:
 
     @cached_property
     def assignment(self) -> IntArray:
-        """Per node, an index into `cluster.devices`."""
+        """Per node, an index into `cluster.devices`: of the first, if several share it."""
         return frozen(self._job.per_node(self._native.assignment()))
 
     @cached_property
@@ -150,6 +160,29 @@ class Plan:
         )
         return [Transfer(Tensor(graph, t), devices[a], devices[b]) for t, a, b in rows]
 
+    def collectives(self) -> list[Collective]:
+        """In running order. There are none unless the plan is sharded."""
+        groups = [[self.cluster.devices[at] for at in group] for group in self._groups.values()]
+        return [
+            Collective(c.kind.name, Tensor(self._job.graph, c.tensor), [*groups[c.stage]], c.nbytes)
+            for c in self._native.collectives()
+        ]
+
+    @cached_property
+    def _groups(self) -> dict[int, list[int]]:
+        """The positions of the devices that work as one, by the first of them."""
+        is_sharded = self._native.has_best_layouts() is not None
+        return {group[0]: group for group, _ in self._native.stages()} if is_sharded else {}
+
+    def group_of(self, key: str | int | Node | Tensor) -> list[Device]:
+        """The devices that share a node or a tensor, which is named as for `device_of`."""
+        first = self.cluster.devices.index(self.device_of(key))
+        return [self.cluster.devices[at] for at in self._groups.get(first, [first])]
+
+    def _refuse_if_sharded(self, what: str) -> None:
+        if self._groups:
+            raise PlacementError(f"A sharded plan has no {what}. Plan again without shard.")
+
     def stages(self) -> list[Stage]:
         """The stages in running order. Each reads only inputs, and what earlier ones give."""
         stages = self._native.stages()
@@ -158,14 +191,15 @@ class Plan:
         sizes = np.bincount(self._job.per_node(numbers[np.argsort(order)]))
         parts = np.split(self._job.expand_order(order), np.cumsum(sizes)[:-1])
         return [
-            Stage(nodes.tolist(), [self.cluster.devices[device]])
-            for (device, _), nodes in zip(stages, parts, strict=True)
+            Stage(nodes.tolist(), [self.cluster.devices[at] for at in group])
+            for (group, _), nodes in zip(stages, parts, strict=True)
         ]
 
     def devices(self) -> list[Device]:
         """The devices in use, including any that only hold an input."""
         used = np.bincount(self.assignment, minlength=len(self.cluster.devices)) > 0
         used[[*self._native.input_homes().values()]] = True
+        used[[at for group in self._groups.values() for at in group]] = True
         return [self.cluster.devices[position] for position in np.flatnonzero(used)]
 
     def device_of(self, key: str | int | Node | Tensor) -> Device:
@@ -191,10 +225,12 @@ class Plan:
 
     def with_copies(self) -> Graph:
         """The graph with a copy node for each transfer, appended in the order of `transfers()`."""
+        self._refuse_if_sharded("graph with copies")
         return Graph._wrap(self._native.with_copies())
 
     def arenas(self, *, alignment: int = 1) -> list[Arena]:
         """Per device, offsets for its activations. The checker proves that no live ones overlap."""
+        self._refuse_if_sharded("arenas")
         if self.unknown:
             raise ShapeError(
                 f"The size of '{self.unknown[0]}' is unknown, so it cannot be given an offset."

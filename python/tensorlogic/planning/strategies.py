@@ -40,6 +40,7 @@ class Options(NamedTuple):
     seed: int
     threads: int | None = None
     max_stages: int | None = None
+    shard: bool = False
 
     def checked(self) -> "Options":
         return Options(
@@ -49,6 +50,7 @@ class Options(NamedTuple):
             amount(self.seed, "seed", PlacementError),
             thread_count(self.threads),
             None if self.max_stages is None else _stage_count(self.max_stages),
+            bool(self.shard),
         )
 
 
@@ -66,12 +68,14 @@ def plan(
     progress: Callable[[str], object] | None = None,
     runtime: str | None = None,
     max_stages: int | None = None,
+    shard: bool = False,
 ) -> Plan:
     """Places every node within the constraints and the devices' memory, and checks the result.
 
     `runtime` is what will execute the plan: `dataflow`, `stages`, `eager` or `compiled`. By default
     it is `stages` for ONNX, `eager` for PyTorch and `dataflow` for the rest. `max_stages` limits
-    the stages on all devices together.
+    the stages on all devices together. With `shard`, a group of devices may divide each operation
+    among them, if that is better than placing whole operations.
 
     `contiguous` makes each device one pipeline stage, and is read by `throughput` only.
     `imbalance` caps each device's time above its fair share, and is read by `min-transfer` only;
@@ -87,7 +91,7 @@ def plan(
     (6, 0.0)
     """
     job = Job(graph, devices, constraints, runtime=runtime)
-    options = Options(contiguous, imbalance, effort, seed, threads, max_stages)
+    options = Options(contiguous, imbalance, effort, seed, threads, max_stages, shard)
     return search(job, strategy, options, progress)
 
 
@@ -96,7 +100,7 @@ def search(
 ) -> Plan:
     name, options = "custom" if callable(strategy) else _strategy(strategy), options.checked()
     method = _ask(strategy, job) if callable(strategy) else _core.Strategy.parse(name)
-    return Plan(job, job.native.plan(method, options, progress), name)
+    return Plan(job, job.native.plan(method, options, progress), name, options.shard)
 
 
 def _strategy(name: object) -> str:

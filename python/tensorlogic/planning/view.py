@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorlogic import _core
 from tensorlogic.analysis.overview import gaps_in
-from tensorlogic.report.views import PlanView
+from tensorlogic.report.views import PlanView, ShardingView
 
 if TYPE_CHECKING:
     from tensorlogic.planning.result import Plan
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 def view_of(plan: Plan) -> PlanView:
     native, graph, placed = plan._native, plan._job.graph, plan._job.placed
+    node_counts = np.bincount(plan.assignment, minlength=len(plan.cluster.devices))
+    for first, group in plan._groups.items():
+        node_counts[group] = node_counts[first]
     return PlanView(
         placed=placed,
         gaps=gaps_in(graph),
@@ -33,7 +36,8 @@ def view_of(plan: Plan) -> PlanView:
         devices_used=len(plan.devices()),
         specs=plan.cluster._hardware.devices,
         usage=native.usage(),
-        node_counts=np.bincount(plan.assignment, minlength=len(plan.cluster.devices)),
+        nodes=graph.num_nodes,
+        node_counts=node_counts,
         alone=native.alone(),
         runtime=plan.runtime,
         stages=len(native.stages()),
@@ -45,6 +49,16 @@ def view_of(plan: Plan) -> PlanView:
         start_ns=native.start_ns(),
         finish_ns=native.finish_ns(),
         transfers=native.transfers(),
-        bottleneck=native.bottleneck(),
+        bottleneck=None if plan._groups else native.bottleneck(),
+        groups=plan._groups,
+        may_shard=plan._may_shard,
+        sharding=sharding_of(plan),
         modules=_core.module_devices(graph._native, plan.assignment),
     )
+
+
+def sharding_of(plan: Plan) -> ShardingView | None:
+    native = plan._native
+    if (is_exact := native.has_best_layouts()) is None:
+        return None
+    return ShardingView(plan._job.placed, native.divisions(), native.collectives(), is_exact)

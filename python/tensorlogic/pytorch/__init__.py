@@ -2,7 +2,7 @@
 
 `plan_generation` needs only a config. Each other function traces the model on example inputs with
 `torch.export`, so give it the batch and the length that you mean to run.
-Only `split` needs real weights; the rest work on the meta device.
+Only `split` and `shard` need real weights; the rest work on the meta device.
 """
 
 from tensorlogic._extras import needing
@@ -11,6 +11,7 @@ with needing("torch"):
     from tensorlogic.pytorch.dispatch import DeviceMap, device_map
     from tensorlogic.pytorch.generation.planning import Generation, plan_generation
     from tensorlogic.pytorch.pipelining import SplitSpec, split_spec
+    from tensorlogic.pytorch.sharding.part import shard
     from tensorlogic.pytorch.stages import SplitModule, split
     from tensorlogic.pytorch.tracing import from_module
 
@@ -22,6 +23,7 @@ __all__ = [
     "device_map",
     "from_module",
     "plan_generation",
+    "shard",
     "split",
     "split_spec",
 ]

@@ -7,7 +7,9 @@ import numpy as np
 
 from tensorlogic import _text as text
 from tensorlogic.devices.device import DeviceSpec
+from tensorlogic.report import sharding
 from tensorlogic.report.page import Page, Plot, Table, Tile
+from tensorlogic.report.views import ShardingView
 
 _HEADER = ("device", "weights", "cache", "activations", "peak", "capacity")
 
@@ -24,7 +26,9 @@ class GenerationView(NamedTuple):
     is_quantized: bool
     time_source: str
     time_error: float
-    loading: str
+    loading: list[str]
+    may_shard: bool
+    sharding: ShardingView | None
 
 
 class Point(NamedTuple):
@@ -74,6 +78,8 @@ def _notes(view: GenerationView) -> list[str]:
     notes = [
         f"Times are predicted for the {view.runtime} runtime, from {view.time_source} rates.{error}"
     ]
+    if view.may_shard and view.sharding is None:
+        notes.insert(0, "Do not shard: no sharded plan was found that ends sooner.")
     if view.runtime == "eager":
         notes.append(
             "A small batch mostly waits for Python. "
@@ -93,7 +99,8 @@ def summarize(view: GenerationView) -> str:
             *text.table([(label, value, note) for label, value, note in _tiles(view)], "<><"),
         ],
         text.table([_HEADER, *_rows(view)], "<>>>>>"),
-        ["Load it with:", f"  {text.printable(view.loading)}"],
+        ["Sharding, in each step", *sharding.describe(view.sharding)] if view.sharding else [],
+        ["Load it with:", *(f"  {text.printable(line)}" for line in view.loading)],
         text.paragraphs(_notes(view)),
     )
 
@@ -120,8 +127,11 @@ def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) ->
         )
     tables = [
         Table("Memory", _HEADER, _rows(view), numeric=range(1, 6)),
-        Table("Load it with", ("Python",), [(view.loading,)]),
+        Table("Load it with", ("Call",), [(line,) for line in view.loading]),
     ]
+    if view.sharding:
+        rows, note = sharding.cuts(view.sharding), f"With {sharding.exchanges(view.sharding)}."
+        tables.append(Table("Sharding", ("What is cut",), [(row,) for row in rows], note))
     return Page(_title(view), _tiles(view), [], "", [], [], "", [], [], tables, _notes(view), plots)
 
 

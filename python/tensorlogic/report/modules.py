@@ -22,7 +22,10 @@ def module_groups(plan: PlanView) -> list[tuple[list[str], list[str]]]:
             runs.append((stem, int(last), int(last)))
     devices = plan.devices
     return [
-        ([str(devices[d]) for d in used], [_spelled(*run) for run in runs])
+        (
+            [str(devices[d]) for first in used for d in plan.group(first)],
+            [_spelled(*run) for run in runs],
+        )
         for used, runs in places.items()
     ]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tensorlogic import _text as text
 from tensorlogic._numbers import IntArray
-from tensorlogic.report import page, plans
+from tensorlogic.report import page, plans, sharding
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.modules import module_groups
 from tensorlogic.report.page import Lane, Page, Table, Tile
@@ -42,6 +42,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> P
         timeline_note=f"One batch.{overlap}{left_out}",
         lanes=[
             *_device_lanes(plan, labels),
+            *_collective_lanes(plan),
             *(_link_lane(plan, route) for route in busiest[:MOST_LINKS]),
         ],
         ticks=page.ticks(span, text.duration),
@@ -58,6 +59,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> P
         ],
         memory_ticks=page.ticks(span, text.duration),
         tables=[
+            *_sharding(plan),
             *_modules(plan),
             _cuts(plan, busiest),
             page.advice_table(advice),
@@ -101,7 +103,7 @@ def _device_lanes(plan: PlanView, labels: dict[int, str]) -> list[Lane]:
     graph = plan.placed
     on, start, finish = plan.assignment, plan.start_ns, plan.finish_ns
     is_critical = np.zeros(len(on), bool)
-    is_critical[plan.bottleneck.critical_path] = True
+    is_critical[plan.critical_path] = True
 
     def marks(nodes: IntArray, style: str) -> list[page.Mark]:
         def describe(at: int) -> str:
@@ -112,14 +114,35 @@ def _device_lanes(plan: PlanView, labels: dict[int, str]) -> list[Lane]:
             start[nodes], finish[nodes], plan.latency_ns, style, describe, text.duration
         )
 
+    firsts = {device: first for first, group in plan.groups.items() for device in group}
+    own = {label: on == firsts.get(i, i) for i, label in labels.items()}
     return [
         Lane(
             label,
-            marks(np.flatnonzero(on == i), "node")
-            + marks(np.flatnonzero((on == i) & is_critical), "critical"),
+            marks(np.flatnonzero(is_own), "node")
+            + marks(np.flatnonzero(is_own & is_critical), "critical"),
         )
-        for i, label in labels.items()
+        for label, is_own in own.items()
     ]
+
+
+def _collective_lanes(plan: PlanView) -> list[Lane]:
+    if not (collectives := plan.sharding.collectives if plan.sharding else []):
+        return []
+    start, time = np.array([(c.start_ns, c.time_ns) for c in collectives]).T
+
+    def describe(at: int) -> str:
+        return f"{collectives[at].kind.name} of {_tensor(plan, collectives[at].tensor)}"
+
+    marks = page.marks(start, start + time, plan.latency_ns, "transfer", describe, text.duration)
+    return [Lane("collectives", marks)]
+
+
+def _sharding(plan: PlanView) -> list[Table]:
+    if plan.sharding is None:
+        return []
+    rows = [(line,) for line in sharding.cuts(plan.sharding)]
+    return [Table("Sharding", ("What is cut",), rows, f"With {sharding.exchanges(plan.sharding)}.")]
 
 
 def _link_lane(plan: PlanView, route: Route) -> Lane:

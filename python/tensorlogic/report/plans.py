@@ -5,6 +5,7 @@ import numpy as np
 from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic.devices.device import DeviceSpec
+from tensorlogic.report import sharding
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.modules import placement_by_module
 from tensorlogic.report.views import PlanView
@@ -24,15 +25,16 @@ def summarize(plan: PlanView) -> str:
         [title(plan), *_answer(plan)],
         text.paragraphs([verdict(plan), bottleneck(plan)]),
         _devices(plan),
+        ["Sharding", *sharding.describe(plan.sharding)] if plan.sharding else [],
         placement_by_module(plan),
-        _transfers(plan),
+        [] if plan.sharding and plan.stages == 1 else _transfers(plan),
         text.paragraphs(notes(plan) + caveats(plan.gaps)),
     )
 
 
 def title(plan: PlanView) -> str:
     used, devices = plan.devices_used, text.plural(len(plan.devices), "device")
-    nodes = text.plural(int(plan.node_counts.sum()), "node")
+    nodes = text.plural(plan.nodes, "node")
     return f"Plan: {nodes} on {used} of {devices} ({text.name(plan.strategy, 12)})"
 
 
@@ -84,6 +86,12 @@ def _answer(plan: PlanView) -> list[str]:
 
 
 def verdict(plan: PlanView) -> str:
+    if plan.may_shard and plan.sharding is None:
+        return f"Do not shard: no sharded plan was found that is better. {_splitting(plan)}"
+    return _splitting(plan).replace("Splitting", "Sharding" if plan.sharding else "Splitting", 1)
+
+
+def _splitting(plan: PlanView) -> str:
     """Splitting pays only if its gain is more than the error of the times."""
     alone = baselines(plan)
     if alone is None and not all(own.is_known for own in plan.alone):
@@ -156,6 +164,8 @@ def notes(plan: PlanView) -> list[str]:
     for device, spec, peak in zip(plan.devices, specs, plan.usage.peak_bytes, strict=True):
         if spec.capacity_bytes is not None and peak > spec.capacity_bytes:
             notes.append(f"Does not fit: {device} is over by {peak - spec.capacity_bytes:,} bytes.")
+    if plan.sharding:
+        notes.append(sharding.note(plan.sharding))
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:
@@ -165,7 +175,7 @@ def notes(plan: PlanView) -> list[str]:
             f"Groups absorbed {text.plural(absorbed, 'node')} lying between their members, so "
             "that each device is one stage."
         )
-    if (placed := plan.placed.num_nodes) < (nodes := plan.node_counts.sum()):
+    if (placed := plan.placed.num_nodes) < (nodes := plan.nodes):
         notes.append(f"The {nodes:,} nodes were fused into {placed:,} before placing.")
     if plan.assumes_fusion:
         notes.append("The figures assume a runtime that fuses as much. split writes nodes unfused.")

@@ -45,14 +45,21 @@ def _slice(pid: int, tid: int, name: str, start_ns: int, finish_ns: int, args: E
 
 def _nodes(plan: PlanView) -> Iterator[Event]:
     yield from (_title("thread", DEVICES, i + 1, str(d)) for i, d in enumerate(plan.devices))
-    critical, order = set(plan.bottleneck.critical_path.tolist()), plan.order
+    critical, order = set(plan.critical_path.tolist()), plan.order
     columns = (plan.assignment, plan.start_ns, plan.finish_ns)
     for node, device, start, finish in zip(
         order.tolist(), *(c[order].tolist() for c in columns), strict=True
     ):
         own = plan.placed.node(node)
         args = {"operator": own.operator, "module": own.module, "critical": node in critical}
-        yield _slice(DEVICES, device + 1, own.name, start, finish, args)
+        yield from (
+            _slice(DEVICES, d + 1, own.name, start, finish, args) for d in plan.group(device)
+        )
+    groups = list(plan.groups.values())
+    for c in plan.sharding.collectives if plan.sharding else ():
+        args = {"tensor": plan.placed.tensor(c.tensor).name, "bytes": c.nbytes}
+        for device in groups[c.stage]:
+            yield _slice(DEVICES, device + 1, c.kind.name, c.start_ns, c.start_ns + c.time_ns, args)
 
 
 def _transfers(plan: PlanView) -> Iterator[Event]:

@@ -29,6 +29,14 @@ class Advice(NamedTuple):
     description: str
 
 
+class ShardingView(NamedTuple):
+    graph: Graph
+    divisions: list[_core.Division]
+    collectives: list[_core.Exchange]
+    # Whether no other layouts are faster for these groups.
+    is_exact: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class PlanView:
     """Arrays by node are for `placed`, which is the caller's graph unless that was fused."""
@@ -54,6 +62,7 @@ class PlanView:
     devices_used: int
     specs: Sequence[DeviceSpec]
     usage: _core.Usage
+    nodes: int
     # Per device: how many of the caller's nodes it runs, what the whole graph does there
     # alone, and whether its times were measured.
     node_counts: IntArray
@@ -67,9 +76,21 @@ class PlanView:
     start_ns: IntArray
     finish_ns: IntArray
     transfers: _core.Transfers
-    bottleneck: _core.Bottleneck
+    bottleneck: _core.Bottleneck | None
+    # The positions of the devices that work as one, by the first of them.
+    groups: dict[int, list[int]]
+    may_shard: bool
+    sharding: ShardingView | None
     # Each module, and the positions of its devices.
     modules: list[tuple[str, list[int]]]
+
+    def group(self, first: int) -> list[int]:
+        return self.groups.get(first, [first])
+
+    @property
+    def critical_path(self) -> IntArray:
+        """The devices of a group go in step, so each of its nodes holds up the next."""
+        return self.order if self.bottleneck is None else self.bottleneck.critical_path
 
 
 @dataclass(frozen=True, kw_only=True)

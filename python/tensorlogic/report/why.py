@@ -1,11 +1,13 @@
 """What limits a plan, and what twice the speed there would give."""
 
 from tensorlogic import _text as text
+from tensorlogic.report import sharding
 from tensorlogic.report.views import PlanView
 
 
 def bottleneck(plan: PlanView) -> str:
-    found = plan.bottleneck
+    if (found := plan.bottleneck) is None:
+        return sharding.cost(plan.sharding, plan.latency_ns) if plan.sharding else ""
     devices, is_latency = plan.devices, plan.objective == "latency"
     what, now = ("latency", plan.latency_ns) if is_latency else ("period", plan.period_ns)
     parts = [(found.with_faster_device_ns, str(devices[found.device]))]

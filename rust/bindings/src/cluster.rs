@@ -38,6 +38,7 @@ struct LinkSpec {
     rate: f64,
     #[pyo3(attribute("shared"))]
     bus: Option<u32>,
+    is_pipelined: bool,
 }
 
 impl Spec {
@@ -101,6 +102,7 @@ impl Cluster {
             latency_ns: Nanos(link.latency_ns),
             bytes_per_second: link.rate,
             bus: link.bus,
+            is_pipelined: link.is_pipelined,
         });
         Ok(Self(model::Cluster::new(
             devices,

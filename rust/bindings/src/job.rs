@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tensorlogic_core::constraints::Rules;
-use tensorlogic_core::graph::{NodeId, Snapshot};
+use tensorlogic_core::graph::{NodeId, Snapshot, TensorId};
 use tensorlogic_core::job;
-use tensorlogic_core::model::{DeviceId, Revision};
+use tensorlogic_core::model::{DeviceId, Revision, Sharding};
 use tensorlogic_core::search::{self, Budget};
+use tensorlogic_core::units::Bytes;
 
 use crate::cluster::{Cluster, Constraints};
 use crate::convert::{Column, Ints, column, ids};
@@ -35,6 +36,7 @@ struct Options {
     seed: u64,
     threads: Option<usize>,
     max_stages: Option<usize>,
+    shard: bool,
 }
 
 /// The solved constraints.
@@ -98,7 +100,7 @@ impl Job {
         options: Options,
         progress: Option<Bound<PyAny>>,
     ) -> Result<Plan> {
-        let Options { contiguous, imbalance, effort, seed, threads, max_stages } = options;
+        let Options { contiguous, imbalance, effort, seed, threads, max_stages, shard } = options;
         let strategy = match strategy.extract() {
             Ok(Strategy::Single) => search::Strategy::Single,
             Ok(Strategy::RoundRobin) => search::Strategy::RoundRobin,
@@ -112,8 +114,38 @@ impl Job {
             }
         };
         let (job, budget) = (this.get().get(), Budget { effort, seed, threads, max_stages });
+        let plan = watch(this.py(), progress.as_ref(), |control| match shard {
+            true => job.plan_or_shard(&strategy, budget, control),
+            false => job.plan(&strategy, budget, control),
+        })?;
+        Ok(Plan::new(this.unbind(), plan))
+    }
+
+    /// The sharded plan of least latency that leaves `reserve` bytes free on each device.
+    fn shard(this: Bound<Self>, reserve: u64) -> Result<Option<Plan>> {
+        let (job, objective) = (this.get().get(), Objective::Latency.into());
+        let plan = watch(this.py(), None, |control| {
+            job.shard(objective, Budget::USUAL, Bytes(reserve), control)
+        })?;
+        Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
+    }
+
+    fn shard_like(
+        this: Bound<Self>,
+        other: &Plan,
+        starts: Vec<usize>,
+        twins: Vec<(u32, u32)>,
+    ) -> Result<Option<Plan>> {
+        let (job, Some(other)) = (this.get().get(), &other.plan.sharding) else { return Ok(None) };
+        let twins: Vec<_> = twins.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect();
         let plan =
-            watch(this.py(), progress.as_ref(), |control| job.plan(&strategy, budget, control))?;
+            watch(this.py(), None, |control| job.shard_like(other, &starts, &twins, control))?;
+        Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
+    }
+
+    fn evaluate_sharding(this: Bound<Self>, json: &str, objective: Objective) -> Result<Plan> {
+        let (job, sharding) = (this.get().get(), Sharding::from_json(json)?);
+        let plan = this.py().detach(|| job.evaluate_sharding(sharding, objective.into()))?;
         Ok(Plan::new(this.unbind(), plan))
     }
 

@@ -16,6 +16,7 @@ mod language;
 mod memory;
 mod plan;
 mod records;
+mod sharding;
 mod timing;
 mod watch;
 
@@ -43,6 +44,7 @@ mod _core {
         memory::{Arena, Frugal, Liveness, allocate, memory_order},
         plan::{Accuracy, Alone, Bottleneck, Claims, Plan, Transfers, Usage, batches_in_flight},
         records::{NodeInfo, TensorInfo},
+        sharding::{Division, Exchange, Layout},
         timing::Timing,
     };
 }

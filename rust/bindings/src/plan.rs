@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
-use tensorlogic_core::graph::TensorId;
+use tensorlogic_core::graph::{NodeId, TensorId};
 use tensorlogic_core::model::{self, Timer};
 use tensorlogic_core::units::{Bytes, Nanos};
 use tensorlogic_core::{explain, job, plan, transfers};
@@ -15,12 +15,13 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::job::Job;
 use crate::memory::Arena;
+use crate::sharding::{Division, Exchange, Layout};
 use crate::watch::{watch, watch_if_large};
 
 #[pyclass(frozen, module = "tensorlogic._core")]
 pub struct Plan {
     job: Py<Job>,
-    plan: plan::Plan,
+    pub plan: plan::Plan,
     transfers: OnceLock<Vec<plan::Transfer>>,
 }
 
@@ -108,6 +109,10 @@ impl Plan {
         Ok(self.transfers.get_or_init(|| listed))
     }
 
+    fn groups(&self) -> &[model::Group] {
+        self.plan.sharding.as_ref().map_or(&[], |sharding| &sharding.groups)
+    }
+
     fn job(&self) -> job::Job<'_> {
         self.job.get().get()
     }
@@ -188,10 +193,53 @@ impl Plan {
             .into())
     }
 
-    /// The device and the nodes of each.
-    fn stages(&self, py: Python) -> Result<Vec<(u32, Column)>> {
+    /// The devices and the nodes of each.
+    fn stages(&self, py: Python) -> Result<Vec<(Vec<u32>, Column)>> {
         let stages = py.detach(|| self.job().stages(&self.plan))?.into_iter();
-        Ok(stages.map(|(device, nodes)| (device.0, column(py, &nodes, |node| node.0))).collect())
+        let plain = |devices: Vec<model::DeviceId>| devices.iter().map(|device| device.0).collect();
+        Ok(stages.map(|(devices, nodes)| (plain(devices), column(py, &nodes, |n| n.0))).collect())
+    }
+
+    /// As the plan file stores it.
+    fn sharding(&self) -> Option<String> {
+        self.plan.sharding.as_ref().map(model::Sharding::to_json)
+    }
+
+    /// `None` unless the plan is sharded.
+    fn has_best_layouts(&self) -> Option<bool> {
+        self.plan.sharding.as_ref().map(|sharding| sharding.is_exact)
+    }
+
+    /// Of the node's operands, and then its results.
+    fn layouts(&self, stage: usize, node: u32) -> Result<Vec<Layout>> {
+        let (graph, node) = (self.job().graph, NodeId(node));
+        graph.check_node(node)?;
+        Ok(match self.groups().get(stage) {
+            Some(group) => group.layouts(graph, node).iter().map(Layout::from).collect(),
+            None => graph.tensors_of(node).map(|_| Layout::new()).collect(),
+        })
+    }
+
+    fn held(&self, stage: usize, tensor: u32) -> Layout {
+        let held = self.groups().get(stage).map(|group| group.held(TensorId(tensor)));
+        held.map_or_else(Layout::new, Layout::from)
+    }
+
+    fn divisions(&self) -> Vec<Division> {
+        self.groups().iter().flat_map(|group| Division::all(self.job().graph, group)).collect()
+    }
+
+    fn collectives(&self, py: Python) -> Result<Vec<Exchange>> {
+        let job = self.job();
+        let convert = |own: &model::Exchange| Exchange {
+            kind: own.kind.into(),
+            tensor: own.tensor.0,
+            stage: own.group,
+            nbytes: job.graph.known_bytes(own.tensor).0,
+            start_ns: own.start_ns.0,
+            time_ns: own.time_ns.0,
+        };
+        Ok(py.detach(|| job.collectives(&self.plan))?.iter().map(convert).collect())
     }
 
     /// The device of each input and state in use, by tensor.

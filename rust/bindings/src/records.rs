@@ -45,7 +45,33 @@ pub struct Detail {
     in_place: bool,
     pub einsum: Option<String>,
     kernel: Option<Kernel>,
+    factors: Vec<Factor>,
     uncorrected: Option<(Option<u64>, Option<u64>, u64)>,
+}
+
+/// A `tensorlogic._records.Factor`.
+#[derive(FromPyObject)]
+struct Factor {
+    name: String,
+    extent: u64,
+    places: Vec<Option<Place>>,
+}
+
+#[derive(FromPyObject)]
+enum Place {
+    At(u32, u64),
+    Summed(#[expect(dead_code, reason = "any text marks a sum")] String),
+}
+
+impl From<Factor> for graph::Factor {
+    fn from(Factor { name, extent, places }: Factor) -> Self {
+        let place = |place| match place {
+            None => graph::Place::Absent,
+            Some(Place::Summed(_)) => graph::Place::Summed,
+            Some(Place::At(axis, outer)) => graph::Place::At(axis, outer),
+        };
+        Self { name, extent, places: places.into_iter().map(place).collect() }
+    }
 }
 
 /// A `tensorlogic._records.Kernel`.
@@ -80,6 +106,7 @@ impl Detail {
             body: self.body.into_iter().map(|(name, operator)| Inner { name, operator }).collect(),
             caveat: self.caveat,
             in_place: self.in_place,
+            factors: self.factors.into_iter().map(Factor::into).collect(),
             uncorrected: self
                 .uncorrected
                 .map(|(flops, traffic, resident)| (flops, traffic.map(Bytes), Bytes(resident))),

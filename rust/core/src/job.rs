@@ -11,8 +11,8 @@ use crate::control::{Control, with_threads};
 use crate::graph::{Graph, NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
-    Cluster, DeviceId, Lifetime, Pace, PerDevice, Placement, Problem, Revision, TimeSource,
-    weight_holders,
+    Cluster, DeviceId, Exchange, Group, Lifetime, Pace, PerDevice, Placement, Problem, Revision,
+    Sharding, TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::search::{self, Budget, Search, Strategy};
@@ -80,6 +80,9 @@ impl<'a> Job<'a> {
     }
 
     pub fn check(self, plan: &Plan, control: &Control) -> Result<()> {
+        if let Some(sharding) = &plan.sharding {
+            return self.check_sharded(plan, sharding);
+        }
         let (needs, problem) = self.prepare()?;
         let checker = Checker::new(self, plan)?;
         let placement = problem.placement(&plan.assignment, &plan.order);
@@ -114,20 +117,34 @@ impl<'a> Job<'a> {
         Ok(arenas)
     }
 
-    /// The device and the nodes of each of the plan's stages, in running order.
-    pub fn stages(self, plan: &Plan) -> Result<Vec<(DeviceId, Vec<NodeId>)>> {
+    /// The devices and the nodes of each of the plan's stages, in running order.
+    pub fn stages(self, plan: &Plan) -> Result<Vec<(Vec<DeviceId>, Vec<NodeId>)>> {
+        if let Some(Sharding { groups, .. }) = &plan.sharding {
+            let stage =
+                |group: &Group| (group.devices.clone(), plan.order[group.steps.clone()].into());
+            return Ok(groups.iter().map(stage).collect());
+        }
         let (problem, placement) = self.placed(plan)?;
         let (placement, stages) = problem.cut(&placement);
         let nodes = |steps: Range<usize>| {
             placement.order[steps].iter().map(|&task| problem.node(task)).collect()
         };
-        Ok(stages.into_iter().map(|stage| (stage.device, nodes(stage.steps))).collect())
+        Ok(stages.into_iter().map(|stage| (vec![stage.device], nodes(stage.steps))).collect())
     }
 
     /// Sorted by tensor, then destination.
     pub fn transfers(self, plan: &Plan) -> Result<Vec<Transfer>> {
         let (problem, placement) = self.placed(plan)?;
-        Ok(problem.transfers(&placement))
+        match &plan.sharding {
+            Some(sharding) => Ok(problem.traffic(&sharding.groups)?.1),
+            None => Ok(problem.transfers(&placement)),
+        }
+    }
+
+    /// In running order.
+    pub fn collectives(self, plan: &Plan) -> Result<Vec<Exchange>> {
+        let Some(sharding) = &plan.sharding else { return Ok(Vec::new()) };
+        Ok(self.problem()?.traffic(&sharding.groups)?.0)
     }
 
     /// The weakest source of the plan's times, and their expected relative error.

@@ -19,6 +19,7 @@ pub mod model;
 mod named;
 pub mod plan;
 pub mod search;
+mod sharded;
 #[cfg(test)]
 mod testing;
 pub mod timing;

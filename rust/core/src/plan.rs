@@ -2,7 +2,7 @@
 
 use crate::Stop;
 use crate::graph::{NodeId, PerNode, TensorId};
-use crate::model::{Cluster, DeviceId, PerDevice};
+use crate::model::{Cluster, DeviceId, PerDevice, Sharding};
 use crate::units::{Bytes, Nanos};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,6 +70,8 @@ pub struct Plan {
     pub input_homes: Vec<(TensorId, DeviceId)>,
     /// Whether the peaks are those of the timeline, and not of the order's steps.
     pub peaks_in_time: bool,
+    /// If groups of devices share the nodes. `assignment` then has the first device of each.
+    pub sharding: Option<Sharding>,
     pub figures: Figures,
 }
 

@@ -92,6 +92,7 @@ impl Case {
             latency_ns: Nanos(ns),
             bytes_per_second: 1e9,
             bus: (ns == 7).then_some(0),
+            is_pipelined: false,
         });
         let kinds = rng.random_range(1..=2);
         let link_of = (0..count * count).map(|at| (at / count + at % count) % kinds).collect();

@@ -151,3 +151,7 @@ pub fn product(values: impl IntoIterator<Item = u64>) -> u128 {
 pub fn format_shape(shape: &[u64]) -> String {
     format!("({}{})", shape.iter().join(", "), if shape.len() == 1 { "," } else { "" })
 }
+
+pub fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

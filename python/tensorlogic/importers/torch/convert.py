@@ -98,7 +98,7 @@ class Converter:
         self.cache_bytes = 0
         self._kept = {node: (self._caches or {})[path] for path, node in self._keepers.items()}
         # What each of the program's nodes holds: a tensor, a list of them, or nothing.
-        self._values: dict[Node, Any] = {}
+        self.values: dict[Node, Any] = {}
         self._owners: list[int] = []
         self._sizes: list[int | None] = []
         # Per storage, the result of its last change, and the nodes that have read it since.
@@ -131,10 +131,10 @@ class Converter:
                 if key not in tied:
                     kind = "state" if len(self.makers) in states else "weight"
                     tied[key] = self._add_tensor(spec.target, kind, value)
-                self._values[node] = self.weights[spec.target] = tied[key]
+                self.values[node] = self.weights[spec.target] = tied[key]
             else:
                 kind = "input" if spec.kind == InputKind.USER_INPUT else "constant"
-                self._values[node] = self._add_tensor(node.name, kind, value)
+                self.values[node] = self._add_tensor(node.name, kind, value)
 
     def _add_tensor(
         self, name: str | None, kind: str, value: torch.Tensor, base: int | None = None
@@ -157,20 +157,20 @@ class Converter:
     def _add_body(self, body: GraphModule, around: dict[str, str]) -> Any:
         for node in body.graph.nodes:
             if node.op == "output":
-                return map_arg(node.args[0], self._values.get)
+                return map_arg(node.args[0], self.values.get)
             if node.op != "call_function":
                 continue
             stack = node.meta.get("nn_module_stack") or {}
             calls = around | {call: path for call, (path, _) in stack.items() if path}
             if node.target is operator.getitem:
-                listed = self._values.get(node.args[0])
-                self._values[node] = listed[node.args[1]] if listed else None
+                listed = self.values.get(node.args[0])
+                self.values[node] = listed[node.args[1]] if listed else None
             elif operator_name(node) in _WRAPPERS:
                 inner, *given = (arg for arg in node.args if isinstance(arg, Node))
                 module = body.get_submodule(str(inner.target))
                 params = module.graph.find_nodes(op="placeholder")  # type: ignore[union-attr, operator]
-                self._values.update(zip(params, map(self._values.get, given), strict=True))
-                self._values[node] = self._add_body(module, calls)  # type: ignore[arg-type]
+                self.values.update(zip(params, map(self.values.get, given), strict=True))
+                self.values[node] = self._add_body(module, calls)  # type: ignore[arg-type]
             elif tensors_of(node.meta.get("val")):
                 self._add_node(node, calls)
         return None
@@ -221,7 +221,7 @@ class Converter:
 
     def _add_node(self, node: Node, calls: dict[str, str]) -> None:
         work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
-        direct = [self._values[read] for read in operands(node)]
+        direct = [self.values[read] for read in operands(node)]
         # A change made through one view of a storage is data for the readers of the others.
         newer = (self._changed.get(self._owners[tensor], tensor) for tensor in direct)
         reads = direct + [last for last, tensor in zip(newer, direct, strict=True) if last > tensor]
@@ -247,6 +247,7 @@ class Converter:
             einsum=work.einsum,
             in_place=is_in_place,
             kernel=self._kernel(node, work),
+            factors=work.factors if reads == direct else (),
         )
         detail = self._corrected(detail, node, calls, direct, written)
         index = self.graph._native.add_task(node.name, reads, detail, results=results)
@@ -268,4 +269,4 @@ class Converter:
         ids = iter(results)
         listed = [value] if isinstance(value, torch.Tensor) else value
         held = [next(ids) if isinstance(item, torch.Tensor) else None for item in listed]
-        self._values[node] = held[0] if isinstance(value, torch.Tensor) else held
+        self.values[node] = held[0] if isinstance(value, torch.Tensor) else held

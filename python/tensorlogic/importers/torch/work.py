@@ -1,5 +1,6 @@
 """What one operator does, found by running it on meta tensors: schemas overstate aliasing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
-from tensorlogic._records import Kernel
+from tensorlogic._records import Factor, Kernel
 from tensorlogic.importers.matmul import matmul_spec
-from tensorlogic.importers.torch import kernels
+from tensorlogic.importers.torch import axes, kernels
+from tensorlogic.importers.torch.experts import is_grouped_product
 
 # FLOPs per element of the result, where PyTorch counts none.
 _PER_RESULT = {
@@ -42,6 +44,7 @@ class Work:
     role: str | None = None
     einsum: str | None = None
     kernel: Kernel | None = None
+    factors: Sequence[Factor] = ()
 
 
 def operator_name(node: Node) -> str:
@@ -121,19 +124,24 @@ def measure_call(operator: Any, args: Any, kwargs: Any) -> Work:
         with FlopCounterMode(display=False) as counter, kernels.Copies() as copies:
             results = tensors_of(operator(*args, **kwargs))
     except Exception:
-        # It depends on the data, has a body, or has no meta kernel.
-        return Work(None)
+        # It depends on the data, has a body, or has no meta kernel for these types.
+        return Work(None, factors=axes.of_experts(inputs) if is_grouped_product(name) else ())
     storages = [storage_id(tensor) for tensor in inputs]
     bases = tuple(storages.index(s) if (s := storage_id(r)) in storages else None for r in results)
     if counted := counter.get_total_flops():
         kernel = kernels.product(name, inputs, results[0], copies.nbytes)
-        return Work(counted, bases, None, _einsum(name, args, [t.ndim for t in inputs]), kernel)
-    work = _uncounted(operator, inputs, results[0].numel() if results else 0, bases)
-    return (
-        replace(work, kernel=kernels.streaming(name, work.role, inputs, results[0]))
-        if results
-        else work
-    )
+        work = Work(counted, bases, None, _einsum(name, args, [t.ndim for t in inputs]), kernel)
+    elif results:
+        work = _uncounted(operator, inputs, results[0].numel(), bases)
+        work = replace(work, kernel=kernels.streaming(name, work.role, inputs, results[0]))
+    else:
+        return _uncounted(operator, inputs, 0, bases)
+    if is_grouped_product(name):
+        return replace(work, factors=axes.of_experts(inputs))
+    if getattr(operator, "namespace", None) != "aten":
+        return work
+    call = axes.Call(name, arguments(operator, args, kwargs), inputs, results)
+    return replace(work, factors=axes.factors_of(call, work.role == "elementwise"))
 
 
 def _uncounted(

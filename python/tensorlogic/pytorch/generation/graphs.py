@@ -38,7 +38,7 @@ _UNPACKING = 0.15
 _COPIES = {"cat", "clone", "contiguous", "reshape", "repeat_interleave"}
 
 
-def _nbytes(operand: Operand) -> int:
+def bytes_of(operand: Operand) -> int:
     """What is expanded is read once."""
     extents = (size for size, stride in zip(operand.shape, operand.strides, strict=True) if stride)
     return prod(extents) * operand.dtype.itemsize
@@ -68,14 +68,24 @@ class PhaseGraph:
         self._packed = {
             name: sizes[name] / max(1, tensors[name].nbytes) for name in phase.weights.values()
         }
-        self._weights = {
-            name: self.graph._native.add_tensor(name, "weight", nbytes=sizes[name])
+        # Each tensor is a whole storage, and so has one axis.
+        self.weights = {
+            name: self.graph._native.add_tensor(
+                name,
+                "weight",
+                dtype=dtype_name(tensors[name].dtype),
+                shape=[tensors[name].numel()],
+                nbytes=sizes[name],
+            )
             for name in self._packed
         }
         self._details: dict[int, tuple[Detail, list[Operand]] | None] = {}
 
-        values: dict[int, int] = {}
         self._ran = {visit.place: visit for visit in phase.visits if not visit.is_skipped}
+        self._add_visits()
+
+    def _add_visits(self) -> None:
+        phase, values = self._phase, dict[int, int]()
         for visit in phase.visits:
             first = len(self.places)
             if not visit.is_skipped:
@@ -91,62 +101,65 @@ class PhaseGraph:
             self._firsts += [(visit, first)] * (len(self.places) > first)
 
     def _add_steps(self, visit: Visit, place: str, values: MutableMapping[int, int]) -> None:
-        native = self.graph._native
         for at, step in enumerate(visit.steps):
             if id(step) not in self._details:
                 self._details[id(step)] = self._describe(step)
             if (described := self._details[id(step)]) is None:
                 continue
             detail, operands = described
-            reads = []
-            for storage in (operand.storage for operand in operands):
-                if name := self._phase.weights.get(storage):
-                    is_own = name.startswith(f"{visit.place}.")
-                    reads.append(
-                        self._weights.get(
-                            place + name.removeprefix(visit.place) if is_own else name,
-                            self._weights[name],
-                        )
-                    )
-                elif storage in values:
-                    reads.append(values[storage])
-            results = []
-            for result in step.results:
-                # What is written into the cache is counted with that.
-                nbytes = 0 if result.storage in self._caches else _nbytes(result)
-                results.append(
-                    native.add_tensor(
-                        None,
-                        "activation",
-                        dtype=dtype_name(result.dtype),
-                        shape=result.shape,
-                        nbytes=nbytes,
-                    )
-                )
-                values[result.storage] = results[-1]
+            reads = [self._read(operand, visit, place, values) for operand in operands]
             module = None if place in (START, END) else place
-            native.add_task(
-                f"{place}.{detail.operator}_{len(self.places) if module is None else at}",
-                reads,
-                detail._replace(module=module),
-                results=results,
-            )
+            name = f"{place}.{detail.operator}_{len(self.places) if module is None else at}"
+            results = self._add_node(name, detail._replace(module=module), step, reads, place)
+            values.update(zip((result.storage for result in step.results), results, strict=True))
             self.places.append(place)
+
+    def _read(
+        self, operand: Operand, visit: Visit, place: str, values: Mapping[int, int]
+    ) -> int | None:
+        """The operand's tensor when the visit's steps run in this place, if it has one."""
+        if not (name := self._phase.weights.get(operand.storage)):
+            return values.get(operand.storage)
+        is_own = name.startswith(f"{visit.place}.")
+        own = place + name.removeprefix(visit.place) if is_own else name
+        return self.weights.get(own, self.weights[name])
+
+    def _add_node(
+        self, name: str, detail: Detail, step: Step, reads: list[int | None], place: str
+    ) -> list[int]:
+        """Returns its results. What is written into the cache is counted with that."""
+        results = [
+            self._add_tensor(None, "activation", r, 0 if r.storage in self._caches else bytes_of(r))
+            for r in step.results
+        ]
+        known = [tensor for tensor in reads if tensor is not None]
+        self.graph._native.add_task(name, known, detail, results=results)
+        return results
+
+    def _add_tensor(
+        self, name: str | None, kind: str, like: Operand, nbytes: float, base: int | None = None
+    ) -> int:
+        dtype, shape = dtype_name(like.dtype), [like.elements]
+        return self.graph._native.add_tensor(
+            name, kind, dtype=dtype, shape=shape, nbytes=round(nbytes), view_of=base
+        )
+
+    def _work(self, step: Step) -> Work:
+        if step.key not in self._works:
+            arguments = tree_map_only(Operand, empty_like, step.arguments)
+            self._works[step.key] = measure_call(step.operator, *arguments)
+        return self._works[step.key]
 
     def _describe(self, step: Step) -> tuple[Detail, list[Operand]] | None:
         """`None` if it runs no kernel."""
         name, made = name_of(step.operator), step.results
-        reads = step.operands()
+        reads = step.operands
         is_view = {result.storage for result in made} <= {read.storage for read in reads}
         if is_view and not (made and is_mutable(step.operator)):
             return None
-        key = repr((step.operator, step.arguments))
-        if key not in self._works:
-            self._works[key] = measure_call(
-                step.operator, *tree_map_only(Operand, empty_like, step.arguments)
-            )
-        flops, kernel, role = self._works[key].flops, self._works[key].kernel, self._works[key].role
-        sizes, written = [self._read_bytes(read) for read in reads], sum(map(_nbytes, made))
+        work = self._work(step)
+        flops, kernel, role = work.flops, work.kernel, work.role
+        sizes, written = [self._read_bytes(read) for read in reads], sum(map(bytes_of, made))
         if name == "topk":
             self._top_k = arguments(step.operator, *step.arguments)["k"]
         if is_grouped_product(name):
@@ -178,17 +191,15 @@ class PhaseGraph:
             ]
             written = int(sum(sizes))
             if name != "cat":
-                self._caches[made[0].storage] = _nbytes(cached[0])
-        detail = Detail(
-            name, flops=flops, traffic_bytes=round(sum(sizes)) + written, role=role, kernel=kernel
-        )
-        return detail, reads
+                self._caches[made[0].storage] = bytes_of(cached[0])
+        traffic = round(sum(sizes)) + written
+        return Detail(name, flops=flops, traffic_bytes=traffic, role=role, kernel=kernel), reads
 
     def _read_bytes(self, read: Operand) -> float:
         if read.storage in self._caches:
-            return (self._caches[read.storage] or _nbytes(read)) * self._cache_scale
+            return (self._caches[read.storage] or bytes_of(read)) * self._cache_scale
         packed = self._packed.get(self._phase.weights.get(read.storage, ""), 1)
-        return _nbytes(read) * (packed + _UNPACKING * (packed < 1))
+        return bytes_of(read) * (packed + _UNPACKING * (packed < 1))
 
     def _handed(self, visit: Visit) -> int:
         steps = (
@@ -198,14 +209,14 @@ class PhaseGraph:
         made = {r.storage for step in steps if self._details[id(step)] for r in step.results}
         others = made | self._caches.keys() | self._phase.weights.keys()
         sizes = {
-            r.storage: _nbytes(r) for _, reads in kernels for r in reads if r.storage not in others
+            r.storage: bytes_of(r) for _, reads in kernels for r in reads if r.storage not in others
         }
         return sum(sizes.values())
 
     def finish(self, runtime: str, place_of_weight: Mapping[str, str], away: set[str]) -> None:
         """Adds a node that reads what is resident in each place, and the memory of the pass."""
         native, resident = self.graph._native, dict[str, list[int]]()
-        for name, tensor in self._weights.items():
+        for name, tensor in self.weights.items():
             resident.setdefault(place_of_weight[name], []).append(tensor)
         for place, nbytes in self._phase.held.items():
             size = round(nbytes * self._cache_scale)

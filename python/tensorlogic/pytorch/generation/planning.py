@@ -11,13 +11,16 @@ from tensorlogic._files import StrPath
 from tensorlogic._numbers import amount, frozen
 from tensorlogic.devices import Cluster, Devices
 from tensorlogic.errors import DoesNotFitError, GraphError, PlacementError
-from tensorlogic.pytorch.generation import models, placing
-from tensorlogic.pytorch.generation.serving import Load, Serving
+from tensorlogic.planning.view import sharding_of
+from tensorlogic.pytorch.generation import exports, models, placing
+from tensorlogic.pytorch.generation.serving import Load, Served, Serving
+from tensorlogic.pytorch.generation.sharded import sharded
 from tensorlogic.pytorch.generation.weights import weight_sizes
-from tensorlogic.pytorch.weightless import MOST_ELEMENTS
 from tensorlogic.report import generation as report
 
 _CACHE_BITS = {"int8": 8, "fp8": 8, "float8": 8, "int4": 4}
+# As for any plan, a gain of less than this is no reason for a harder one.
+_TIED = 1.02
 _LOADERS = {
     "int8": "BitsAndBytesConfig(load_in_8bit=True)",
     "nf4": 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")',
@@ -37,13 +40,15 @@ def plan_generation(
     quantization: str | None = None,
     cache_dtype: str | torch.dtype | None = None,
     runtime: str = "eager",
+    shard: bool = False,
 ) -> "Generation":
     """Whether a Transformers model fits, how fast it generates, and how to load it.
 
     `model` is `hf://owner/repo`, a folder, a config or a model. Only the config is read. `batch`
     sequences each have `prompt` tokens, and get `generate` more. `quantization` is `int8`, `fp8`,
     `int4` or `nf4`; it and `dtype` are by default as the config says. `runtime` is `eager` for
-    `generate()`, or `compiled` for CUDA graphs or a serving engine.
+    `generate()`, or `compiled` for CUDA graphs or a serving engine. With `shard`, the cards may
+    divide each layer among them, if that ends sooner or if nothing else fits.
     """
     counts = {"batch": batch, "prompt": prompt, "generate": generate}
     load = Load(*(amount(count, name) for name, count in counts.items()))
@@ -64,11 +69,13 @@ def plan_generation(
         built, cluster, runtime.lower(), quantization, bits / _bits(built.dtype) if bits else 1
     )
     _check_length(serving, load)
-    if (places := serving.place(load)) is None:
+    served = serving.by_layers(load)
+    if shard and (divided := sharded(serving, load)):
+        is_sooner = served is None or divided.total_ns(load) * _TIED < served.total_ns(load)
+        served = divided if is_sooner else served
+    if served is None:
         raise DoesNotFitError(_why_not(serving, load))
-    if not load.can_be_rehearsed():
-        raise GraphError(f"At most {MOST_ELEMENTS:,} tokens can be planned. Give a smaller batch.")
-    return Generation(serving, load, places, quantization and quantization.lower())
+    return Generation(serving, load, served, quantization and quantization.lower(), bool(shard))
 
 
 def _bits(dtype: object) -> int:
@@ -96,9 +103,9 @@ def _why_not(serving: Serving, load: Load) -> str:
     """What fills the devices, and each least change that would fit."""
     needs, ways = serving.needs(load), []
     if serving.fits(needs._replace(caches=0 * needs.caches, working=0 * needs.working)):
-        if batch := serving.max_batch(load):
+        if batch := serving.max_batch(load, serving.fits):
             ways.append(f"a batch of {batch:,}")
-        if length := serving.max_length(load):
+        if length := serving.max_length(load, serving.fits):
             ways.append(
                 f"a length of {length:,} tokens, which is a prompt of {length - load.generate:,}"
             )
@@ -129,43 +136,37 @@ class Generation:
     """What `plan_generation` predicts. Times are nanoseconds and sizes are bytes."""
 
     def __init__(
-        self, serving: Serving, load: Load, places: list[int], quantization: str | None
+        self,
+        serving: Serving,
+        load: Load,
+        served: Served,
+        quantization: str | None,
+        may_shard: bool,
     ) -> None:
-        self._serving, self._load, self._quantization = serving, load, quantization
-        needs, devices = serving.needs(load), serving.cluster.devices
-        self._memory = [needs.on(np.equal(places, at)) for at in range(len(devices))]
-        self.weight_bytes = int(needs.weights.sum())
+        self._serving, self._load, self._served = serving, load, served
+        self._quantization, self._may_shard = quantization, may_shard
+        self.weight_bytes = int(serving.needs(load).weights.sum())
         # Of all sequences, at their full length.
         self.cache_bytes = round(
             serving.phases(load).last_step.cached.total() * serving.cache_scale
         )
         # Per device, over the whole of `generate()`.
-        self.peak_bytes = frozen(np.sum(self._memory, axis=1))
+        self.peak_bytes = frozen(np.sum(served.memory, axis=1))
         # `decode` is the last step, with the cache at its largest.
-        prefill, first_step, last_step = serving.plans(load, places)
-        self.prefill, self.decode = prefill, last_step
-        self.first_token_ns = self.prefill.latency_ns
-        self.token_ns = (first_step.latency_ns + self.decode.latency_ns) // 2
+        self.prefill, self.decode = served.plans[0], served.plans[-1]
+        self.first_token_ns, self.token_ns = self.prefill.latency_ns, served.token_ns
         self.tokens_per_second = load.batch * 1e9 / max(self.token_ns, 1)
-        names = [
-            device.id if device.type == "gpu" else "cpu" if device.type == "cpu" else str(device)
-            for device in devices
-        ]
-        mapping = {
-            unit: names[places[serving.group_of[place]]]
-            for unit, place in serving.place_of_unit.items()
-        }
-        self.device_map = mapping if len(set(mapping.values())) > 1 else {"": names[places[0]]}
+        self.device_map = None if served.places is None else _device_map(serving, served.places)
 
     @cached_property
     def max_batch(self) -> int:
         """The most sequences of this length that fit."""
-        return self._serving.max_batch(self._load)
+        return self._serving.max_batch(self._load, self._served.fits)
 
     @cached_property
     def max_length(self) -> int:
         """The most tokens in a sequence that fit, by a longer prompt, up to the model's limit."""
-        return self._serving.max_length(self._load)
+        return self._serving.max_length(self._load, self._served.fits)
 
     def summary(self) -> str:
         return report.summarize(self._view())
@@ -184,19 +185,13 @@ class Generation:
 
     def _point(self, load: Load) -> report.Point | None:
         serving = self._serving
-        if (
-            not load.can_be_rehearsed()
-            or serving.probe(self._load, load) is None
-            or (places := serving.place(load)) is None
-        ):
+        if not load.can_be_rehearsed() or serving.probe(self._load, load) is None:
             return None
-        other = Generation(serving, load, places, None)
-        return report.Point(
-            load.batch,
-            load.prompt + load.generate,
-            other.tokens_per_second,
-            int(other.peak_bytes.sum()),
-        )
+        served = sharded(serving, load) if self.device_map is None else serving.by_layers(load)
+        if served is None:
+            return None
+        rate, peak = load.batch * 1e9 / max(served.token_ns, 1), int(np.sum(served.memory))
+        return report.Point(load.batch, load.prompt + load.generate, rate, peak)
 
     def _view(self) -> report.GenerationView:
         model, specs = self._serving.model, self._serving.cluster._hardware.devices
@@ -204,14 +199,19 @@ class Generation:
         options = [repr(name) if name else "name", f"dtype={model.dtype}"]
         if self._quantization:
             options.append(f"quantization_config={_LOADERS[self._quantization]}")
-        options.append(f"device_map={self.device_map!r}")
+        call = f"from_pretrained({', '.join(options)}, device_map={self.device_map!r})"
+        loading = [f"{type(model).__name__}.{call}"]
+        if self.device_map is None:
+            loading = exports.loading(model, self.decode, options)
         sources = [plan.time_source for plan in (self.prefill, self.decode)]
         return report.GenerationView(
             name=name or type(model).__name__,
             load=self._load,
             runtime=self._serving.runtime,
             figures=self._figures(),
-            devices=[(spec, *memory) for spec, memory in zip(specs, self._memory, strict=True)],
+            devices=[
+                (spec, *memory) for spec, memory in zip(specs, self._served.memory, strict=True)
+            ],
             is_at_limit=self.max_length - self._load.generate + self._serving.added(self._load)
             == models.length_limit(model),
             is_quantized=bool(
@@ -219,7 +219,9 @@ class Generation:
             ),
             time_source="inferred" if "inferred" in sources else sources[1],
             time_error=max(self.prefill.time_error, self.decode.time_error),
-            loading=f"{type(model).__name__}.from_pretrained({', '.join(options)})",
+            loading=loading,
+            may_shard=self._may_shard,
+            sharding=sharding_of(self.decode),
         )
 
     def _figures(self) -> dict[str, Any]:
@@ -231,6 +233,16 @@ class Generation:
 
     def __repr__(self) -> str:
         return f"<Generation: {self.tokens_per_second:,.1f} tokens/s>"
+
+
+def _device_map(serving: Serving, places: list[int]) -> dict[str, int | str]:
+    names: list[int | str] = [
+        device.id if device.type == "gpu" else "cpu" if device.type == "cpu" else str(device)
+        for device in serving.cluster.devices
+    ]
+    units = serving.place_of_unit.items()
+    mapping = {unit: names[places[serving.group_of[place]]] for unit, place in units}
+    return mapping if len(set(mapping.values())) > 1 else {"": names[places[0]]}
 
 
 def _spread(least: int, most: int) -> list[int]:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from operator import itemgetter
 from typing import Any
@@ -40,6 +40,8 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    # Of the whole storage.
+    elements: int = field(repr=False)
 
 
 @dataclass
@@ -48,6 +50,12 @@ class Step:
     arguments: tuple[Any, Any]
     results: list[Operand]
 
+    @cached_property
+    def key(self) -> str:
+        """Equal for steps that do the same work."""
+        return repr((self.operator, self.arguments))
+
+    @cached_property
     def operands(self) -> list[Operand]:
         return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, Operand)]
 
@@ -155,7 +163,10 @@ class _Recorder(Watcher):
         return self._numbers[storage]
 
     def _operand(self, tensor: torch.Tensor) -> Operand:
-        return Operand(self._number(tensor), tuple(tensor.shape), tensor.stride(), tensor.dtype)
+        elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+        return Operand(
+            self._number(tensor), tuple(tensor.shape), tensor.stride(), tensor.dtype, elements
+        )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)

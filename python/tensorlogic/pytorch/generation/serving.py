@@ -1,9 +1,9 @@
 """One model on one cluster, at any load: what it needs, where it goes, and how long it takes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,9 @@ from tensorlogic.pytorch.weightless import MOST_ELEMENTS
 _MOST = 2**24
 
 
+Built = TypeVar("Built", bound=PhaseGraph)
+
+
 class Load(NamedTuple):
     batch: int
     prompt: int
@@ -42,6 +45,26 @@ class Phases(NamedTuple):
     # The last step, and the one before it.
     last_step: Phase
     before_last: Phase
+
+
+class Served(NamedTuple):
+    """One way to serve a load."""
+
+    # Of the prefill, the first step and the last.
+    plans: list[Plan]
+    # Each device's weights, cache and activations.
+    memory: list[tuple[int, int, int]]
+    # Whether another load would fit in the same way.
+    fits: Callable[[Needs], bool]
+    # Each group's position in the cluster, unless the model is sharded.
+    places: list[int] | None
+
+    @property
+    def token_ns(self) -> int:
+        return (self.plans[1].latency_ns + self.plans[2].latency_ns) // 2
+
+    def total_ns(self, load: Load) -> int:
+        return self.plans[0].latency_ns + (load.generate - 1) * self.token_ns
 
 
 class Serving:
@@ -111,9 +134,7 @@ class Serving:
         [phase] = rehearse(self.layout, models.example(self.model, 1, 2), 1, self._on_cpu)
         read = {START: set[int](), END: set[int]()}
         for visit in phase.visits:
-            read.get(visit.place, set()).update(
-                o.storage for s in visit.steps for o in s.operands()
-            )
+            read.get(visit.place, set()).update(o.storage for s in visit.steps for o in s.operands)
         return {name for number, name in phase.weights.items() if number in read[END] - read[START]}
 
     def _phases(self, load: Load) -> Phases:
@@ -162,46 +183,46 @@ class Serving:
     def fits(self, needs: Needs) -> bool:
         return placing.fill(needs, self.rooms) is not None
 
-    def place(self, load: Load) -> list[int] | None:
-        """Each group's position in the cluster."""
-        places = placing.place(self.needs(load), self.rooms, self._speeds)
-        return places and [self.line[at] for at in places]
-
-    def plans(self, load: Load, devices: list[int]) -> list[Plan]:
-        """Of the prefill, the first step and the last."""
-        prefill, first_step, last_step, before_last = self.phases(load)
-        plans = []
-        for phase, before in ((prefill, Phase()), (first_step, prefill), (last_step, before_last)):
-            built = PhaseGraph(
-                phase,
-                before.cache_storages,
-                self.model,
-                self.sizes,
-                self.cache_scale,
-                self.runtime,
-                self._works,
-            )
-            away = {place for place, at in self.group_of.items() if devices[at] != devices[0]}
+    def by_layers(self, load: Load) -> Served | None:
+        """With each layer on one device, if that fits."""
+        needs = self.needs(load)
+        if (places := placing.place(needs, self.rooms, self._speeds)) is None:
+            return None
+        devices, plans = [self.line[at] for at in places], []
+        away = {place for place, at in self.group_of.items() if devices[at] != devices[0]}
+        for built in self.graphs(load, PhaseGraph):
             built.finish(self.runtime, self.place_of_weight, away)
             assignment = [devices[self.group_of[place]] for place in built.places]
             plans.append(evaluate(built.graph, self.cluster, assignment, runtime=self.runtime))
-        return plans
+        memory = [needs.on(np.equal(devices, at)) for at in range(len(self.cluster.devices))]
+        return Served(plans, memory, self.fits, devices)
 
-    def max_batch(self, load: Load) -> int:
+    def graphs(self, load: Load, kind: type[Built]) -> list[Built]:
+        """Of the prefill, the first step and the last."""
+        if not load.can_be_rehearsed():
+            raise GraphError(
+                f"At most {MOST_ELEMENTS:,} tokens can be planned. Give a smaller batch."
+            )
+        prefill, first_step, last_step, before_last = self.phases(load)
+        setting = (self.model, self.sizes, self.cache_scale, self.runtime, self._works)
+        pairs = ((prefill, Phase()), (first_step, prefill), (last_step, before_last))
+        return [kind(phase, before.cache_storages, *setting) for phase, before in pairs]
+
+    def max_batch(self, load: Load, fits: Callable[[Needs], bool]) -> int:
         return limits.largest(
             lambda batch: self.probe(load, load._replace(batch=batch)),
-            self.fits,
+            fits,
             load.batch,
             1,
             _MOST,
         )
 
-    def max_length(self, load: Load) -> int:
+    def max_length(self, load: Load, fits: Callable[[Needs], bool]) -> int:
         """The prompt is what grows."""
         most = (models.length_limit(self.model) or _MOST) - self.added(load)
         prompt = limits.largest(
             lambda prompt: self.probe(load, load._replace(prompt=prompt)),
-            self.fits,
+            fits,
             load.prompt,
             1,
             most,

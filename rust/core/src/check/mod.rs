@@ -24,6 +24,8 @@ macro_rules! require {
 mod arenas;
 mod constraints;
 mod figures;
+mod groups;
+mod layouts;
 mod memory;
 mod pacing;
 mod replay;
@@ -31,6 +33,8 @@ mod replay;
 mod tests;
 
 pub use arenas::{check_arena, check_arenas};
+pub use groups::check_groups;
+pub use layouts::LayoutChecker;
 pub use replay::Checker;
 
 /// As [`check_steps`], and that every node has a device.

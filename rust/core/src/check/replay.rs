@@ -143,6 +143,7 @@ impl<'a> Checker<'a> {
         action.makes.iter().try_for_each(|&buffer| self.make(buffer, start, finish))?;
         match action.work {
             Work::Start => self.arrive(action)?,
+            Work::Collective(..) => return Err(error!(InvalidPlan, "The plan is not sharded.")),
             Work::Open(device) => return self.open(action, start, device),
             Work::Close(device) => return self.close(action, device),
             Work::Compute(node, device) => self.compute(action, start, node, device)?,

@@ -86,7 +86,7 @@ impl Job<'_> {
         let (mut critical_path, mut computing, mut sending) = (Vec::new(), Vec::new(), Vec::new());
         for (work, time) in critical_actions(&problem, &placement) {
             match work {
-                Work::Start | Work::Open(_) | Work::Close(_) => {}
+                Work::Start | Work::Open(_) | Work::Close(_) | Work::Collective(..) => {}
                 Work::Compute(node, device) => {
                     critical_path.push(node);
                     computing.push((device, time));

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::job::Job;
-use crate::model::{Ledger, PerDevice};
+use crate::model::{Ledger, Pace, PerDevice};
 use crate::plan::{Plan, Usage};
 use crate::units::{Bytes, Nanos};
 
@@ -21,6 +21,13 @@ impl Job<'_> {
             }
             curve
         };
-        Ok(problem.ledgers(&placement).iter_mut().zip(&plan.figures.usage).map(curve).collect())
+        let recording = Pace { records: true, ..Pace::default() };
+        let mut ledgers = match &plan.sharding {
+            Some(sharding) => {
+                problem.simulate_sharded(&sharding.groups, &recording, |_, _| Ok(()))?.ledgers
+            }
+            None => problem.ledgers(&placement),
+        };
+        Ok(ledgers.iter_mut().zip(&plan.figures.usage).map(curve).collect())
     }
 }

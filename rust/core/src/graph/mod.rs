@@ -4,6 +4,7 @@
 //! [`Snapshot::new`], so adding an edge never searches. Attributes that a graph does not use
 //! (names, shapes, views) take no memory.
 
+mod axes;
 mod build;
 mod bulk;
 mod costs;
@@ -27,6 +28,7 @@ use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::{Deserialize, Serialize};
 
+pub use axes::{Factor, Layout, Place, Split};
 pub use build::{NewNode, NewTensor};
 pub use bulk::{EdgeData, EdgeList};
 pub use costs::{CostKey, Costs};

@@ -145,6 +145,9 @@ pub struct Detail {
     pub caveat: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<super::Kernel>,
+    /// How its work can be divided among devices.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub factors: Vec<super::Factor>,
     /// Where they have been corrected: the FLOPs, the traffic and the resident bytes by which the
     /// plans of the first cost model were made.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -12,7 +12,7 @@ const STEP: f64 = 0.1;
 /// The bandwidth that a ring attains, over that of one copy on the same link.
 const RING: f64 = 0.9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Collective {
     AllReduce,
     AllGather,
@@ -32,13 +32,19 @@ impl Cluster {
         // An all-reduce is a reduce-scatter and then an all-gather.
         let rounds = if kind == Collective::AllReduce { 2.0 } else { 1.0 };
         let steps = rounds * group.len().saturating_sub(1) as f64;
+        // Each step moves one device's part, or in an all-to-all, one device's part of that.
+        let parts = (group.len() as f64).powi(if kind == Collective::AllToAll { 2 } else { 1 });
+        let sent = (nbytes.as_f64() * steps / parts) as u64;
         let time = |(&a, &b): (&DeviceId, &DeviceId)| {
             let own = link(a, b);
+            let rate = own.bytes_per_second / own.bus.map_or(1.0, |bus| self.crowding(bus, group));
+            if !own.is_pipelined {
+                let launch = |d| self.devices[d].roofline.as_ref().map_or(0, |r| r.launch_ns.0);
+                let waits = steps as u128 * u128::from(own.latency_ns);
+                return waits + duration(sent, rate) + u128::from(launch(a).max(launch(b)));
+            }
             let latency = own.latency_ns.as_f64() * (1.0 + STEP * (steps - 1.0));
-            let rate =
-                RING * own.bytes_per_second / own.bus.map_or(1.0, |bus| self.crowding(bus, group));
-            let sent = nbytes.as_f64() * steps / group.len() as f64;
-            let sending = duration(sent as u64, rate) as f64;
+            let sending = duration(sent, RING * rate) as f64;
             // Buffers of a middling size are too small to fill the ring's own pipeline.
             (latency + sending + (latency * sending).sqrt()) as u128
         };

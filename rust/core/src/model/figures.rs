@@ -130,6 +130,7 @@ impl Problem<'_> {
             order: placement.order.iter().map(|&task| self.node(task)).collect(),
             input_homes: self.inputs().map(home).sorted_unstable().collect(),
             peaks_in_time: pace.peaks_in_time,
+            sharding: None,
             figures: Figures::default(),
         }
     }
@@ -152,7 +153,7 @@ impl Problem<'_> {
                 Work::Send { tensor, .. } => {
                     transfer_bytes += u128::from(self.graph.known_bytes(tensor))
                 }
-                Work::Start | Work::Open(_) | Work::Close(_) => {}
+                Work::Start | Work::Open(_) | Work::Close(_) | Work::Collective(..) => {}
             }
             watch(action, start)
         })?;

@@ -12,6 +12,7 @@ use crate::units::{Bytes, Nanos};
 use crate::{Result, bail};
 
 id!(
+    #[derive(serde::Serialize, serde::Deserialize)]
     /// A position in [`Cluster::devices`].
     DeviceId
 );
@@ -67,11 +68,17 @@ pub struct Link {
     pub bytes_per_second: f64,
     /// Links with the same number carry one transfer at a time between them.
     pub bus: Option<u32>,
+    /// Whether the steps of a collective overlap, as NCCL's do. Otherwise each is a plain transfer.
+    pub is_pipelined: bool,
 }
 
 impl Link {
-    pub const FREE: Self =
-        Self { latency_ns: Nanos::ZERO, bytes_per_second: f64::INFINITY, bus: None };
+    pub const FREE: Self = Self {
+        latency_ns: Nanos::ZERO,
+        bytes_per_second: f64::INFINITY,
+        bus: None,
+        is_pipelined: false,
+    };
 }
 
 #[derive(Clone, Debug)]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Cluster, DeviceId, PerDevice, Timer};
+use super::{Cluster, DeviceId, PerDevice, Portion, Timer};
 use crate::Result;
 use crate::control::Control;
 use crate::fusion::{self, Pass};
@@ -17,8 +17,8 @@ const COMPILED_LAUNCH: Nanos = Nanos(1_000);
 
 #[derive(Clone)]
 pub struct Meter<'a> {
-    graph: &'a Snapshot,
-    cluster: &'a Cluster,
+    pub(super) graph: &'a Snapshot,
+    pub(super) cluster: &'a Cluster,
     pub runtime: Runtime,
     pub timers: PerDevice<Timer<'a>>,
     /// The graph as a compiler would fuse it.
@@ -38,16 +38,26 @@ impl<'a> Meter<'a> {
         Ok(Self { graph, cluster, runtime, timers, kernels })
     }
 
-    /// The member that makes a fused kernel's result takes all of its time.
     #[inline]
     pub fn time(&self, node: NodeId, device: DeviceId) -> Result<Nanos> {
+        self.time_of(node, device, Portion::ALL)
+    }
+
+    /// The member that makes a fused kernel's result takes all of its time.
+    #[inline]
+    pub fn time_of(&self, node: NodeId, device: DeviceId, portion: Portion) -> Result<Nanos> {
         let (timer, root) = (&self.timers[device], || self.graph.root(node));
         match &self.kernels {
             _ if self.is_skipped(node) => Ok(Nanos::ZERO),
-            None => timer.time(self.graph, node),
+            None => timer.time_of(self.graph, node, portion, Nanos::MAX),
             Some(fused) if fused.root(fused.holder(root())) != root() => Ok(Nanos::ZERO),
-            Some(fused) => timer.time_with_launch(fused, fused.holder(root()), COMPILED_LAUNCH),
+            Some(fused) => timer.time_of(fused, fused.holder(root()), portion, COMPILED_LAUNCH),
         }
+    }
+
+    /// Whether the tensor exists only within a fused kernel, where no collective can reach it.
+    pub fn is_within_kernel(&self, tensor: TensorId) -> bool {
+        self.kernels.as_ref().is_some_and(|fused| fused.is_fused_away(tensor))
     }
 
     /// The host's time to issue a node that takes `time` on the device.

@@ -12,6 +12,7 @@
 //! | What waits for what, and how long a tensor lives | `lower` |
 //! | When each action starts | `simulate` |
 //! | What a device's memory holds, and when there is room | `memory` |
+//! | What changes when groups of devices share nodes | `sharding` |
 //!
 //! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
 //! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
@@ -27,6 +28,7 @@ mod problem;
 mod program;
 mod roofline;
 mod sends;
+mod sharding;
 mod simulate;
 mod stages;
 mod times;
@@ -40,7 +42,8 @@ pub use memory::{Footprint, Ledger};
 pub use meter::Meter;
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
-pub use roofline::{Efficiency, Roofline};
+pub use roofline::{Efficiency, Portion, Roofline};
+pub use sharding::{Exchange, Group, Sharding, Way};
 pub use simulate::{Pace, Simulation};
 pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};

@@ -7,8 +7,8 @@
 //! The stream is in an order that can run: whatever an action waits for comes before it. It is never
 //! stored, and a freed buffer's id is used again, so a pass over it keeps only what is live.
 
-use super::{Cluster, DeviceId};
-use crate::graph::{NodeId, TensorId};
+use super::{Cluster, Collective, DeviceId};
+use crate::graph::{Layout, NodeId, TensorId};
 use crate::tables::id;
 use crate::units::{Bytes, Nanos};
 
@@ -33,7 +33,9 @@ pub enum Work {
     /// Under the `stages` runtime: a stage takes its inputs, and later hands over its outputs.
     Open(DeviceId),
     Close(DeviceId),
+    /// In a sharded plan this is the first device of a group, and all of them take part.
     Compute(NodeId, DeviceId),
+    Collective(Collective, TensorId),
     Send {
         tensor: TensorId,
         source: DeviceId,
@@ -65,6 +67,8 @@ impl Resource {
 pub struct Action {
     pub work: Work,
     pub time: Nanos,
+    /// How a collective leaves its tensor.
+    pub layout: Layout,
     /// The host's time to issue it. The host then goes on to the next action without waiting.
     pub issue: Nanos,
     pub resources: Vec<Resource>,

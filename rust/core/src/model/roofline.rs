@@ -60,7 +60,31 @@ pub struct Efficiency {
     pub error: Option<f64>,
 }
 
+/// One device's part of a node: of its arithmetic, of its traffic, and of its first result.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Portion {
+    pub flops: f64,
+    pub traffic: f64,
+    pub result: f64,
+}
+
+impl Portion {
+    pub const ALL: Self = Self { flops: 1.0, traffic: 1.0, result: 1.0 };
+    pub const NOTHING: Self = Self { flops: 0.0, traffic: 0.0, result: 1.0 };
+}
+
+#[inline]
+pub(super) fn part(amount: u64, share: f64) -> u64 {
+    if share == 1.0 { amount } else { (amount as f64 * share).round() as u64 }
+}
+
 impl Roofline {
+    /// The most by which a part of the node can be faster than its share, by fitting in the cache.
+    pub fn greatest_gain(&self, graph: &Graph, node: NodeId) -> f64 {
+        let is_cached = self.efficiency.cache.is_some() && !graph.kernel(node).kind.is_product();
+        if is_cached { CACHE_SPEED } else { 1.0 }
+    }
+
     fn rate(&self, dtype: DType) -> f64 {
         self.flops_by_dtype
             .iter()
@@ -78,9 +102,16 @@ impl Roofline {
     }
 
     /// Without its launch, and in nanoseconds that may overflow.
-    pub fn time(&self, graph: &Graph, node: NodeId, is_eager: bool) -> Result<u128> {
+    pub fn time(
+        &self,
+        graph: &Graph,
+        node: NodeId,
+        is_eager: bool,
+        portion: Portion,
+    ) -> Result<u128> {
         let (work, dtype, own) = (graph.work(node)?, graph.compute_dtype(node), &self.efficiency);
-        let (mut flops, mut bytes) = (work.flops.unwrap_or(0), work.traffic_bytes.0);
+        let mut flops = part(work.flops.unwrap_or(0), portion.flops);
+        let mut bytes = part(work.traffic_bytes.0, portion.traffic);
         if *own == Efficiency::default() {
             return Ok(
                 duration(flops, self.rate(dtype)).max(duration(bytes, self.bytes_per_second))
@@ -106,6 +137,7 @@ impl Roofline {
             |amount: u64, factor: Option<f64>| (amount as f64 * factor.unwrap_or(0.0)) as u64;
         if kernel.kind.is_product() {
             let results = graph.results(node).first().and_then(|&result| graph.elements(result));
+            let results = results.map(|count| part(count, portion.result));
             flops =
                 flops.saturating_add(scaled(flops / results.unwrap_or(u64::MAX).max(1), own.fill));
         } else {
@@ -114,7 +146,8 @@ impl Roofline {
         if kernel.channels_first && is_narrow {
             bytes = bytes.saturating_add(scaled(bytes, own.relayout));
         }
-        bytes = bytes.saturating_add(scaled(kernel.copied_bytes.0, own.copies));
+        bytes =
+            bytes.saturating_add(scaled(part(kernel.copied_bytes.0, portion.traffic), own.copies));
 
         let bandwidth = self.bytes_per_second * share(own.bandwidth) * streaming;
         let speed = share(own.eager.filter(|_| is_eager));

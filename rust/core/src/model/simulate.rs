@@ -38,7 +38,7 @@ struct Live {
     last_use: Nanos,
 }
 
-struct Simulator {
+pub(super) struct Simulator {
     devices: PerDevice<Nanos>,
     /// When the links and the host are free.
     others: FxHashMap<Resource, Nanos>,
@@ -50,6 +50,34 @@ struct Simulator {
 }
 
 impl Simulator {
+    pub(super) fn new(problem: &Problem, pace: &Pace) -> Self {
+        let ledger = |device| match pace.records || pace.peaks_in_time {
+            true => Ledger::recording(pace.room.as_ref().map(|room| room[device])),
+            false => Ledger::default(),
+        };
+        Self {
+            devices: problem.cluster.per_device(Nanos::ZERO),
+            others: FxHashMap::default(),
+            finish: Table::filled(problem.len(), Nanos::ZERO),
+            buffers: Table::default(),
+            ledgers: problem.cluster.ids().map(ledger).collect(),
+            has_stage: problem.cluster.per_device(false),
+            latency: Nanos::ZERO,
+        }
+    }
+
+    pub(super) fn finish(self, pace: &Pace, resident: &PerDevice<Bytes>) -> Simulation {
+        let Self { mut ledgers, has_stage, latency, .. } = self;
+        let batches = batches_in_flight(has_stage.iter().filter(|&&has| has).count());
+        let footprint = |(ledger, &resident): (&mut Ledger, &Bytes)| {
+            ledger.queue(batches - 1);
+            let activations = if pace.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
+            Footprint { resident, activations }
+        };
+        let footprints = ledgers.iter_mut().zip(resident).map(footprint).collect();
+        Simulation { latency, footprints, ledgers }
+    }
+
     #[inline]
     fn free_at(&mut self, resource: Resource) -> &mut Nanos {
         match resource {
@@ -59,7 +87,7 @@ impl Simulator {
     }
 
     /// Returns the action's start.
-    fn run(&mut self, action: &Action) -> Nanos {
+    pub(super) fn run(&mut self, action: &Action) -> Nanos {
         let nodes = action.after.iter().map(|&node| self.finish[node]);
         let operands = action.reads.iter().map(|&buffer| self.buffers[buffer].written);
         let mut start = nodes.chain(operands).fold(Nanos::ZERO, Nanos::max);
@@ -78,7 +106,7 @@ impl Simulator {
             Work::Compute(node, _) => self.finish[node] = finish,
             Work::Open(device) => self.has_stage[device] = true,
             Work::Close(device) => self.ledgers[device].retain(finish),
-            Work::Start | Work::Send { .. } => {}
+            Work::Start | Work::Send { .. } | Work::Collective(..) => {}
         }
         self.account(action, start, finish);
         start
@@ -117,30 +145,9 @@ impl Problem<'_> {
         pace: &Pace,
         mut visit: impl FnMut(&Action, Nanos) -> Result<(), E>,
     ) -> Result<Simulation, E> {
-        let ledger = |device| match pace.records || pace.peaks_in_time {
-            true => Ledger::recording(pace.room.as_ref().map(|room| room[device])),
-            false => Ledger::default(),
-        };
-        let mut simulator = Simulator {
-            devices: self.cluster.per_device(Nanos::ZERO),
-            others: FxHashMap::default(),
-            finish: Table::filled(self.len(), Nanos::ZERO),
-            buffers: Table::default(),
-            ledgers: self.cluster.ids().map(ledger).collect(),
-            has_stage: self.cluster.per_device(false),
-            latency: Nanos::ZERO,
-        };
+        let mut simulator = Simulator::new(self, pace);
         self.lower(placement, |action| visit(action, simulator.run(action)))?;
-
-        let Simulator { mut ledgers, has_stage, latency, .. } = simulator;
-        let batches = batches_in_flight(has_stage.iter().filter(|&&has| has).count());
-        let footprint = |(ledger, &resident): (&mut Ledger, &Bytes)| {
-            ledger.queue(batches - 1);
-            let activations = if pace.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
-            Footprint { resident, activations }
-        };
-        let footprints = ledgers.iter_mut().zip(&self.resident(placement)).map(footprint).collect();
-        Ok(Simulation { latency, footprints, ledgers })
+        Ok(simulator.finish(pace, &self.resident(placement)))
     }
 
     /// As [`Self::try_simulate`], for a visitor that cannot fail.

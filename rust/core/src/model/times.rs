@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use super::{Cluster, DeviceId, Link, PerDevice, Roofline};
+use super::roofline::part;
+use super::{Cluster, DeviceId, Link, PerDevice, Portion, Roofline};
 use crate::graph::{CostKey, Graph, NodeId, PerNode, TensorId};
 use crate::units::{Bytes, Nanos};
 use crate::{Result, bail};
@@ -101,23 +102,31 @@ impl<'a> Timer<'a> {
 
     /// The node's time, which means nothing unless [`Self::can_run`].
     pub fn time(&self, graph: &Graph, node: NodeId) -> Result<Nanos> {
-        self.time_with_launch(graph, node, Nanos::MAX)
+        self.time_of(graph, node, Portion::ALL, Nanos::MAX)
     }
 
-    /// As [`Self::time`], with a launch no longer than `most`.
-    pub fn time_with_launch(&self, graph: &Graph, node: NodeId, most: Nanos) -> Result<Nanos> {
+    /// The time of a portion of the node, with a launch no longer than `most`.
+    #[inline]
+    pub fn time_of(
+        &self,
+        graph: &Graph,
+        node: NodeId,
+        portion: Portion,
+        most: Nanos,
+    ) -> Result<Nanos> {
+        let own = |whole: Nanos| Nanos(part(whole.0, portion.flops));
         if let Some(explicit) = self.explicit(graph, node).or_else(|| graph.costs().least(node)) {
-            return Ok(explicit);
+            return Ok(own(explicit));
         }
         if let Some(total) = self.measured_time(graph, node) {
-            return Nanos::narrow(total, "A measured time");
+            return Nanos::narrow(total, "A measured time").map(own);
         }
         let Some(roofline) = self.roofline.filter(|_| !graph.is_free(node)) else {
-            return graph.abstract_cost(node);
+            return graph.abstract_cost(node).map(own);
         };
         let launch = roofline.launch_ns.min(most);
         Nanos::narrow(
-            roofline.time(graph, node, self.is_eager)?.saturating_add(launch.into()),
+            roofline.time(graph, node, self.is_eager, portion)?.saturating_add(launch.into()),
             "A node's time",
         )
     }

@@ -5,7 +5,7 @@ use crate::graph::Runtime;
 use crate::model::{Demand, DeviceId, PerTask, Problem, TaskId};
 use crate::search::budgets;
 use crate::tables::{Key, Table};
-use crate::units::Nanos;
+use crate::units::{Nanos, gcd};
 use itertools::Itertools;
 
 use super::hypergraph::{Hypergraph, Vertex};
@@ -114,10 +114,7 @@ fn by_count(problem: &Problem, demand: &Demand<impl Key>) -> Nanos {
         if divisor == 1 {
             break;
         }
-        let mut rest = time.0;
-        while rest > 0 {
-            (divisor, rest) = (rest, divisor % rest);
-        }
+        divisor = gcd(divisor, time.0);
     }
     let rounded = total.div_ceil(devices).next_multiple_of(divisor.max(1));
     Nanos(rounded.max(if count > 0 { count.div_ceil(devices) * least } else { 0 }))

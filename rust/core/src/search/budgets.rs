@@ -73,3 +73,13 @@ pub const TIES: usize = 600_000;
 pub const STAGE_BOUND: usize = 200_000;
 /// Tuning the devices' speeds for the bound on work, at any effort.
 pub const SPEED_TUNING: usize = 4_000_000;
+
+/// The entries of all tables together while layouts are solved exactly, and of any one table.
+pub const ELIMINATION: usize = 50_000_000;
+pub const WIDEST_TABLE: usize = 1 << 20;
+/// The entries of a table for a graph that is too wide to solve exactly.
+pub const NARROW_TABLE: usize = 1_024;
+/// Halvings of the logarithm of the price of memory, to within 1%.
+pub const PRICES: usize = 12;
+/// Branch and bound on the layouts of the weights, where memory binds. Each step is a variable.
+pub const STORAGE_PROOF: usize = 100_000;

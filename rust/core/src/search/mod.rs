@@ -19,6 +19,7 @@ mod orders;
 mod partition;
 mod pipeline;
 mod placed;
+pub mod shard;
 mod simple;
 mod staging;
 #[cfg(test)]

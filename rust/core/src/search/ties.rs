@@ -13,7 +13,7 @@ use crate::plan::Objective;
 use crate::units::Bytes;
 
 /// Plans within this share of the best value are tied.
-const MARGIN: f64 = 0.02;
+pub(super) const MARGIN: f64 = 0.02;
 /// A device that is fuller than this has little left for what a plan does not count.
 const BRIM: f64 = 0.9;
 

@@ -1,0 +1,84 @@
+//! A sharded plan's layouts and collectives, for what runs it and for reports.
+
+use pyo3::prelude::*;
+use tensorlogic_core::graph::{self, Graph, NodeId};
+use tensorlogic_core::model::Group;
+
+use crate::enums::Collective;
+
+/// Whole, a partial sum, or cut in `axis`. That is seen as `outer` × units × the rest, and each
+/// rank's run of the units stops at its entry of `ends`.
+#[pyclass(frozen, eq, get_all, module = "tensorlogic._core")]
+#[derive(PartialEq)]
+pub struct Layout {
+    is_partial: bool,
+    axis: Option<u32>,
+    outer: u64,
+    ends: Vec<u64>,
+}
+
+#[pymethods]
+impl Layout {
+    /// The whole tensor.
+    #[new]
+    pub fn new() -> Self {
+        Self::from(&graph::Layout::Whole)
+    }
+}
+
+impl From<&graph::Layout> for Layout {
+    fn from(layout: &graph::Layout) -> Self {
+        match layout {
+            graph::Layout::Cut(axis, split) => Self {
+                is_partial: false,
+                axis: Some(*axis),
+                outer: split.outer,
+                ends: split.ends.to_vec(),
+            },
+            _ => Self {
+                is_partial: *layout == graph::Layout::Partial,
+                axis: None,
+                outer: 1,
+                ends: Vec::new(),
+            },
+        }
+    }
+}
+
+/// A node that is cut: the name of the factor, and how much of that each rank takes.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Division {
+    node: u32,
+    factor: String,
+    shares: Vec<u64>,
+    /// In how many separate runs each rank takes its share.
+    runs: u64,
+    /// Whether it is a product, or reads a matrix of weights.
+    is_major: bool,
+}
+
+impl Division {
+    pub fn all(graph: &Graph, group: &Group) -> Vec<Self> {
+        let division = |(&node, way): (&NodeId, &tensorlogic_core::model::Way)| {
+            let (split, factor) =
+                (way.split.as_ref()?, graph.factors(node).swap_remove(way.factor));
+            let share = |rank| (split.share(rank) * factor.extent as f64).round() as u64;
+            let shares = (0..split.ends.len()).map(share).collect();
+            let is_major = !graph.is_free(node)
+                && (graph.kernel(node).kind.is_product() || graph.operator(node) == "embedding");
+            Some(Self { node: node.0, factor: factor.name, shares, runs: split.outer, is_major })
+        };
+        group.ways.iter().filter_map(division).collect()
+    }
+}
+
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct Exchange {
+    pub kind: Collective,
+    pub tensor: u32,
+    /// A position among the plan's stages.
+    pub stage: usize,
+    pub nbytes: u64,
+    pub start_ns: u64,
+    pub time_ns: u64,
+}

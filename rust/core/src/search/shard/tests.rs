@@ -1,0 +1,153 @@
+//! The search beside enumeration, and the checker beside damaged programs.
+
+use std::sync::Arc;
+
+use itertools::Itertools;
+use rand::seq::IndexedRandom;
+use rand::{RngExt, SeedableRng};
+
+use super::candidates::{Axes, Candidates};
+use super::choices::Choices;
+use super::eliminate::{Term, minimize};
+use super::{bound, fitting};
+use crate::check::{LayoutChecker, check_groups};
+use crate::control::Control;
+use crate::graph::{
+    BinaryOp, DType, Graph, NewNode, NewTensor, Op, Runtime, Snapshot, TensorKind, TensorType,
+    UnaryOp,
+};
+use crate::model::{Action, Cluster, Collective, Group, Link, Pace, Roofline, Work};
+use crate::plan::Objective;
+use crate::search::{Budget, Rng, Search};
+use crate::testing::{Case, device};
+use crate::units::{Bytes, Nanos};
+
+/// Square matrices, so that any two can meet.
+fn case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
+    let mut graph = Graph::default();
+    let source = |graph: &mut Graph, kind| {
+        let tensor_type = Some(TensorType { dtype: DType::Float32, shape: Some(vec![12, 12]) });
+        graph.add_tensor(NewTensor { kind, tensor_type, ..NewTensor::default() }).unwrap()
+    };
+    let mut made = vec![source(&mut graph, TensorKind::Input)];
+    for _ in 0..nodes {
+        let (last, other) = (made[made.len() - 1], *made.choose(rng).unwrap());
+        let product = Op::Einsum(Arc::new("ij,jk->ik".parse().unwrap()));
+        let (op, operands) = match rng.random_range(0..5) {
+            0 => (Op::Unary(UnaryOp::Relu), vec![last]),
+            1 => (Op::Binary(BinaryOp::Add), vec![last, other]),
+            2 => (product, vec![last, other]),
+            _ => (product, vec![last, source(&mut graph, TensorKind::Weight)]),
+        };
+        made.push(graph.apply(NewNode { op, operands, ..NewNode::default() }).unwrap());
+    }
+    graph.add_outputs(&made[nodes..]).unwrap();
+    let (launch_ns, flops_by_dtype, efficiency) = Default::default();
+    let (flops, bytes_per_second) = (rng.random_range(1e8..1e9), rng.random_range(1e8..1e9));
+    let roofline =
+        Some(Roofline { launch_ns, flops_by_dtype, flops, bytes_per_second, efficiency });
+    let devices = (0..2).map(|id| crate::model::Device {
+        roofline: roofline.clone(),
+        ..device(id, capacity, true)
+    });
+    let link =
+        Link { latency_ns: Nanos(rng.random_range(0..900)), bytes_per_second: 1e9, ..Link::FREE };
+    let cluster = Cluster::new(devices.collect(), vec![link], vec![0; 4]).unwrap();
+    let graph = Snapshot::new(Arc::new(graph)).unwrap();
+    Case { graph, cluster, constraints: Default::default(), runtime: Runtime::Dataflow }
+}
+
+#[test]
+fn elimination_equals_enumeration() {
+    for seed in 0..300 {
+        let rng = &mut Rng::seed_from_u64(seed);
+        let sizes = (0..6).map(|_| rng.random_range(1..4)).collect_vec();
+        let mut term = |_| {
+            let variables = (0..3).map(|_| rng.random_range(0..6)).unique().collect_vec();
+            let count = variables.iter().map(|&v| sizes[v]).product();
+            Term { costs: (0..count).map(|_| rng.random_range(0..20).into()).collect(), variables }
+        };
+        let terms = (0..7).map(&mut term).collect_vec();
+        let cost = |choices: &[usize]| terms.iter().map(|t| t.at(&sizes, choices)).sum::<f64>();
+        let all = sizes.iter().map(|&size| 0..size).multi_cartesian_product();
+        let least = all.map(|choices| cost(&choices)).fold(f64::MAX, f64::min);
+        let found = minimize(&sizes, terms.clone(), usize::MAX, &Control::default());
+        assert_eq!((cost(&found.choices), found.is_exact), (least, true));
+    }
+}
+
+#[test]
+fn the_search_equals_enumeration_with_the_checker_as_judge() {
+    let mut proved_under_memory = 0;
+    for seed in 0..40 {
+        let rng = &mut Rng::seed_from_u64(seed);
+        let capacity = (seed % 2 == 1).then(|| Bytes(rng.random_range(2200..3200)));
+        let case = case(rng, 2 + usize::from(seed % 8 < 2), capacity);
+        let (job, control) = (case.job(), Control::default());
+        let problem = job.problem().unwrap();
+        let axes = Axes::new(&problem);
+        let candidates = Candidates::new(&case.graph, &axes, &[1.0, 1.0], &[]);
+        let devices = case.cluster.ids().collect_vec();
+        let choices =
+            Choices::new(&problem, (&axes, &candidates), &devices, 0..problem.len(), &[]).unwrap();
+        let latency = |group: Group| {
+            let sharding = crate::model::Sharding { groups: vec![group], is_exact: true };
+            let plan = job.evaluate_sharding(sharding, Objective::Latency).unwrap();
+            assert!(bound(&problem, Objective::Throughput).unwrap() <= plan.figures.period_ns.0);
+            plan.is_within(&case.cluster).then_some(plan.figures.latency_ns)
+        };
+        let all = choices.sizes.iter().map(|&size| 0..size).multi_cartesian_product();
+        let sound = all.filter(|all| choices.time(all).is_finite());
+        let least = sound.filter_map(|all| latency(choices.group(&all))).min();
+        let search = Search::new(&problem, &control, Budget::USUAL);
+        let found = fitting::fastest(&search, &choices, Bytes::ZERO).unwrap();
+        proved_under_memory +=
+            usize::from(capacity.is_some() && found.as_ref().is_some_and(|f| f.1));
+        if capacity.is_none() || found.as_ref().is_some_and(|found| found.1) {
+            assert_eq!(found.and_then(|(group, _)| latency(group)), least, "seed {seed}");
+        }
+    }
+    assert!(proved_under_memory > 5);
+}
+
+#[test]
+fn the_checker_catches_a_sum_or_a_slice_that_is_read_as_whole() {
+    let mut caught = Vec::new();
+    for seed in 0..60 {
+        let case = case(&mut Rng::seed_from_u64(seed), 5, Some(Bytes(4000)));
+        let (job, control) = (case.job(), Control::default());
+        let plan = job.shard(Objective::Latency, Budget::USUAL, Bytes::ZERO, &control).unwrap();
+        let Some(groups) = plan.and_then(|plan| plan.sharding).map(|s| s.groups) else { continue };
+        let (needs, problem) = job.prepare().unwrap();
+        let mut program: Vec<(Action, Nanos)> = Vec::new();
+        let record = |action: &Action, start| {
+            program.push((action.clone(), start));
+            Ok(())
+        };
+        problem.simulate_sharded(&groups, &Pace::default(), record).unwrap();
+        for (at, (dropped, _)) in program.iter().enumerate() {
+            let Work::Collective(kind, _) = dropped.work else { continue };
+            // Its readers get what it would have read.
+            let mut damaged = program.clone();
+            for (action, _) in &mut damaged[at + 1..] {
+                for id in &mut action.reads {
+                    let rank = dropped.writes.iter().position(|made| made == id);
+                    *id = rank.map_or(*id, |rank| dropped.reads[rank]);
+                }
+            }
+            damaged.remove(at);
+            let group_of = check_groups(&case.graph, &case.cluster, &needs, &groups).unwrap();
+            let mut checker = LayoutChecker::new(job, &groups, group_of).unwrap();
+            let is_read =
+                program.iter().any(|(action, _)| action.reads.contains(&dropped.writes[0]));
+            let outcome =
+                damaged.iter().try_for_each(|(action, start)| checker.replay(action, *start));
+            assert!(outcome.is_err() || !is_read, "seed {seed}");
+            caught.extend(outcome.err().map(|error| (kind, error.message)));
+        }
+    }
+    let has =
+        |kind, words: &str| caught.iter().any(|(own, said)| *own == kind && said.contains(words));
+    assert!(has(Collective::AllReduce, "is a partial sum, but is read as"), "{caught:?}");
+    assert!(has(Collective::AllGather, "is cut in axis"), "{caught:?}");
+}

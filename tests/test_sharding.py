@@ -1,0 +1,152 @@
+"""Sharded plans of einsum graphs, beside arithmetic and NumPy."""
+
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from onnx_models import mlp
+
+import tensorlogic as tl
+from tensorlogic.cli import main
+
+
+def cards(speeds=(1, 1), latency="10 us", memory="1 GiB"):
+    devices = [
+        {"type": "gpu", "memory": memory, "flops": 1e12 * x, "bandwidth": 1e11 * x, "launch": 0}
+        for x in speeds
+    ]
+    link = {"between": ["gpu", "gpu"], "bandwidth": "10 GB/s", "latency": latency}
+    return {"device": devices, "link": [link]}
+
+
+def two_products(rows=1):
+    g = tl.Graph()
+    h = g.einsum("bi,ij->bj", g.input("x", (rows, 1000)), g.weight("a", (1000, 4000)), name="h")
+    g.output(g.einsum("bj,jk->bk", g.unary("relu", h), g.weight("b", (4000, 1000)), name="y"))
+    return g
+
+
+@pytest.mark.parametrize(
+    ("rows", "devices", "latency_ns", "kinds"),
+    [
+        # Each product streams its half of a weight; a ring takes two steps of half the result.
+        (1, cards(), 80_120 + 160 + 80_120 + 2 * 10_200, ["all_reduce"]),
+        (1, cards([1] * 4), 40_080 + 80 + 40_080 + 6 * 10_100, ["all_reduce"]),
+        (1, cards(latency="100 us"), 160_200 + 320 + 160_200, []),
+        (1000, cards(), 8_160_000 + 210_000, ["all_gather"]),
+        # With room for no whole weight beside the activations.
+        (1000, cards(memory=41_000_000), 8_160_000 + 420_000, ["all_reduce"]),
+        (1, cards([3, 1]), 40_080 + 80 + 40_080 + 2 * 10_200, ["all_reduce"]),
+    ],
+)
+def test_two_products_take_what_arithmetic_says(rows, devices, latency_ns, kinds):
+    plan = tl.plan(two_products(rows), devices, shard=True)
+    assert (plan.latency_ns, [c.kind for c in plan.collectives()]) == (latency_ns, kinds)
+    assert plan.fits
+    assert ("Do not shard" in plan.summary()) == (not kinds)
+
+
+def test_a_sharded_plan_names_its_groups_and_collectives(tmp_path):
+    plan = tl.plan(two_products(), cards(), shard=True)
+    both = list(plan.cluster.devices)
+    assert plan.group_of("h") == plan.devices() == plan.stages()[0].devices == both
+    [collective] = plan.collectives()
+    assert (collective.tensor.name, collective.devices, collective.nbytes) == ("y", both, 4000)
+    assert "h, y cut by 'j', 2000/2000" in plan.summary()
+    plan.write_report(tmp_path / "page.html")
+    plan.write_trace(tmp_path / "trace.json")
+    assert "all_reduce of y" in (tmp_path / "page.html").read_text()
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [event["tid"] for event in events if event["name"] == "all_reduce"] == [1, 2]
+    assert pickle.loads(pickle.dumps(plan)).summary() == plan.summary()
+    with pytest.raises(tl.PlacementError, match="no arenas"):
+        plan.arenas()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("[1,2]", "[1,3]"),
+        ("[1,2]", "[2,1]"),
+        ('"factor":1', '"factor":9'),
+        ('"devices":[0,1]', '"devices":[0,0]'),
+        ('"end":3', '"end":2'),
+    ],
+)
+def test_an_edited_sharding_is_refused(tmp_path, old, new):
+    tl.plan(two_products(), cards(), shard=True).save(path := tmp_path / "plan.json")
+    head, tail = path.read_text().split('"sharding"')
+    assert old in tail
+    path.write_text(f'{head}"sharding"{tail.replace(old, new, 1)}')
+    with pytest.raises(tl.InvalidPlanError):
+        tl.Plan.load(path, two_products())
+
+
+def test_a_pin_keeps_its_node_from_being_shared():
+    rules = tl.Constraints(pins={"*": ["gpu:1", "gpu:2"]})
+    plan = tl.plan(two_products(), cards([1] * 3), shard=True, constraints=rules)
+    assert [device.id for device in plan.group_of("y")] == [1, 2]
+
+
+def random_graph(rng, nodes):
+    g, size = tl.Graph(), rng.choice([5, 6, 12])
+    made = [g.input("x", (size, size))]
+    for at in range(nodes):
+        a, b = made[-1], rng.choice(made)
+        kind = rng.randrange(6)
+        if kind == 0:
+            made.append(g.unary(rng.choice(["tanh", "negate"]), a))
+        elif kind == 1:
+            made.append(g.binary(rng.choice(["add", "subtract", "multiply"]), a, b))
+        elif kind == 2:
+            reduced = g.reduce(rng.choice(["sum", "mean", "max"]), a, [rng.choice([0, -1])])
+            made.append(g.binary("add", b, reduced))
+        else:
+            spec = rng.choice(["ij,jk->ik", "ij,kj->ki", "ii,ij->ij", "...j,kj->...k"])
+            made.append(g.einsum(spec, a, b if kind == 3 else g.weight(f"w{at}", (size, size))))
+    g.output(made[-1])
+    return g, size
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_slices_give_what_the_whole_graph_does(seed):
+    rng = random.Random(seed)
+    graph, size = random_graph(rng, rng.randint(1, 9))
+    devices = cards([10 ** rng.uniform(-5, -4.6) for _ in range(rng.randint(2, 4))], "0 us")
+    devices["link"][0]["bandwidth"] = 10 ** rng.uniform(6.5, 9)
+    graph = tl.fuse_all(graph)[0] if seed % 5 == 0 else graph
+    strategy, runtime = rng.choice(["latency", "throughput"]), rng.choice(["dataflow", "compiled"])
+    plan = tl.plan(graph, devices, strategy, shard=True, runtime=runtime)
+    whole = tl.plan(graph, devices, strategy, runtime=runtime)
+    assert plan.lower_bound <= plan.value <= whole.value
+    plan.check()
+    names = [graph.tensor(source.index).name for source in graph._native.sources()]
+    values = {
+        n: np.random.default_rng(at).normal(size=(size, size)) / 3 for at, n in enumerate(names)
+    }
+    [got], [right] = tl.run(plan, values).values(), tl.run(graph, values).values()
+    np.testing.assert_allclose(got, right, atol=1e-4 * abs(right).max() + 1e-6)
+
+
+def test_a_graph_that_is_too_wide_gets_a_good_plan_and_says_so():
+    rng, g = random.Random(0), tl.Graph()
+    made = [g.input("x", (600, 600))]
+    for _ in range(300):
+        made.append(g.einsum("ij,jk->ik", made[-1], rng.choice(made)))
+    g.output(made[-1])
+    plan = tl.plan(g, cards(), shard=True)
+    assert plan.latency_ns < 0.8 * tl.plan(g, cards()).latency_ns
+    assert (plan.stopped, "too wide" in plan.summary()) == ("budget", True)
+
+
+def test_what_cannot_be_sharded_is_refused(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(mlp().SerializeToString())
+    result = CliRunner().invoke(
+        main, ["plan", str(tmp_path / "m.onnx"), "--dim", "batch=1", "--devices", "2xT4", "--shard"]
+    )
+    assert (result.exit_code, "ONNX Runtime has no collectives" in result.output) == (2, True)
+    with pytest.raises(tl.PlacementError, match="latency and throughput"):
+        tl.plan(two_products(), cards(), "min-transfer", shard=True)
