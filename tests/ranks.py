@@ -102,7 +102,7 @@ def outcome(kind, how, ranks):
         nbytes = sum(parameter.nbytes for parameter in model.parameters())
         hardware["device"] = [card | {"memory": int(0.4 * nbytes)} for card in hardware["device"]]
         near = [hardware["link"][0] | {"between": [f"gpu:{i}", f"gpu:{i + 1}"]} for i in (0, 2)]
-        hardware["link"] = [*near, hardware["link"][0] | {"latency": "1 s"}]
+        hardware["link"] = [*near, hardware["link"][0] | {"latency": "10 ms"}]
     try:
         part = pytorch.shard(model, (), inputs, devices=hardware)
     except tl.TensorLogicError as error:

@@ -1,17 +1,34 @@
 """Reading users' files, and writing ours whole or not at all."""
 
 import os
+import platform
+import shutil
+import zipfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from tokenize import TokenError
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
+import psutil
 
 from tensorlogic.errors import FormatError
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
+# What reading an archive and its arrays can raise.
+_DAMAGED = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ValueError,
+    EOFError,
+    NotImplementedError,
+    RuntimeError,
+    TokenError,
+)
 
 
 @contextmanager
@@ -37,6 +54,23 @@ def read_text(path: StrPath) -> str:
     return text
 
 
+def read_arrays(path: StrPath) -> dict[str, Any]:
+    """An `.npz` file. Nothing in it is ever unpickled."""
+    try:
+        with accessing(path), zipfile.ZipFile(path) as archive:
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(
+                    archive.open(name), allow_pickle=False
+                )
+                for name in archive.namelist()
+            }
+    except _DAMAGED as error:
+        raise FormatError(
+            f"'{path}' is not an .npz file of plain arrays ({error}). Pickles are never loaded: "
+            "save numbers or strings with numpy.savez."
+        ) from error
+
+
 def decode(text: str, schema: type[T], path: StrPath, what: str) -> T:
     try:
         return msgspec.json.decode(text, type=schema)
@@ -54,6 +88,8 @@ class Envelope(msgspec.Struct):
         if self.format != format:
             found = f"a {self.format} file" if isinstance(self.format, str) else "something else"
             raise FormatError(f"'{path}' should be a {format} file, but is {found}.")
+        if type(self.version) not in (int, float):
+            raise FormatError(f"In '{path}', the version must be a number, not {self.version!r}.")
         if self.version != version:
             raise FormatError(
                 f"'{path}' has format version {self.version}, and this release reads version "
@@ -66,6 +102,17 @@ def decode_ours(text: str, schema: type[T], format: str, version: int, path: Str
     return decode(text, schema, path, f"{format} file")
 
 
+def draft_beside(target: Path, suffix: str) -> Path:
+    """A hidden name to write under. It first removes those that a killed process here has left."""
+    machine = f".tensorlogic-{zlib.crc32(platform.node().encode()):08x}"
+    for old in target.parent.glob(f"{machine}-*-*.*"):
+        owner = old.name.split("-")[2]
+        if owner.isdecimal() and len(owner) < 10 and not psutil.pid_exists(int(owner)):
+            with suppress(OSError):
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
+    return target.with_name(f"{machine}-{os.getpid()}-{os.urandom(4).hex()}.{suffix}")
+
+
 def write_whole(path: StrPath, data: bytes) -> None:
     with accessing(path, "write"):
         given = Path(path)
@@ -74,7 +121,7 @@ def write_whole(path: StrPath, data: bytes) -> None:
             given.write_bytes(data)
             return
         target = given.resolve()
-        draft = target.with_name(f".tensorlogic-{os.urandom(8).hex()}.tmp")
+        draft = draft_beside(target, "tmp")
         try:
             draft.write_bytes(data)
             draft.replace(target)

@@ -64,6 +64,8 @@ class Detail(NamedTuple):
     einsum: str | None = None
     kernel: Kernel | None = None
     factors: Sequence[Factor] = ()
+    # What more its weights take on a processor, where the runtime widens them.
+    widened_bytes: int = 0
     # The FLOPs, traffic and resident bytes that the first cost model had, if they were others.
     uncorrected: tuple[int | None, int | None, int] | None = None
 
@@ -76,6 +78,10 @@ class Setting(NamedTuple):
     open_dims: list[str]
     measured: list[tuple[str, list[int]]]
     noise: list[tuple[str, float]]
+    # By device, what the runtime keeps for each node beyond its weights and results.
+    kept: list[tuple[str, list[int]]]
+    # The inputs that were fixed, each with its value as JSON.
+    values: list[tuple[str, str]]
 
 
 class Hold(NamedTuple):
@@ -95,3 +101,5 @@ class Execution(NamedTuple):
     # If an eager pass was watched: all that it allocated, and the nodes that it did not run.
     holds: Sequence[Hold] | None = None
     skipped: Sequence[int] = ()
+    # Pairs of nodes that the runtime makes one kernel of.
+    units: Sequence[tuple[int, int]] = ()

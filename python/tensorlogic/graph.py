@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Self, SupportsIndex, TypeVar
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, Self, SupportsIndex, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tensorlogic import _core
+from tensorlogic import _core, _edges
 from tensorlogic import _text as text
+from tensorlogic._extras import needing
 from tensorlogic._files import StrPath, write_whole
-from tensorlogic._numbers import amount, extents, integers
+from tensorlogic._numbers import IntArray, amount, extents, integers
 from tensorlogic._records import Cost, Detail, Setting
 from tensorlogic.devices.device import Device, parse_selector
 from tensorlogic.errors import GraphError
@@ -36,6 +39,8 @@ class Graph:
         self._native = _core.Graph()
         # Shared with snapshots, in which this graph's handles stay valid.
         self._lineage = object()
+        # Whether the importer found sizes or costs that the first release had wrong or lacked.
+        self._has_corrections = False
 
     @classmethod
     def _wrap(cls, native: _core.Graph) -> Self:
@@ -47,45 +52,95 @@ class Graph:
     def _setting(self) -> Setting:
         return Setting(**self._native.setting())
 
-    def _measured(self, times: dict[str, list[int]], noise: dict[str, float]) -> Self:
+    @property
+    def _values(self) -> dict[str, Any]:
+        """The inputs of a model that were fixed as it was loaded."""
+        return {name: msgspec.json.decode(value) for name, value in self._setting.values}
+
+    def _measured(
+        self, times: dict[str, list[int]], noise: dict[str, float], kept: dict[str, list[int]]
+    ) -> Self:
         graph, old = self._snapshot(), self._setting
-        new = old._replace(measured=[*times.items()], noise=[*(dict(old.noise) | noise).items()])
+        noises = [*(dict(old.noise) | noise).items()]
+        new = old._replace(measured=[*times.items()], noise=noises, kept=[*kept.items()])
         if new != old:
             graph._native.set_setting(new)
         return graph
 
     def _snapshot(self) -> Self:
         graph = self._wrap(self._native.copy())
-        graph._lineage = self._lineage
+        graph._lineage, graph._has_corrections = self._lineage, self._has_corrections
         return graph
 
     @classmethod
     def from_edges(
         cls,
-        src: ArrayLike,
-        dst: ArrayLike,
+        src: ArrayLike | Iterable[Hashable],
+        dst: ArrayLike | Iterable[Hashable],
         *,
         num_nodes: int | None = None,
         cost: ArrayLike | None = None,
         nbytes: ArrayLike | None = None,
         edge_cost: ArrayLike | None = None,
+        edge_bytes: ArrayLike | None = None,
+        names: Iterable[Hashable] | None = None,
+        time_unit: str | None = None,
     ) -> Self:
-        """A task graph from integer arrays.
+        """A task graph with an edge from each entry of `src` to that of `dst`.
 
-        `cost` has shape (nodes,) or (nodes, devices), in nanoseconds. Node `i` makes one tensor of
-        `nbytes[i]`; with `edge_cost` instead, each edge is a tensor with that transfer time.
+        The entries are the nodes' numbers, or their names. Named nodes are in the order of `names`,
+        or else in that in which the edges first mention them.
+
+        `cost` has shape (nodes,) or (nodes, devices). Node `i` makes one tensor of `nbytes[i]`.
+        With `edge_cost` or `edge_bytes` instead, each edge is a tensor with that transfer time or
+        that size. Times are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`.
+
+        >>> g = Graph.from_edges(["load"], ["fit"], cost=[0.5, 2], time_unit="s")
+        >>> g.node(1).name, g.edges()
+        ('fit', (array([0]), array([1])))
         """
-        if nbytes is not None and edge_cost is not None:
-            raise GraphError("Give nbytes (a tensor per node) or edge_cost (per edge), not both.")
+        if nbytes is not None and (edge_cost is not None or edge_bytes is not None):
+            other = "edge_bytes" if edge_cost is None else "edge_cost"
+            raise GraphError(f"Give nbytes (a tensor per node) or {other} (per edge), not both.")
+        scale, (sources, targets, labels) = (
+            _edges.scale_of(time_unit),
+            _edges.numbered(src, dst, names),
+        )
+        count = None if labels is None else len(labels)
         native = _core.Graph.from_edges(
-            integers(src, "src"),
-            integers(dst, "dst"),
-            None if num_nodes is None else amount(num_nodes, "num_nodes"),
-            None if cost is None else integers(cost, "cost", ranks=(1, 2)),
+            sources,
+            targets,
+            count if num_nodes is None else amount(num_nodes, "num_nodes"),
+            None if cost is None else _edges.nanoseconds(cost, "cost", scale, labels, (1, 2)),
             None if nbytes is None else integers(nbytes, "nbytes"),
-            None if edge_cost is None else integers(edge_cost, "edge_cost"),
+            [
+                None if edge_cost is None else _edges.nanoseconds(edge_cost, "edge_cost", scale),
+                None if edge_bytes is None else integers(edge_bytes, "edge_bytes"),
+            ],
+            labels,
         )
         return cls._wrap(native)
+
+    def edges(self) -> tuple[IntArray, IntArray]:
+        """The sources and the destinations, by index: each pair once, in ascending order."""
+        return self._native.edges()
+
+    def to_networkx(self) -> Any:
+        """A `networkx.DiGraph` of the nodes' names, with `cost` in nanoseconds and `nbytes`.
+
+        A name that several nodes have gets the index of each, as in `add#3`.
+        """
+        with needing("networkx"):
+            import networkx
+
+        names, graph = self._native.node_names(), networkx.DiGraph()
+        counts = Counter(names)
+        keys = [name if counts[name] == 1 else f"{name}#{at}" for at, name in enumerate(names)]
+        for key, (cost, nbytes) in zip(keys, self._native.node_amounts(), strict=True):
+            graph.add_node(key, cost=cost, **{} if nbytes is None else {"nbytes": nbytes})
+        pairs = zip(*(ends.tolist() for ends in self.edges()), strict=True)
+        graph.add_edges_from((keys[a], keys[b]) for a, b in pairs)
+        return graph
 
     def input(self, name: str, shape: Iterable[int] | None, dtype: DTypeLike = "float32") -> Tensor:
         """A tensor that arrives with each batch. A shape of `None` is unknown."""

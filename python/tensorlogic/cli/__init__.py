@@ -1,6 +1,12 @@
 """The `tensorlogic` command. Results go to stdout; progress and errors go to stderr."""
 
+import io
+import signal
+import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -17,10 +23,26 @@ def _show(message: Warning | str, *_where: Any, **_how: Any) -> None:
     click.echo(f"Warning: {printable(str(message))}", err=True)
 
 
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """A request to terminate unwinds as Ctrl-C does, and so leaves no draft behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A name or a dash may have no letter in the terminal's encoding.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), _ending_cleanly():
                 warnings.showwarning = _show
                 return super().invoke(ctx)
         except (TensorLogicError, OverflowError, UnicodeError) as error:

@@ -12,7 +12,7 @@ from tensorlogic.cli.progress import showing_progress
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
 from tensorlogic.fusion import fused_job
-from tensorlogic.importers import load, load_with_devices
+from tensorlogic.importers import load_with_devices
 from tensorlogic.planning.file import encode
 from tensorlogic.planning.strategies import Options, PlacementStrategy, search
 from tensorlogic.report import analyses, hardware
@@ -27,11 +27,22 @@ Shapes = dict[str, list[int]]
 @click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 def analyze(
-    model: str, dims: Dims, shapes: Shapes, device: str | None, as_json: bool, report: str | None
+    model: str,
+    dims: Dims,
+    shapes: Shapes,
+    profiles: tuple[str, ...],
+    values: dict[str, Any],
+    time_unit: str | None,
+    device: str | None,
+    as_json: bool,
+    report: str | None,
 ) -> None:
     """Show MODEL's size, critical path, parallelism and memory, with advice."""
-    options.protect(report, model, device)
-    result = overview.analyze(load(model, dims=dims, shapes=shapes), device=device)
+    options.protect(report, model, device, *profiles)
+    graph = load_with_devices(model, dims, shapes, profiles, values, time_unit)[0]
+    if device is None and profiles and graph._setting.measured:
+        device = graph._setting.measured[0][0]
+    result = overview.analyze(graph, device=device)
     if report is not None:
         result.write_report(report)
     click.echo(
@@ -49,13 +60,6 @@ def analyze(
     help="Presets (2xT4+cpu), a device file, bare devices (cpu:0,gpu:0) or a count of GPUs.  "
     "[default: a workload's own, else local]",
 )
-@click.option(
-    "--profile",
-    "profiles",
-    multiple=True,
-    metavar="FILE",
-    help="Use the times and shapes that `profile` measured.",
-)
 @click.option("--fuse", is_flag=True, help="Fuse what can be fused, and place the result.")
 @click.option(
     "--strategy",
@@ -70,6 +74,7 @@ def analyze(
 )
 @click.option("--max-stages", type=click.IntRange(1), metavar="N", help="On all devices together.")
 @click.option("--shard", is_flag=True, help="Let groups of devices divide each operation.")
+@click.option("--replicate", is_flag=True, help="For throughput: let stages have copies.")
 @click.option(
     "--pin",
     "pins",
@@ -107,11 +112,14 @@ def plan(
     shapes: Shapes,
     devices: str | None,
     profiles: tuple[str, ...],
+    values: dict[str, Any],
+    time_unit: str | None,
     fuse: bool,
     strategy: str,
     runtime: str | None,
     max_stages: int | None,
     shard: bool,
+    replicate: bool,
     pins: list[tuple[int | str, list[str]]],
     together: list[list[int | str]],
     no_contiguous: bool,
@@ -124,7 +132,7 @@ def plan(
     trace: str | None,
     **workload: Any,
 ) -> None:
-    """Place MODEL on devices: an .onnx, .pt2 or .json file, or hf://owner/repo/file.
+    """Place MODEL on devices: an .onnx, .pt2, .json or .npz file, or hf://owner/repo/file.
 
     For hf://owner/repo or a folder with a config, say whether the model fits, how fast it
     generates, and how to load it. The last six options are for that.
@@ -135,7 +143,9 @@ def plan(
     given = {name: value for name, value in workload.items() if value is not None}
     if not hub.names_a_model(model):
         hub.refuse(set(workload), "is for a Transformers model, such as hf://owner/repo")
-        graph, own_cluster, own = load_with_devices(model, dims, shapes, profiles)
+        graph, own_cluster, own = load_with_devices(
+            model, dims, shapes, profiles, values, time_unit
+        )
     elif (traced := hub.forward_pass(model, given)) is not None:
         graph, own_cluster, own = traced, None, None
     else:
@@ -146,7 +156,9 @@ def plan(
     job = Job(graph, cluster or own_cluster or "local", constraints, runtime=runtime)
     with showing_progress() as progress:
         job = fused_job(job) if fuse else job
-        steering = Options(not no_contiguous, imbalance, effort, seed, None, max_stages, shard)
+        steering = Options(
+            not no_contiguous, imbalance, effort, seed, None, max_stages, shard, replicate
+        )
         result = search(job, strategy, steering, progress)
     for path, write in [
         (output, result.save),

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import msgspec
 
 T = TypeVar("T")
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -37,6 +38,28 @@ def _shapes(_context: click.Context, _option: click.Parameter, texts: Texts) -> 
     return _once_each([(name, [*map(int, re.findall(r"[0-9]+", v))]) for name, v in pairs])
 
 
+def _values(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, Any]:
+    pairs = []
+    for name, value in (_split(text, r".+", "use_cache_branch=true") for text in texts):
+        try:
+            pairs.append((name, msgspec.json.decode(value.lower())))
+        except msgspec.DecodeError:
+            raise click.BadParameter(
+                f"'{value}' is not true, false, a number or a [list]."
+            ) from None
+    return _once_each(pairs)
+
+
+values = click.option(
+    "--value",
+    "values",
+    multiple=True,
+    callback=_values,
+    metavar="NAME=V",
+    help="Fix an input of an ONNX model, which opens an If on it.",
+)
+
+
 def _target(text: str) -> int | str:
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else text
 
@@ -59,6 +82,18 @@ def imbalance(_context: click.Context, _option: click.Parameter, text: str) -> f
 
 
 def model(command: Command) -> Command:
+    command = click.option(
+        "--time-unit",
+        type=click.Choice(["s", "ms", "us", "ns"], False),
+        help="Of the costs in an .npz file.  [default: whole nanoseconds]",
+    )(values(command))
+    command = click.option(
+        "--profile",
+        "profiles",
+        multiple=True,
+        metavar="FILE",
+        help="Use the times, shapes and memory that `profile` measured.",
+    )(command)
     command = click.option(
         "--shape",
         "shapes",

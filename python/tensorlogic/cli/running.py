@@ -9,10 +9,11 @@ import click
 from tensorlogic import _text as text
 from tensorlogic import profiling, serving, stages
 from tensorlogic._extras import needing
+from tensorlogic._files import read_arrays
 from tensorlogic.cli import options
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.errors import RunError
-from tensorlogic.inference.batches import read_batch, write_batch
+from tensorlogic.inference.batches import write_batch
 from tensorlogic.profiling import calibration
 from tensorlogic.report.hardware import describe_cluster
 
@@ -45,16 +46,20 @@ def calibrate(output: str, devices: str) -> None:
     metavar="D",
     help="core, cpu, gpu, gpu:N or a GPU's preset.  [default: core and cpu]",
 )
-def profile(model: str, inputs: str, output: str, device: str | None) -> None:
-    """Measure MODEL's shapes and each node's time under ONNX Runtime."""
+@options.values
+def profile(
+    model: str, inputs: str, output: str, device: str | None, values: dict[str, Any]
+) -> None:
+    """Measure MODEL's shapes, memory and each node's time under ONNX Runtime."""
     options.protect(output, model, inputs)
-    result = profiling.profile(model, inputs, device=device)
+    result = profiling.profile(model, inputs, device=device, values=values)
     result.save(output)
+    memory = {name: text.size(own.running) for name, own in (result.memory_bytes or {}).items()}
     rows = [
-        (name, text.duration(sum(ns)), f"{result.noise[name]:.1%}")
+        (name, text.duration(sum(ns)), f"{result.noise[name]:.1%}", memory.get(name, ""))
         for name, ns in result.times_ns.items()
     ]
-    click.echo("\n".join(text.table([("device", "one batch", "noise"), *rows], "<>>")))
+    click.echo("\n".join(text.table([("device", "one batch", "noise", "memory"), *rows], "<>>>")))
 
 
 @click.command()
@@ -90,7 +95,7 @@ def run(
 ) -> None:
     """Run the stages in DIR, and show measured times beside predicted ones."""
     options.protect(output, inputs)
-    batch = read_batch(inputs)
+    batch = read_arrays(inputs)
     with (
         _client(scheduler) as client,
         serving.Pipeline.load(folder, client=client, rehearse=rehearse) as pipeline,

@@ -62,6 +62,11 @@ def _expand(text: str) -> list[dict[str, Any]]:
 
 
 def _find(name: str) -> str:
+    if name.lower() == "gpu":
+        raise FormatError(
+            "'gpu' is no preset. For bare devices give just their number, as in '2'. For real "
+            "cards name them, as in '2xT4', or write 'local'."
+        )
     after = re.fullmatch(r"(.+?)\s*[xX×*]\s*([0-9]{1,4})", name)
     if after and not presets.meant_by(name) and (meant := presets.meant_by(after[1])):
         raise FormatError(f"The count goes first. Write {_spellings(int(after[2]), meant)}.")

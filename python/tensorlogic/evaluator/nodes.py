@@ -56,7 +56,9 @@ def evaluate(
     if (
         dtype in (np.float32, np.float64)
         and all(s.dtype == dtype and s.kind != "einsum" and s.op != "copy" for s in recipe)
-        and all(a.dtype == dtype or t in scalars for t, a in operands.items())
+        and all(
+            a.dtype == dtype or (t in scalars and a.dtype.kind != "c") for t, a in operands.items()
+        )
         and all(a.ndim <= _MOST_AXES for a in operands.values())
     ):
         return _by_kernel(
@@ -66,7 +68,7 @@ def evaluate(
     for step in recipe:
         try:
             values[step.result] = _by_numpy(step, [values[t] for t in step.operands], scalars)
-        except (ValueError, OverflowError) as error:
+        except (ValueError, OverflowError, TypeError) as error:
             raise GraphError(f"'{step.op}' cannot run on {step.dtype}: {error}") from error
         for tensor in {t for t in step.operands if last_reads[t] is step}:
             del values[tensor]
@@ -85,6 +87,8 @@ def _by_numpy(step: Instruction, operands: list[Array], scalars: set[int]) -> Ar
     if step.kind == "reduce":
         reduce = getattr(np, "prod" if step.op == "product" else step.op)
         return np.asarray(reduce(operands[0], axis=tuple(step.axes)), dtype)
+    if step.op == "abs" and operands[0].dtype.kind == "c":
+        return np.asarray(np.abs(operands[0]), dtype)
     if dtype.kind in "biu" and step.op in _COMPARISONS:
         # Whole numbers compare exactly, whatever their types.
         return np.asarray(_COMPARISONS[step.op](*operands), dtype)

@@ -35,7 +35,7 @@ def run(
     {'y': array(4., dtype=float32)}
     """
     threads = thread_count(threads)
-    sharded = graph if isinstance(graph, Plan) and graph._groups else None
+    sharded = graph if isinstance(graph, Plan) and graph._is_sharded else None
     if isinstance(graph, Plan):
         order, devices = graph._native.order(), graph._native.assignment()
         queues = [order[devices[order] == device].tolist() for device in np.unique(devices)]

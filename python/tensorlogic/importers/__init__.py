@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Union, cast
+from typing import TYPE_CHECKING, Any, Union, cast
 
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
@@ -14,6 +14,7 @@ from tensorlogic.errors import FormatError, ShapeError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.json_files import Loaded, load_json
 from tensorlogic.importers.profiles import Profile
+from tensorlogic.importers.tasks import from_library, from_npz
 from tensorlogic.importers.workload import load_workload
 
 if TYPE_CHECKING:
@@ -24,59 +25,90 @@ __all__ = ["Model", "load", "load_with_devices", "load_workload", "local_path"]
 
 Model = Union[StrPath, "ModelProto"]
 Profiles = Profile | StrPath | Iterable[Profile | StrPath]
+_WAYS_OUT = {
+    "profile": "A profile goes with an ONNX model.",
+    "values": "Only the inputs of an ONNX model can be fixed.",
+    "dims": "It has no named dimensions. Give whole shapes instead, if it has tensors.",
+    "shapes": "It has only sizes.",
+    "time_unit": "That is for the costs of a task graph.",
+}
 
 
 def load(
-    source: Model | ExportedProgram,
+    source: Model | ExportedProgram | Any,
     *,
     dims: Mapping[str, int] | None = None,
     shapes: Mapping[str, Iterable[int]] | None = None,
     profile: Profiles = (),
+    values: Mapping[str, Any] | None = None,
+    time_unit: str | None = None,
 ) -> Graph:
-    """Reads `.onnx`, `.pt2`, `.json`, `hf://owner/repo/file`, `ModelProto` or `ExportedProgram`.
+    """Reads a model or a task graph.
 
-    `dims` gives values to a model's symbolic and data-dependent dimensions, and `shapes` gives
-    whole shapes by tensor name. `profile` is a `Profile`, its file or a list of them: it gives
-    observed shapes and measured times. External weight data is neither read nor downloaded.
+    A model is `.onnx`, `.pt2`, `hf://owner/repo/file`, a `ModelProto` or an `ExportedProgram`.
+    `dims` gives values to its symbolic and data-dependent dimensions, and `shapes` gives whole
+    shapes by tensor name. `profile` is a `Profile`, its file or a list of them: it gives observed
+    shapes and measured times. `values` fixes inputs, which opens an `If` on them to one branch.
+    External weight data is not read or downloaded, unless a shape depends on it.
+
+    A task graph is `.json`, `.npz`, a networkx or rustworkx digraph, or a sparse matrix. Its times
+    are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`.
     """
-    return load_with_devices(cast(Model, source), dims or {}, shapes or {}, profile or ())[0]
+    given = (dims or {}, shapes or {}, profile or (), values or {}, time_unit)
+    return load_with_devices(cast(Model, source), *given)[0]
 
 
 def load_with_devices(
-    source: Model, dims: Mapping[str, int], shapes: Mapping[str, Iterable[int]], profiles: Profiles
+    source: Model,
+    dims: Mapping[str, int],
+    shapes: Mapping[str, Iterable[int]],
+    profiles: Profiles,
+    values: Mapping[str, Any],
+    time_unit: str | None,
 ) -> Loaded:
-    values = {
-        name: amount(value, f"Dimension '{name}'", ShapeError) for name, value in dims.items()
-    }
+    sizes = {name: amount(size, f"Dimension '{name}'", ShapeError) for name, size in dims.items()}
     known = {name: extents(shape, name) for name, shape in shapes.items()}
-    source = local_path(source)
     listed = [profiles] if isinstance(profiles, Profile | str | os.PathLike) else profiles
     taken = [p if isinstance(p, Profile) else Profile.load(p) for p in listed]
-    suffix = Path(source).suffix.lower() if isinstance(source, str | os.PathLike) else None
-    if suffix == ".json" and isinstance(source, str | os.PathLike):
-        if taken:
-            raise FormatError(f"A profile goes with an ONNX model, not with '{source}'.")
-        if values:
-            raise ShapeError(f"'{source}' has no named dimensions. Give whole shapes instead.")
-        return load_json(source, known)
+    path = source if isinstance(source, str | os.PathLike) else None
+    suffix = path and Path(path).suffix.lower()
+
+    def refuse(what: str, **options: object) -> None:
+        for name in (name for name, value in options.items() if value):
+            error = ShapeError if name in ("dims", "shapes") else FormatError
+            raise error(f"{what} takes no {name}. {_WAYS_OUT[name]}")
+
+    if path is not None and suffix == ".json":
+        refuse(f"'{path}'", profile=taken, values=values, dims=sizes)
+        return load_json(local_path(path), known, time_unit)
+    if path is not None and suffix == ".npz":
+        tasks: Graph | None = from_npz(local_path(path), time_unit)
+    else:
+        tasks = from_library(source, time_unit)
+    if tasks is not None:
+        refuse("A task graph", profile=taken, values=values, dims=sizes, shapes=known)
+        return tasks, None, None
+    refuse("A model", time_unit=time_unit)
     if suffix == ".pt2" or type(source).__module__.startswith("torch.export"):
-        if values or known or taken:
+        if sizes or known or taken or values:
             raise ShapeError(
                 "An exported program has the shapes of its example. Export it again for others."
             )
         with needing("torch"):
             from tensorlogic.importers.torch import load_program
-        return load_program(source), None, None  # type: ignore[arg-type]
+
+        return load_program(source if path is None else local_path(path)), None, None  # type: ignore[arg-type]
     with needing("onnx"):
         from tensorlogic.importers.onnx import load_onnx
         from tensorlogic.importers.onnx.profiled import load_profiled
+
     if taken:
-        return load_profiled(source, values, known, taken), None, None
-    return load_onnx(source, values, known), None, None
+        return load_profiled(source, sizes, known, values, taken), None, None
+    return load_onnx(source, sizes, known, values), None, None
 
 
-def local_path(source: Model) -> Model:
-    """Downloads an `hf://` model, without its external data."""
+def local_path(source: StrPath) -> StrPath:
+    """Downloads an `hf://` file."""
     if not (isinstance(source, str) and source.startswith("hf://")):
         return source
     with needing("onnx"):

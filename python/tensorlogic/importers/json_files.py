@@ -1,4 +1,4 @@
-"""Tells the JSON formats apart: our own graphs, compiled logic graphs and workloads."""
+"""Tells the JSON formats apart: our own graphs, compiled logic graphs, workloads and workflows."""
 
 from collections.abc import Mapping
 
@@ -8,10 +8,11 @@ from tensorlogic import _core, _files
 from tensorlogic._files import StrPath
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
-from tensorlogic.errors import ShapeError, TensorLogicError
+from tensorlogic.errors import FormatError, ShapeError, TensorLogicError
 from tensorlogic.graph import Graph, match_names
 from tensorlogic.handles import Tensor
 from tensorlogic.importers.logic import parse_logic_graph
+from tensorlogic.importers.workflow import parse_workflow
 from tensorlogic.importers.workload import parse_workload
 
 # The graph, and the devices and constraints if the file is a workload that brings them.
@@ -20,16 +21,21 @@ Loaded = tuple[Graph, Cluster | None, Constraints | None]
 
 class _Kind(_files.Envelope):
     maxFPGAs: object = None
+    workflow: msgspec.Raw = msgspec.Raw()
     graph: msgspec.Raw = msgspec.Raw()
 
 
-def load_json(path: StrPath, shapes: Mapping[str, list[int]]) -> Loaded:
-    graph, cluster, constraints = _parse(_files.read_text(path), path)
+def load_json(path: StrPath, shapes: Mapping[str, list[int]], time_unit: str | None) -> Loaded:
+    graph, cluster, constraints = _parse(_files.read_text(path), path, time_unit)
     return _with_shapes(graph, shapes) if shapes else graph, cluster, constraints
 
 
-def _parse(text: str, path: StrPath) -> Loaded:
+def _parse(text: str, path: StrPath, time_unit: str | None) -> Loaded:
     kind = _files.decode(text, _Kind, path, "graph file")
+    if time_unit not in (None, "s" if kind.workflow else None):
+        raise FormatError(f"'{path}' has its own unit of time. Leave time_unit out.")
+    if kind.workflow:
+        return parse_workflow(text, path), None, None
     if kind.maxFPGAs is not None:
         return parse_workload(text, path)
     is_foreign = kind.format is None or bool(kind.graph)

@@ -1,6 +1,6 @@
 """The profile, and its file."""
 
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 
@@ -8,6 +8,13 @@ from tensorlogic import _files
 from tensorlogic._numbers import Amount
 
 FORMAT, VERSION = "tensorlogic-profile", 1
+
+
+class Memory(msgspec.Struct, frozen=True):
+    """What a session added to its process: once it was loaded, and once it had run."""
+
+    loaded: Amount
+    running: Amount
 
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +29,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     # By device: each node's time, and the runs' interquartile range over their median.
     times_ns: dict[str, list[Amount]]
     noise: dict[str, float]
+    # By device, for a processor; and the inputs that were fixed.
+    memory_bytes: dict[str, Memory] | msgspec.UnsetType = msgspec.UNSET
+    values: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
     def save(self, path: _files.StrPath) -> None:
         _files.write_whole(path, msgspec.json.encode(self) + b"\n")

@@ -3,7 +3,6 @@
 import io
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,34 +10,20 @@ import msgspec
 import numpy as np
 
 from tensorlogic import _core
-from tensorlogic._files import StrPath, accessing, write_whole
-from tensorlogic.errors import FormatError, GraphError, ShapeError
+from tensorlogic._files import StrPath, read_arrays, write_whole
+from tensorlogic.errors import GraphError, ShapeError
 
 Batch = dict[str, Any]
 
 
-class Port(msgspec.Struct, frozen=True):
+class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     """An input of the model. What is not a tensor has no dtype, and an unknown rank no shape."""
 
     name: str
     dtype: str | None
     shape: list[int | str | None] | None
-
-
-def read_batch(path: StrPath) -> Batch:
-    try:
-        with accessing(path), zipfile.ZipFile(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(
-                    archive.open(name), allow_pickle=False
-                )
-                for name in archive.namelist()
-            }
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
-        raise FormatError(
-            f"'{path}' is not an .npz file of plain arrays ({error}). Pickles are never loaded: "
-            "save numbers or strings with numpy.savez."
-        ) from error
+    # The value to which it was fixed, if it was. A batch may then leave it out.
+    value: Any = None
 
 
 def write_batch(path: StrPath, batch: Batch) -> None:
@@ -63,13 +48,20 @@ def write_batch(path: StrPath, batch: Batch) -> None:
 
 
 def check_batch(batch: Mapping[str, Any] | StrPath, ports: list[Port]) -> Batch:
-    given = read_batch(batch) if isinstance(batch, str | os.PathLike) else batch
-    names = [port.name for port in ports]
+    given = read_arrays(batch) if isinstance(batch, str | os.PathLike) else batch
+    names = dict.fromkeys(port.name for port in ports)
     if not isinstance(given, Mapping):
         raise GraphError(f"A batch is a dict of arrays by name, not a {type(given).__name__}.")
     for name in (name for name in given if name not in names):
-        hint = _core.suggest(str(name), names) or f" It has: {', '.join(names)}."
+        hint = _core.suggest(str(name), [*names]) or f" It has: {', '.join(names)}."
         raise GraphError(f"The model has no input named '{name}'.{hint}")
+    for port in (port for port in ports if port.value is not None and port.name in given):
+        if (asked := np.ravel(given[port.name]).tolist()) != np.ravel(port.value).tolist():
+            raise GraphError(
+                f"The model was cut for {port.name}={port.value}, but the batch has {asked}. "
+                "Plan and split it again with that value."
+            )
+    ports = [port for port in ports if port.value is None]
     # What is not a tensor may be optional.
     for port in (port for port in ports if port.name not in given and port.dtype is not None):
         raise GraphError(f"The input '{port.name}' is missing.")

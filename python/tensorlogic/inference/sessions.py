@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tensorlogic._extras import needing
 from tensorlogic.devices.device import parse_selector
@@ -40,6 +43,12 @@ def missing(device: str, where: str = "This machine") -> PlacementError:
         f"{where} has no {device} that ONNX Runtime can use. A GPU needs onnxruntime-gpu. "
         "To try the stages on the CPU, rehearse them (--rehearse)."
     )
+
+
+def _give_back_memory() -> None:
+    """Loading frees a copy of every weight, which glibc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Session:
@@ -77,7 +86,7 @@ class Session:
             options.add_session_config_entry(f"session.{key}", value)
         providers: list[Any] = [(_PROVIDERS["gpu"], {"device_id": id or 0})] * (kind == "gpu")
         self.name = name
-        with self._failing("load"):
+        try:
             source = model if isinstance(model, bytes) else str(model)
             self.native = ort.InferenceSession(
                 source,
@@ -85,6 +94,11 @@ class Session:
                 [*providers, _PROVIDERS["cpu"]],
                 disabled_optimizers=_SLOWER.get(kind),
             )
+        except Exception as error:
+            raise self._failure("load", error) from None
+        _give_back_memory()
+        self._on_device: Collection[str] | None = None
+        self._place = ("cuda" if kind == "gpu" else "cpu", id or 0)
         # Without its GPU, ONNX Runtime quietly takes the CPU.
         if _PROVIDERS[kind] not in self.native.get_providers():
             raise missing(site.device)
@@ -92,17 +106,42 @@ class Session:
         self._inputs = [value.name for value in self.native.get_inputs()]
         self._outputs = outputs or [value.name for value in self.native.get_outputs()]
 
-    @contextmanager
-    def _failing(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            # Its errors share no base class.
-            raise RunError(f"{self.name} failed to {verb}: {str(error).strip()}") from None
+    def _failure(self, verb: str, error: Exception) -> RunError:
+        """ONNX Runtime's errors share no base class."""
+        return RunError(f"{self.name} failed to {verb}: {str(error).strip()}")
 
     def run(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
         """Its outputs, and the nanoseconds that they took. It takes from `values` what it needs."""
-        with self._failing("run"):
+        try:
             feed, start = {name: values[name] for name in self._inputs}, time.perf_counter_ns()
-            results = self.native.run(self._outputs, feed)
+            is_bound = self._on_device is not None
+            results = self._run_bound(feed) if is_bound else self.native.run(self._outputs, feed)
+        except Exception as error:
+            raise self._failure("run", error) from None
         return dict(zip(self._outputs, results, strict=True)), time.perf_counter_ns() - start
+
+    def _run_bound(self, feed: dict[str, Any]) -> list[Any]:
+        binding, staying = self.native.io_binding(), self._on_device or ()
+        # The binding only points to these.
+        feed = {
+            n: np.require(v, requirements="C") if isinstance(v, np.ndarray) else v
+            for n, v in feed.items()
+        }
+        for name, value in feed.items():
+            is_array = isinstance(value, np.ndarray)
+            (binding.bind_cpu_input if is_array else binding.bind_ortvalue_input)(name, value)
+        for name in self._outputs:
+            binding.bind_output(name, *(self._place if name in staying else ("cpu", 0)))
+        self.native.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        pairs = zip(self._outputs, binding.get_outputs(), strict=True)
+        return [value if name in staying else value.numpy() for name, value in pairs]
+
+    def bind(self, staying: Collection[str]) -> None:
+        """From now on these outputs stay in the device's memory, for other bound sessions."""
+        self._on_device = staying
+
+    def has_plain_tensors(self) -> bool:
+        """Whether all that it takes and gives can be bound: no sequence, map or string can."""
+        ports = [*self.native.get_inputs(), *self.native.get_outputs()]
+        return all(p.type.startswith("tensor(") and "string" not in p.type for p in ports)

@@ -1,60 +1,52 @@
 """An ONNX model that is to run, and so needs its external data."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx.external_data_helper import uses_external_data
 
-from tensorlogic._files import accessing
-from tensorlogic.errors import FormatError
-from tensorlogic.importers import Model, local_path
+from tensorlogic.importers import Model
 from tensorlogic.importers.onnx import read_model
 from tensorlogic.inference.batches import Port
 
 
 class Source:
-    def __init__(self, model: Model) -> None:
-        self.origin = local_path(model)
-        self.proto, self.model = read_model(self.origin)
-        self._path = (
-            Path("model") if isinstance(self.origin, onnx.ModelProto) else Path(self.origin)
-        )
-        self.folder = self._path.absolute().parent
-        for location in {
-            _entries(tensor).get("location", "") for tensor in external_tensors(self.proto)
-        }:
-            if PurePosixPath(location).is_absolute() or ".." in Path(location).parts:
-                raise FormatError(f"The external data '{location}' is outside the model's folder.")
-            if isinstance(model, str) and model.startswith("hf://"):
-                local_path(f"{model.rpartition('/')[0]}/{location}")
-            # A model hub's cache links both the model and its data into one other folder.
-            real = (self.folder / location).resolve()
-            if not any(
-                map(real.is_relative_to, (self.folder.resolve(), self._path.resolve().parent))
-            ):
-                raise FormatError(
-                    f"The external data '{location}' links outside the model's folder."
-                )
-            if not real.is_file():
-                raise FormatError(f"The external data '{self.folder / location}' is missing.")
+    def __init__(self, model: Model, values: Mapping[str, Any]) -> None:
+        self.origin = model
+        self.proto, self.model, self._data, self.fixed = read_model(model, values)
+        for tensor in external_tensors(self.proto):
+            self._data.find(_entries(tensor).get("location", ""))
 
     def ports(self) -> list[Port]:
-        return [_port(value) for value in self.model.graph.inputs if value.const_value is None]
+        ports = [_port(value) for value in self.model.graph.inputs if value.const_value is None]
+        return ports + [Port(name, None, None, value) for name, value in self.fixed.items()]
+
+    def runnable(self) -> tuple[onnx.ModelProto, Path | None]:
+        """A copy of the model, and the folder of its external data.
+
+        ONNX Runtime follows no link out of that folder, so the copy names the files themselves.
+        """
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        entries = [
+            e for t in external_tensors(model) for e in t.external_data if e.key == "location"
+        ]
+        paths = [self._data.find(entry.value) for entry in entries]
+        folder = Path(os.path.commonpath([path.parent for path in paths])) if paths else None
+        for entry, path in zip(entries, paths, strict=True):
+            entry.value = Path(os.path.relpath(path, folder)).as_posix()
+        return model, folder
 
     def chunks(self, tensor: onnx.TensorProto) -> Iterator[bytes]:
         """An external tensor's bytes, a few megabytes at a time."""
-        entries = _entries(tensor)
-        path, offset = self.folder / entries["location"], entries.get("offset", "0")
-        left = ir.serde.deserialize_tensor(tensor).nbytes
-        with accessing(path), path.open("rb") as file:
-            file.seek(int(offset))
-            while left and (chunk := file.read(min(left, 2**24))):
-                left -= len(chunk)
-                yield chunk
-        if left:
-            raise FormatError(f"'{path}' is cut off: it lacks {left:,} bytes of '{tensor.name}'.")
+        entries, nbytes = _entries(tensor), ir.serde.deserialize_tensor(tensor).nbytes
+        return self._data.chunks(
+            entries["location"], int(entries.get("offset", 0)), nbytes, tensor.name
+        )
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:

@@ -56,6 +56,9 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     # Whether sharding was allowed, and if it was chosen, the groups and their layouts.
     shard: bool = False
     sharding: dict[str, Any] | None = None
+    replicas: list[list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]] = []
+    kept_bytes: dict[str, list[Amount]] = {}
+    values: dict[str, Any] = {}
     cost_model: Annotated[int, msgspec.Meta(ge=1)] = 1
     # Once the cost model has been corrected, the figures can no longer show that the file is for
     # another graph, or was edited. These two can.
@@ -86,6 +89,9 @@ def encode(plan: Plan) -> bytes:
         measured_ns=dict(job.graph._setting.measured),
         noise=dict(job.graph._setting.noise),
         runtime=plan.runtime,
+        replicas=plan._native.replicas(),
+        kept_bytes=dict(job.graph._setting.kept),
+        values=job.graph._values,
         shard=plan._may_shard,
         sharding=msgspec.json.decode(plan._native.sharding() or "null"),
         time_source=plan.time_source,

@@ -31,7 +31,11 @@ class Opened(NamedTuple):
 
 def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
     stored = parse(text, path)
-    if stored.fingerprint != require_graph(graph)._native.fingerprint():
+    if stored.values != require_graph(graph)._values:
+        raise InvalidPlanError(
+            f"'{path}' is for other fixed inputs. Load the model with values={stored.values}."
+        )
+    if stored.fingerprint != graph._native.fingerprint():
         raise InvalidPlanError(f"'{path}' is a plan for another model. Plan this one again.")
     if stored.cost_model > _core.COST_MODEL:
         raise FormatError(
@@ -39,11 +43,13 @@ def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
             f"to {_core.COST_MODEL}. Open it with the release that wrote it, or a later one."
         )
     naming.warn_of_cards(stored.devices)
-    graph = graph._measured(stored.measured_ns, stored.noise)
+    graph = graph._measured(stored.measured_ns, stored.noise, stored.kept_bytes)
     if stored.cost_model == _core.COST_MODEL:
         return _as_stated(stored, graph, path, first_revision=False)
     if stored.checksum is None:
-        stored = _first_revision(stored, graph, path)
+        stored = (
+            stored if _is_beyond_checking(stored, graph) else _first_revision(stored, graph, path)
+        )
         stored.devices = released.corrected(stored.devices)
     elif stored.checksum != checksum(text):
         raise InvalidPlanError(f"'{path}' has been edited since it was written. Plan it again.")
@@ -61,6 +67,13 @@ def _as_stated(stored: PlanFile, graph: Graph, path: StrPath, first_revision: bo
             f"{_way_out(stored)}."
         )
     return Opened(job, native.claiming(_claims(stored)), stored.strategy, stored.shard)
+
+
+def _is_beyond_checking(stored: PlanFile, graph: Graph) -> bool:
+    """Whether the importer now finds other sizes for the same call, so no old figure can hold."""
+    is_same_call = stored.dims == dict(graph._setting.dims)
+    has_same_shapes = all(stored.shapes.get(name) == shape for name, shape in graph._setting.shapes)
+    return graph._has_corrections and is_same_call and has_same_shapes
 
 
 def _first_revision(stored: PlanFile, graph: Graph, path: StrPath) -> PlanFile:
@@ -164,7 +177,8 @@ def _evaluate(
     )
     objective = _core.Objective.parse(stored.objective)
     if stored.sharding is None:
-        return job, job.native.evaluate(assignment, order, objective)
+        native = job.native.evaluate(assignment, order, objective)
+        return job, native.replicating(stored.replicas) if stored.replicas else native
     native = job.native.evaluate_sharding(msgspec.json.encode(stored.sharding).decode(), objective)
     if not all(map(np.array_equal, (assignment, order), (native.assignment(), native.order()))):
         raise InvalidPlanError(f"The assignment and order in '{path}' are not those of its groups.")

@@ -170,17 +170,21 @@ class Plan:
 
     @cached_property
     def _groups(self) -> dict[int, list[int]]:
-        """The positions of the devices that work as one, by the first of them."""
-        is_sharded = self._native.has_best_layouts() is not None
-        return {group[0]: group for group, _ in self._native.stages()} if is_sharded else {}
+        """The positions of the devices that share stages, by the first of them."""
+        shared = [group for group, _ in self._native.stages()] if self._is_sharded else []
+        return {group[0]: group for group in shared or self._native.replicas()}
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._native.has_best_layouts() is not None
 
     def group_of(self, key: str | int | Node | Tensor) -> list[Device]:
-        """The devices that share a node or a tensor, which is named as for `device_of`."""
+        """The devices that share or copy a node or a tensor, which is named as for `device_of`."""
         first = self.cluster.devices.index(self.device_of(key))
         return [self.cluster.devices[at] for at in self._groups.get(first, [first])]
 
     def _refuse_if_sharded(self, what: str) -> None:
-        if self._groups:
+        if self._is_sharded:
             raise PlacementError(f"A sharded plan has no {what}. Plan again without shard.")
 
     def stages(self) -> list[Stage]:
@@ -217,11 +221,14 @@ class Plan:
             return found.pop()
         if isinstance(key, Tensor):
             index = graph.tensor(graph._own(key)).index
-            holders = self._native.holders(index) if key.kind in ("weight", "constant") else None
-            if holders or key.producer is None:
-                home = min(holders) if holders else self._native.input_homes().get(index, 0)
-                return self.cluster.devices[home]
+            if index in self._homes or key.producer is None:
+                return self.cluster.devices[self._homes.get(index, 0)]
         return self.cluster.devices[int(self.assignment[graph._node_index(key)])]
+
+    @cached_property
+    def _homes(self) -> dict[int, int]:
+        """The first device of each input, state, weight and constant in use."""
+        return self._native.input_homes() | self._native.holders()
 
     def with_copies(self) -> Graph:
         """The graph with a copy node for each transfer, appended in the order of `transfers()`."""
@@ -236,6 +243,9 @@ class Plan:
                 f"The size of '{self.unknown[0]}' is unknown, so it cannot be given an offset."
             )
         arenas = self._native.arenas(amount(alignment, "The alignment"))
+        for first, group in self._groups.items():
+            for copy in group:
+                arenas[copy] = arenas[first]
         return [Arena(a.offsets, a.arena_bytes, a.lower_bound, tensors) for tensors, a in arenas]
 
     def check(self) -> None:

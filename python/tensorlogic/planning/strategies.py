@@ -41,6 +41,7 @@ class Options(NamedTuple):
     threads: int | None = None
     max_stages: int | None = None
     shard: bool = False
+    replicate: bool = False
 
     def checked(self) -> "Options":
         return Options(
@@ -51,6 +52,7 @@ class Options(NamedTuple):
             thread_count(self.threads),
             None if self.max_stages is None else _stage_count(self.max_stages),
             bool(self.shard),
+            bool(self.replicate),
         )
 
 
@@ -69,13 +71,15 @@ def plan(
     runtime: str | None = None,
     max_stages: int | None = None,
     shard: bool = False,
+    replicate: bool = False,
 ) -> Plan:
     """Places every node within the constraints and the devices' memory, and checks the result.
 
     `runtime` is what will execute the plan: `dataflow`, `stages`, `eager` or `compiled`. By default
     it is `stages` for ONNX, `eager` for PyTorch and `dataflow` for the rest. `max_stages` limits
     the stages on all devices together. With `shard`, a group of devices may divide each operation
-    among them, if that is better than placing whole operations.
+    among them, if that is better than placing whole operations. With `replicate`, which is for
+    `throughput`, a stage may have several copies that take turns at batches.
 
     `contiguous` makes each device one pipeline stage, and is read by `throughput` only.
     `imbalance` caps each device's time above its fair share, and is read by `min-transfer` only;
@@ -91,7 +95,7 @@ def plan(
     (6, 0.0)
     """
     job = Job(graph, devices, constraints, runtime=runtime)
-    options = Options(contiguous, imbalance, effort, seed, threads, max_stages, shard)
+    options = Options(contiguous, imbalance, effort, seed, threads, max_stages, shard, replicate)
     return search(job, strategy, options, progress)
 
 

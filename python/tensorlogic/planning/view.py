@@ -49,7 +49,7 @@ def view_of(plan: Plan) -> PlanView:
         start_ns=native.start_ns(),
         finish_ns=native.finish_ns(),
         transfers=native.transfers(),
-        bottleneck=None if plan._groups else native.bottleneck(),
+        bottleneck=None if plan._is_sharded else native.bottleneck(),
         groups=plan._groups,
         may_shard=plan._may_shard,
         sharding=sharding_of(plan),

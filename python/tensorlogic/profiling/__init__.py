@@ -13,14 +13,18 @@ __all__ = ["calibrate", "profile"]
 
 
 def profile(
-    model: Model, inputs: Mapping[str, Any] | StrPath, *, device: str | None = None
+    model: Model,
+    inputs: Mapping[str, Any] | StrPath,
+    *,
+    device: str | None = None,
+    values: Mapping[str, Any] | None = None,
 ) -> Profile:
-    """Runs an ONNX model on one batch under ONNX Runtime, and records shapes and each node's time.
+    """Runs an ONNX model on one batch under ONNX Runtime, and records shapes, times and memory.
 
     `inputs` is a dict of arrays or an `.npz` file. `device` is `core` (one thread), `cpu` (all of
     them), `gpu`, one GPU, or a GPU's preset; by default, both `core` and `cpu` are timed. A
-    machine that is too noisy gives a `RuntimeWarning`.
+    machine that is too noisy gives a `RuntimeWarning`. `values` is as for `load`.
     """
     with needing("onnx"):
         from tensorlogic.profiling.measuring import measure
-    return measure(model, inputs, device)
+    return measure(model, inputs, device, values or {})

@@ -29,6 +29,7 @@ from tensorlogic.importers.profiles import Profile
 from tensorlogic.inference.batches import Batch, check_batch
 from tensorlogic.inference.sessions import Session, Site, device_types
 from tensorlogic.inference.source import Source, all_nodes
+from tensorlogic.profiling.footprint import footprint
 
 # The arena still grows in the second run.
 WARM_UP_RUNS, SECONDS, NOISY = 2, 1.5, 0.1
@@ -52,20 +53,26 @@ class _Kernel(NamedTuple):
     shapes: list[list[int]]
 
 
-def measure(model: Model, inputs: Mapping[str, Any] | StrPath, device: str | None) -> Profile:
+def measure(
+    model: Model, inputs: Mapping[str, Any] | StrPath, device: str | None, values: Mapping[str, Any]
+) -> Profile:
     sites = dict(map(_site, ["core", "cpu"] if device is None else [device]))
-    source = Source(model)
+    source = Source(model, values)
     batch = check_batch(inputs, source.ports())
     given = {name: list(value.shape) for name, value in batch.items() if hasattr(value, "shape")}
-    graph = load(source.origin, shapes=given)
+    graph = load(source.origin, shapes=given, values=values)
     # Events name their nodes, so every name must differ.
-    named = onnx.ModelProto()
-    named.CopyFrom(source.proto)
+    named, folder = source.runnable()
     for number, node in enumerate(all_nodes(named)):
         node.name = f"node{number}"
-    subject = _Subject(named.SerializeToString(), source.folder, batch)
+    subject = _Subject(
+        named.SerializeToString(),
+        folder,
+        batch,
+        {node.name: [*node.output] for node in named.graph.node},
+    )
 
-    times, noise, shapes = {}, {}, dict[str, list[int]]()
+    times, noise, memory, shapes = {}, {}, {}, dict[str, list[int]]()
     for label, site in sites.items():
         plain = subject.kernels(site, False, 1)
         for kernel in (k for k in plain if len(k.shapes) == len(k.outputs)):
@@ -76,6 +83,10 @@ def measure(model: Model, inputs: Mapping[str, Any] | StrPath, device: str | Non
         shares = _attribute(graph, plain, np.ones(graph.num_nodes)) + 1
         spread = _attribute(graph, kernels, shares)
         times[label] = np.rint(spread * whole / (spread.sum() or 1)).astype(np.int64).tolist()
+        if site.device.startswith("cpu") and (
+            seen := footprint(subject.model, folder, batch, site)
+        ):
+            memory[label] = seen
         noise[label] = round(float((high - low) / whole), 4)
         if noise[label] > NOISY:
             warnings.warn(
@@ -90,6 +101,8 @@ def measure(model: Model, inputs: Mapping[str, Any] | StrPath, device: str | Non
         shapes=shapes,
         times_ns=times,
         noise=noise,
+        memory_bytes=memory or msgspec.UNSET,
+        values=source.fixed or msgspec.UNSET,
     )
 
 
@@ -105,8 +118,10 @@ def _site(device: str) -> tuple[str, Site]:
 
 class _Subject(NamedTuple):
     model: bytes
-    folder: Path
+    folder: Path | None
     batch: Batch
+    # What each node of the model makes, by its name.
+    results: dict[str, list[str]]
 
     def wall_times(self, site: Site) -> list[int]:
         session = Session("The model", self.model, site, data_folder=self.folder)
@@ -130,16 +145,21 @@ class _Subject(NamedTuple):
                 session.run(self.batch)
             recorded = Path(session.native.end_profiling()).read_bytes()
             nodes = onnx.load(Path(folder, "model.onnx"), load_external_data=False).graph.node
-        events = defaultdict(list)
+        events, known = (
+            defaultdict(list),
+            {name for own in self.results.values() for name in own if name},
+        )
         for event in msgspec.json.decode(recorded, type=list[_Event]):
             events[event.name].append(event)
 
         def kernel(node: onnx.NodeProto) -> _Kernel:
             own = events[f"{node.name}_kernel_time"][-runs:] or [_Event("")]
             shapes = [shape for typed in own[0].args.output_type_shape for shape in typed.values()]
+            # Around a node that it widens or quantizes, the runtime gives the tensors new names.
+            is_renamed = node.name in self.results and known.isdisjoint(node.output)
             return _Kernel(
                 list(node.input),
-                [*filter(None, node.output)],
+                [*filter(None, self.results[node.name] if is_renamed else node.output)],
                 1e3 * median(e.dur for e in own),
                 shapes,
             )

@@ -102,6 +102,9 @@ def _splitting(plan: PlanView) -> str:
             "replicas are an option."
         )
     position, time, period, replicas = alone
+    if plan.groups and not plan.sharding and plan.stages == 1:
+        copies = len(plan.group(int(plan.assignment[0])))
+        return f"Copying pays: {copies} whole replicas take turns, and no cut was found that is better."
     device, error = plan.devices[position], max(plan.accuracy.error, plan.alone[position].error)
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
     if plan.objective != "latency" and replicas > 1 and period <= own * (1 + WORTHWHILE):
@@ -166,6 +169,9 @@ def notes(plan: PlanView) -> list[str]:
             notes.append(f"Does not fit: {device} is over by {peak - spec.capacity_bytes:,} bytes.")
     if plan.sharding:
         notes.append(sharding.note(plan.sharding))
+    for group in () if plan.sharding else plan.groups.values():
+        names = text.some([str(plan.devices[at]) for at in group], 4)
+        notes.append(f"{names} hold the same stages, and take turns at batches.")
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:

@@ -77,7 +77,7 @@ class PlanView:
     finish_ns: IntArray
     transfers: _core.Transfers
     bottleneck: _core.Bottleneck | None
-    # The positions of the devices that work as one, by the first of them.
+    # The positions of the devices that share or copy stages, by the first of them.
     groups: dict[int, list[int]]
     may_shard: bool
     sharding: ShardingView | None

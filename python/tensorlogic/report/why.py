@@ -10,7 +10,8 @@ def bottleneck(plan: PlanView) -> str:
         return sharding.cost(plan.sharding, plan.latency_ns) if plan.sharding else ""
     devices, is_latency = plan.devices, plan.objective == "latency"
     what, now = ("latency", plan.latency_ns) if is_latency else ("period", plan.period_ns)
-    parts = [(found.with_faster_device_ns, str(devices[found.device]))]
+    own = text.some([str(devices[at]) for at in plan.group(found.device)])
+    parts = [(found.with_faster_device_ns, own)]
     if found.link is not None and found.with_faster_link_ns is not None:
         a, b = found.link
         parts.append((found.with_faster_link_ns, f"the link between {devices[a]} and {devices[b]}"))

@@ -10,6 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+import numpy as np
+
 from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._extras import needing
@@ -33,7 +35,14 @@ class Backend(Protocol):
     def collect(self, ticket: Any) -> tuple[Batch, list[int]]:
         """Waits for the model's outputs, and gives each stage's nanoseconds."""
 
+    def run(self, batch: Batch) -> tuple[Batch, list[int]]:
+        """Both of those."""
+
     def close(self) -> None: ...
+
+
+def _dtypes(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.dtype for name, value in batch.items() if type(value) is np.ndarray}
 
 
 class Pipeline:
@@ -44,6 +53,8 @@ class Pipeline:
         self._backend: Backend | None = backend
         self._times: deque[list[int]] = deque(maxlen=REMEMBERED)
         self._period_ns: float | None = None
+        # The types of the latest batch that was found to be plain arrays of the right ones.
+        self._checked: dict[str, Any] = {}
 
     @classmethod
     def load(
@@ -66,11 +77,35 @@ class Pipeline:
             from tensorlogic.serving.remote import Workers
         return cls(manifest, Workers(client, Path(folder), manifest, rehearse, optimize), rehearse)
 
+    def run(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """One batch's outputs. Its arrays are not copied, so leave them alone until it returns."""
+        ports = self._manifest.inputs
+        if (
+            type(batch) is not dict
+            or len(batch) != len(self._checked)
+            or _dtypes(batch) != self._checked
+            or not batch
+        ):
+            batch = check_batch(batch, ports)
+            self._checked = _dtypes(batch) if len(_dtypes(batch)) == len(batch) else {}
+        try:
+            values, times = self._open().run(batch)
+        except RunError:
+            # ONNX Runtime checks the shapes of a batch like the last, but names no way out.
+            check_batch(batch, ports)
+            raise
+        self._times.append(times)
+        return {
+            name: values[name] if name in values else batch[name] for name in self._manifest.outputs
+        }
+
     def map(self, batches: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
         """Each batch's outputs, in order. It reads only a few batches ahead."""
         if isinstance(batches, Mapping):
-            raise GraphError("map takes several batches. For one, write map([batch]).")
-        most = _core.batches_in_flight(len({stage.device for stage in self._manifest.stages}))
+            raise GraphError("map takes several batches. For one, use run(batch).")
+        most = _core.batches_in_flight(
+            len({d for stage in self._manifest.stages for d in stage.devices})
+        )
         flying: deque[tuple[Batch, Any]] = deque()
         source, landings, failure = iter(batches), list[int](), None
         while True:
@@ -110,7 +145,7 @@ class Pipeline:
             rows.append(
                 (
                     text.name(stage.name),
-                    text.name(stage.device),
+                    text.name(text.some(stage.devices)),
                     text.duration(stage.predicted_ns),
                     measured,
                     ratio,

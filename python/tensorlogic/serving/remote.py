@@ -26,6 +26,8 @@ from tensorlogic.serving.threads import Result, site_of, suppliers
 from tensorlogic.stages.manifest import Split, Stage
 
 CHUNK_BYTES, POLL_SECONDS, WORKER_WAIT_SECONDS, MOST_RESTARTS = 2**25, 0.5, 30, 3
+# A worker may pause for a moment while it spills, so only a longer pause is an error.
+PAUSE_SECONDS = 10
 
 
 @dataclass
@@ -53,7 +55,14 @@ def _load(key: str, at: int, label: str, stage: Stage, site: Site, optimize: boo
     sessions[at] = Session(label, path, site, outputs=stage.outputs, optimize=optimize)
 
 
+def _tenants(token: str) -> list[str]:
+    return [key.removeprefix(token) for key in _TENANTS if key.startswith(token)]
+
+
 def _run(key: str, at: int, batch: Batch, *earlier: Result) -> Result:
+    if key not in _TENANTS:
+        # The worker was started again at the same address.
+        raise _Lost
     with _TENANTS[key].lock:
         return (
             _TENANTS[key]
@@ -74,6 +83,7 @@ def _unload(token: str) -> None:
 @dataclass(eq=False)
 class _Ticket:
     batch: Batch
+    number: int
     # Per stage, the model's outputs that it gives; and the arrangement that they were started on.
     futures: list[Any] = field(default_factory=list)
     epoch: int = -1
@@ -96,7 +106,7 @@ class Workers:
         )
         self._token, self._suppliers = uuid.uuid4().hex, suppliers(manifest)
         self._homes: dict[str, str] = {}
-        self._epoch = 0
+        self._epoch = self._submitted = 0
         try:
             self._recover(_Lost(), restarts=0)
         except BaseException:
@@ -104,7 +114,11 @@ class Workers:
             raise
 
     def submit(self, batch: Batch) -> _Ticket:
-        return self._start(_Ticket(batch))
+        self._submitted += 1
+        return self._start(_Ticket(batch, self._submitted - 1))
+
+    def run(self, batch: Batch) -> tuple[Batch, list[int]]:
+        return self.collect(self.submit(batch))
 
     def collect(self, ticket: _Ticket) -> tuple[Batch, list[int]]:
         restarts = 0
@@ -129,14 +143,13 @@ class Workers:
 
     def _start(self, ticket: _Ticket) -> _Ticket:
         stages, runs = self._manifest.stages, list[Any]()
+        devices = [stage.devices[ticket.number % len(stage.devices)] for stage in stages]
 
         def part(at: int, names: list[str]) -> Any:
             """Only what is wanted leaves a worker."""
             is_all = len(names) == len(stages[at].outputs)
             return (
-                runs[at]
-                if is_all
-                else self._call(self._homes[stages[at].device], _pick, runs[at], names)
+                runs[at] if is_all else self._call(self._homes[devices[at]], _pick, runs[at], names)
             )
 
         for at, stage in enumerate(stages):
@@ -144,7 +157,7 @@ class Workers:
             earlier = [part(*supply) for supply in self._suppliers[at].items()]
             runs.append(
                 self._call(
-                    self._homes[stage.device], _run, self._token + stage.device, at, own, *earlier
+                    self._homes[devices[at]], _run, self._token + devices[at], at, own, *earlier
                 )
             )
         wanted = set(self._manifest.outputs)
@@ -156,7 +169,7 @@ class Workers:
 
     def _await(self, futures: list[Any]) -> list[Any]:
         """A task that is bound to a lost worker would wait for ever, so the workers are watched."""
-        patience = POLL_SECONDS
+        patience, last_active = POLL_SECONDS, time.monotonic()
         while True:
             try:
                 wait(futures, POLL_SECONDS)  # type: ignore[no-untyped-call]
@@ -172,6 +185,17 @@ class Workers:
                     raise RunError("The Dask scheduler is gone. Load the pipeline again.") from None
                 if set(self._homes.values()) - set(self._client.nthreads()):
                     raise _Lost from None
+                if not (paused := self._paused()):
+                    last_active = time.monotonic()
+                elif time.monotonic() - last_active > PAUSE_SECONDS:
+                    raise RunError(
+                        f"The worker {paused[0]} is paused, as Dask does to one that is near its "
+                        "memory limit. Give it a higher --memory-limit, or plan for more devices."
+                    ) from None
+
+    def _paused(self) -> list[str]:
+        workers = self._client.scheduler_info(n_workers=-1)["workers"]
+        return [w for w in self._homes.values() if workers.get(w, {}).get("status") == "paused"]
 
     def _recover(self, loss: _Lost, restarts: int) -> int:
         """Gives every device a live worker. Returns the restarts so far."""
@@ -197,9 +221,11 @@ class Workers:
             if isinstance(answer, Exception):
                 raise RunError(f"The worker {worker} cannot run stages: {answer}")
         self._epoch += 1
-        self._homes = {device: w for device, w in self._homes.items() if w in abilities}
+        held = self._client.run(_tenants, self._token, on_error="ignore")
+        self._homes = {device: w for device, w in self._homes.items() if device in held.get(w, ())}
         stages = self._manifest.stages
-        new = [d for d in dict.fromkeys(stage.device for stage in stages) if d not in self._homes]
+        devices = dict.fromkeys(device for stage in stages for device in stage.devices)
+        new = [device for device in devices if device not in self._homes]
         homes = dict(self._homes)
         for device in new:
             kind, load = (
@@ -213,16 +239,16 @@ class Workers:
         for device in new:
             self._homes[device] = homes[device]
             try:
-                neighbours = [stage for stage in stages if homes[stage.device] == homes[device]]
-                for at in (at for at, stage in enumerate(stages) if stage.device == device):
-                    self._install(at, neighbours)
+                neighbours = [other for other in devices if homes[other] == homes[device]]
+                for at in (at for at, stage in enumerate(stages) if device in stage.devices):
+                    self._install(at, device, neighbours)
             except BaseException:
                 del self._homes[device]
                 raise
 
-    def _install(self, at: int, neighbours: list[Stage]) -> None:
+    def _install(self, at: int, device: str, neighbours: list[str]) -> None:
         stage = self._manifest.stages[at]
-        worker, key = self._homes[stage.device], self._token + stage.device
+        worker, key = self._homes[device], self._token + device
         for name in stage.files:
             with accessing(self._folder / name), (self._folder / name).open("rb") as file:
                 for offset in range(0, max(1, (self._folder / name).stat().st_size), CHUNK_BYTES):
@@ -232,10 +258,10 @@ class Workers:
                         )
                     except OSError as error:
                         raise _Lost from error
-        site = site_of(stage, neighbours, self._rehearse)
+        site = site_of(stage, device, neighbours, self._rehearse)
         if site.device.startswith("gpu:"):
             # Each worker numbers its own cards from 0.
-            cards = sorted({s.device for s in neighbours if s.device.startswith("gpu:")})
-            site = replace(site, device=f"gpu:{cards.index(stage.device)}")
-        label = f"{stage.name} on {stage.device}"
+            cards = sorted(other for other in neighbours if other.startswith("gpu:"))
+            site = replace(site, device=f"gpu:{cards.index(device)}")
+        label = f"{stage.name} on {device}"
         self._await([self._call(worker, _load, key, at, label, stage, site, self._optimize)])

@@ -1,6 +1,5 @@
 """The manifest: what a folder of stages holds, and how the stages connect."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from tensorlogic.inference.batches import Port
 FORMAT, VERSION, FILE = "tensorlogic-stages", 1, "manifest.json"
 
 
-class Stage(msgspec.Struct, frozen=True):
+class Stage(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     device: str
     # Whether the device is one core of a processor.
@@ -29,6 +28,12 @@ class Stage(msgspec.Struct, frozen=True):
     outputs: list[str]
     nodes: Amount
     predicted_ns: Amount
+    # The other devices that hold it. They take turns at batches with the first.
+    copies: list[str] = []
+
+    @property
+    def devices(self) -> list[str]:
+        return [self.device, *self.copies]
 
 
 class Split(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +55,7 @@ class Split(msgspec.Struct, frozen=True, kw_only=True):
         rows = [("stage", "device", "nodes", "inputs", "outputs", "predicted")]
         for s in self.stages:
             counts = (f"{count:,}" for count in (s.nodes, len(s.inputs), len(s.outputs)))
-            rows.append((s.name, s.device, *counts, text.duration(s.predicted_ns)))  # type: ignore[arg-type]
+            rows.append((s.name, text.some(s.devices), *counts, text.duration(s.predicted_ns)))  # type: ignore[arg-type]
         notes = []
         if self.verified:
             share = f"{len(self.verified)} of {text.plural(len(self.outputs), 'output')}"
@@ -86,6 +91,9 @@ def read_manifest(folder: Path) -> Split:
         for name in (name for name in stage.inputs if name not in known):
             raise FormatError(f"In '{path}', {stage.name} reads '{name}', which nothing gives it.")
         known.update(stage.outputs)
+    groups = {tuple(stage.devices) for stage in manifest.stages}
+    if len({device for group in groups for device in group}) < sum(map(len, groups)):
+        raise FormatError(f"In '{path}', the stages of one device must all have the same copies.")
     for name in (name for name in manifest.outputs if name not in known):
         raise FormatError(f"In '{path}', no stage gives the output '{name}'.")
     return manifest
@@ -105,7 +113,7 @@ def replacing(folder: Path) -> Iterator[Path]:
                 raise FormatError(
                     f"'{folder}' holds more than an earlier split. Choose a new folder."
                 )
-        draft = folder.with_name(f".tensorlogic-{os.urandom(8).hex()}.partial")
+        draft = _files.draft_beside(folder, "partial")
         old = draft.with_suffix(".old")
         draft.mkdir()
         try:

@@ -22,6 +22,12 @@ class Part:
     outputs: dict[ir.Value, None] = field(default_factory=dict)
 
 
+def _goes_along(node: ir.Node, own: Part, reader: Part) -> bool:
+    """A dequantizer is copied to its readers, unless the plan parts it from its only one."""
+    is_shared = len(node.outputs[0].consumers()) > 1
+    return node.op_type == "DequantizeLinear" and (is_shared or own.device == reader.device)
+
+
 class Stager:
     def __init__(
         self, graph: ir.Graph, stages: list[tuple[int, list[ir.Node]]], placed: set[ir.Node]
@@ -63,9 +69,13 @@ class Stager:
                 (part.inputs if value.const_value is None else part.weights)[value] = None
             elif maker in part.nodes:
                 continue
-            elif home[maker] == at or (
-                maker not in self.placed
-                and all(read in present or not self._moves(read) for read in self.reads[maker])
+            elif (
+                home[maker] == at
+                or _goes_along(maker, parts[home[maker]], part)
+                or (
+                    maker not in self.placed
+                    and all(read in present or not self._moves(read) for read in self.reads[maker])
+                )
             ):
                 part.nodes.add(maker)
                 pending += self.reads[maker]

@@ -1,5 +1,6 @@
 """Comparing what the stages give with what the whole model gives."""
 
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,9 @@ def verify(
 ) -> tuple[list[str], list[str], list[str]]:
     """The outputs that are the same, those that are near, and the random nodes."""
     site = Site("cpu:0")
-    whole = source.proto.SerializeToString()
-    expected = Session("The model", whole, site, optimize=False, data_folder=source.folder).run(
-        batch
-    )[0]
+    model, data = source.runnable()
+    whole = model.SerializeToString()
+    expected = Session("The model", whole, site, optimize=False, data_folder=data).run(batch)[0]
     values = dict(batch)
     for stage in stages:
         values |= Session(stage.name, folder / stage.files[0], site, optimize=False).run(values)[0]
@@ -50,7 +50,7 @@ def verify(
                 f"The stages give another '{name}' than the whole model does. Check that the "
                 "model repeats its own results, or split it without inputs."
             )
-    return [name for name in names if name not in different], different, random_nodes
+    return [*filterfalse({*different}.__contains__, names)], different, random_nodes
 
 
 def _is_near(a: Any, b: Any) -> bool:

@@ -11,7 +11,8 @@ import onnx_ir as ir
 
 from tensorlogic import _files
 from tensorlogic._job import Numbering
-from tensorlogic.errors import InvalidPlanError, TensorLogicError
+from tensorlogic.errors import GraphError, InvalidPlanError, TensorLogicError
+from tensorlogic.graph import Graph
 from tensorlogic.importers import Model, load
 from tensorlogic.importers.onnx.shapes import infer_symbolically
 from tensorlogic.importers.onnx.structure import sort_nodes
@@ -34,9 +35,15 @@ def write_stages(
     folder: _files.StrPath,
     inputs: Mapping[str, Any] | _files.StrPath | None,
 ) -> Split:
-    source = Source(model)
+    name = "The plan" if isinstance(plan, Plan) else plan
+    text = file.encode(plan).decode() if isinstance(plan, Plan) else _files.read_text(plan)
+    stored = file.parse(text, name)
+    try:
+        source = Source(model, stored.values)
+    except GraphError as error:
+        raise InvalidPlanError(f"'{name}' is a plan for another model. {error}") from None
     batch = None if inputs is None else check_batch(inputs, source.ports())
-    writer = _Writer(source, _matching(plan, source))
+    writer = _Writer(source, Plan(*open_plan(text, _as_planned(model, stored, name), name)))
     with manifest.replacing(Path(folder)) as draft:
         stages = [writer.write(part, f"stage{i}", draft) for i, part in enumerate(writer.parts)]
         verified, rounded, random_nodes = (
@@ -57,16 +64,11 @@ def write_stages(
     return result
 
 
-def _matching(plan: Plan | _files.StrPath, source: Source) -> Plan:
-    """The plan, for this model loaded as it was when planned."""
-    name = "The plan" if isinstance(plan, Plan) else plan
-    text = file.encode(plan).decode() if isinstance(plan, Plan) else _files.read_text(plan)
-    stored = file.parse(text, name)
+def _as_planned(model: Model, stored: file.PlanFile, name: _files.StrPath) -> Graph:
     try:
-        graph = load(source.origin, dims=stored.dims, shapes=stored.shapes)
+        return load(model, dims=stored.dims, shapes=stored.shapes, values=stored.values)
     except TensorLogicError as error:
         raise InvalidPlanError(f"'{name}' is a plan for another model. {error}") from None
-    return Plan(*open_plan(text, graph, name))
 
 
 class _Writer:
@@ -87,6 +89,8 @@ class _Writer:
             raise InvalidPlanError("The model's outputs are its inputs, so it has no stages.")
         self.sized = {t.name: t.shape for at in range(len(nodes)) for t in graph.node(at).outputs}
         self.holders = Numbering(plan._job.placed).holders
+        self.times = plan._native.finish_ns() - plan._native.start_ns()
+        self.declared = {output.name: output for output in source.proto.graph.output}
         sort_nodes(source.model)
         infer_symbolically(source.model)
 
@@ -110,7 +114,6 @@ class _Writer:
         (folder / files[0]).write_bytes(model.SerializeToString())
 
         placed = np.unique(self.holders[[self.index[node] for node in part.own]])
-        times = (self.plan._native.finish_ns() - self.plan._native.start_ns())[placed]
         return Stage(
             name=name,
             device=str(self.plan.cluster.devices[part.device]),
@@ -119,16 +122,18 @@ class _Writer:
             inputs=[value.name for value in model.graph.input],
             outputs=[value.name for value in model.graph.output],
             nodes=len(part.nodes),
-            predicted_ns=int(times.sum()),
+            predicted_ns=int(self.times[placed].sum()),
+            copies=[
+                str(self.plan.cluster.devices[at])
+                for at in self.plan._groups.get(part.device, [])[1:]
+            ],
         )
 
     def _describe(self, value: ir.Value) -> onnx.ValueInfoProto:
         """With symbolic dimensions, and with no extent that the planned shape belies."""
-        declared = [
-            output for output in self.source.proto.graph.output if output.name == value.name
-        ]
-        if declared and declared[0].type.sequence_type.elem_type.HasField("map_type"):
-            return declared[0]
+        declared = self.declared.get(value.name or "")
+        if declared and declared.type.sequence_type.elem_type.HasField("map_type"):
+            return declared
         # NumPy carries the tensors, and has no type of its own for some.
         if value.dtype is None or value.dtype.numpy().isbuiltin != 1:
             raise InvalidPlanError(

@@ -161,6 +161,7 @@ impl Constraints {
             pins: pins.collect(),
             groups: groups.collect(),
             paired: pairs,
+            matched: None,
         }))
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyBytes;
 use tensorlogic_core::einsum::Spec;
 use tensorlogic_core::graph::{self, *};
@@ -10,7 +11,7 @@ use tensorlogic_core::model::DeviceId;
 use tensorlogic_core::transfers;
 use tensorlogic_core::units::{Bytes, Nanos};
 
-use crate::convert::{Ints, ids};
+use crate::convert::{Column, Ints, column, ids};
 use crate::enums::Runtime;
 use crate::error::Result;
 use crate::records::{Cost, Detail, Execution, NodeInfo, Setting, TensorInfo};
@@ -18,14 +19,10 @@ use crate::records::{Cost, Detail, Execution, NodeInfo, Setting, TensorInfo};
 #[derive(Clone, Default)]
 struct State {
     graph: Arc<graph::Graph>,
-    derived: Arc<Derived>,
-}
-
-/// Made at first use, and dropped when the graph changes.
-#[derive(Default)]
-struct Derived {
-    snapshot: OnceLock<Arc<Snapshot>>,
-    names: OnceLock<NameIndex>,
+    /// Made at first use, and dropped when the graph changes.
+    snapshot: Arc<OnceLock<Arc<Snapshot>>>,
+    /// Brought up to date when a name is looked up.
+    names: Arc<NameIndex>,
 }
 
 /// The lock is only ever held with the interpreter attached, so a fork cannot catch it locked.
@@ -42,8 +39,7 @@ impl From<Arc<graph::Graph>> for Graph {
 impl From<Arc<Snapshot>> for Graph {
     fn from(snapshot: Arc<Snapshot>) -> Self {
         let graph = Arc::clone(snapshot.graph());
-        let derived = Arc::new(Derived { snapshot: snapshot.into(), ..Derived::default() });
-        Self(Mutex::new(State { graph, derived }))
+        Self(Mutex::new(State { graph, snapshot: Arc::new(snapshot.into()), ..State::default() }))
     }
 }
 
@@ -73,17 +69,17 @@ impl Graph {
         change: impl FnOnce(&mut graph::Graph) -> tensorlogic_core::Result<T>,
     ) -> Result<T> {
         let mut state = self.state();
-        state.derived = Arc::default();
+        state.snapshot = Arc::default();
         Ok(change(Arc::make_mut(&mut state.graph))?)
     }
 
     pub fn snapshot(&self, py: Python) -> Result<Arc<Snapshot>> {
-        let State { graph, derived } = self.state().clone();
-        if let Some(snapshot) = derived.snapshot.get() {
+        let State { graph, snapshot, .. } = self.state().clone();
+        if let Some(snapshot) = snapshot.get() {
             return Ok(Arc::clone(snapshot));
         }
         let made = Arc::new(py.detach(|| Snapshot::new(graph))?);
-        Ok(Arc::clone(derived.snapshot.get_or_init(|| made)))
+        Ok(Arc::clone(snapshot.get_or_init(|| made)))
     }
 }
 
@@ -106,20 +102,55 @@ impl Graph {
         num_nodes: Option<usize>,
         cost: Option<Ints>,
         nbytes: Option<Ints>,
-        edge_cost: Option<Ints>,
+        per_edge: [Option<Ints>; 2],
+        names: Option<Vec<PyBackedStr>>,
     ) -> Result<Self> {
         use numpy::PyUntypedArrayMethods;
-        let data = match (&nbytes, &edge_cost) {
-            (Some(sizes), _) => EdgeData::NodeBytes(sizes.as_slice()?),
-            (None, Some(costs)) => EdgeData::EdgeCosts(costs.as_slice()?),
-            (None, None) => EdgeData::Nothing,
+        let [costs, sizes] =
+            per_edge.each_ref().map(|own| own.as_ref().map(|a| a.as_slice()).transpose());
+        let data = match (&nbytes, costs?, sizes?) {
+            (Some(sizes), ..) => EdgeData::NodeBytes(sizes.as_slice()?),
+            (None, None, None) => EdgeData::Nothing,
+            (None, costs, sizes) => EdgeData::PerEdge { costs, sizes },
         };
         let cost = match &cost {
             Some(cost) => Some((cost.as_slice()?, cost.shape().get(1).copied())),
             None => None,
         };
         let edges = EdgeList { src: src.as_slice()?, dst: dst.as_slice()?, num_nodes, cost, data };
-        Ok(Arc::new(graph::Graph::from_edges(&edges)?).into())
+        let mut graph = graph::Graph::from_edges(&edges)?;
+        if let Some(names) = names {
+            graph.name_nodes(names.iter().map(|name| &**name))?;
+        }
+        Ok(Arc::new(graph).into())
+    }
+
+    /// Each pair of nodes that an edge joins, once, in ascending order.
+    fn edges(&self, py: Python) -> (Column, Column) {
+        let graph = self.get();
+        let edges = py.detach(|| graph.distinct_edges());
+        (column(py, &edges, |edge| edge.0.0), column(py, &edges, |edge| edge.1.0))
+    }
+
+    fn name_by_number(&self) -> Result<()> {
+        self.change(|graph| {
+            Arc::make_mut(&mut graph.setting).is_named_by_number = true;
+            Ok(())
+        })
+    }
+
+    fn node_names(&self) -> Vec<String> {
+        let graph = self.get();
+        graph.nodes().map(|node| graph.node_name(node).into()).collect()
+    }
+
+    /// Per node, its abstract cost, and the size of its results if that is known.
+    fn node_amounts(&self) -> Result<Vec<(u64, Option<u64>)>> {
+        let graph = self.get();
+        let size = |node| {
+            graph.results(node).iter().try_fold(0u64, |sum, &t| sum.checked_add(graph.nbytes(t)?.0))
+        };
+        graph.nodes().map(|node| Ok((graph.abstract_cost(node)?.0, size(node)))).collect()
     }
 
     #[staticmethod]
@@ -239,7 +270,7 @@ impl Graph {
 
     fn set_setting(&self, setting: Setting) -> Result<()> {
         self.change(|graph| {
-            graph.set_setting(Arc::new(setting.with(graph.execution().clone())));
+            graph.set_setting(Arc::new(setting.with(&graph.setting)));
             Ok(())
         })
     }
@@ -330,9 +361,11 @@ impl Graph {
 
     /// The nodes and the tensors that have this name, at least one in all.
     fn find(&self, name: &str) -> Result<(Vec<u32>, Vec<u32>)> {
-        let State { graph, derived } = self.state().clone();
-        let (nodes, tensors) =
-            derived.names.get_or_init(|| NameIndex::new(&graph)).find(&graph, name)?;
+        let State { graph, names, .. } = &mut *self.state();
+        if !names.covers(graph) {
+            Arc::make_mut(names).update(graph);
+        }
+        let (nodes, tensors) = names.find(graph, name)?;
         Ok((nodes.iter().map(|node| node.0).collect(), tensors.iter().map(|t| t.0).collect()))
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use tensorlogic_core::constraints::Rules;
+use tensorlogic_core::constraints::{self, Rules};
 use tensorlogic_core::graph::{NodeId, Snapshot, TensorId};
 use tensorlogic_core::job;
 use tensorlogic_core::model::{DeviceId, Revision, Sharding};
@@ -22,7 +22,7 @@ use crate::watch::{watch, watch_if_large};
 pub struct Job {
     pub graph: Arc<Snapshot>,
     cluster: Py<Cluster>,
-    constraints: Py<Constraints>,
+    constraints: constraints::Constraints,
     runtime: Runtime,
     revision: Revision,
 }
@@ -37,6 +37,7 @@ struct Options {
     threads: Option<usize>,
     max_stages: Option<usize>,
     shard: bool,
+    replicate: bool,
 }
 
 /// The solved constraints.
@@ -58,7 +59,7 @@ impl Job {
         job::Job {
             graph: &self.graph,
             cluster: &self.cluster.get().0,
-            constraints: &self.constraints.get().0,
+            constraints: &self.constraints,
             runtime: self.runtime.into(),
             revision: self.revision,
         }
@@ -73,13 +74,17 @@ impl Job {
         py: Python,
         graph: &Graph,
         cluster: Py<Cluster>,
-        constraints: Py<Constraints>,
+        constraints: &Constraints,
         runtime: Runtime,
         first_revision: bool,
     ) -> Result<Self> {
         let (graph, revision) = match first_revision {
             true => (Arc::new(Snapshot::new(graph.get().without_state()?)?), Revision::First),
             false => (graph.snapshot(py)?, Revision::Current),
+        };
+        let constraints = match constraints.0.patterns().next() {
+            Some(_) => watch(py, None, |control| constraints.0.matching(&graph, control))?,
+            None => constraints.0.clone(),
         };
         Ok(Self { graph, cluster, constraints, runtime, revision })
     }
@@ -100,7 +105,8 @@ impl Job {
         options: Options,
         progress: Option<Bound<PyAny>>,
     ) -> Result<Plan> {
-        let Options { contiguous, imbalance, effort, seed, threads, max_stages, shard } = options;
+        let Options { contiguous, imbalance, effort, seed, threads, max_stages, shard, replicate } =
+            options;
         let strategy = match strategy.extract() {
             Ok(Strategy::Single) => search::Strategy::Single,
             Ok(Strategy::RoundRobin) => search::Strategy::RoundRobin,
@@ -114,9 +120,11 @@ impl Job {
             }
         };
         let (job, budget) = (this.get().get(), Budget { effort, seed, threads, max_stages });
-        let plan = watch(this.py(), progress.as_ref(), |control| match shard {
-            true => job.plan_or_shard(&strategy, budget, control),
-            false => job.plan(&strategy, budget, control),
+        let plan = watch(this.py(), progress.as_ref(), |control| match (shard, replicate) {
+            (true, true) => job.shard_or_replicate(&strategy, budget, control),
+            (true, false) => job.plan_or_shard(&strategy, budget, control),
+            (false, true) => job.plan_or_replicate(&strategy, budget, control),
+            (false, false) => job.plan(&strategy, budget, control),
         })?;
         Ok(Plan::new(this.unbind(), plan))
     }

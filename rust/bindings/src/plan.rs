@@ -247,9 +247,22 @@ impl Plan {
         self.plan.input_homes.iter().map(|(input, device)| (input.0, device.0)).collect()
     }
 
-    fn holders(&self, weight: u32) -> Vec<u32> {
-        let devices = self.job().holders(&self.plan, TensorId(weight));
-        devices.into_iter().map(|device| device.0).collect()
+    /// The first device of each weight or constant that some device holds, by tensor.
+    fn holders(&self) -> std::collections::HashMap<u32, u32> {
+        self.job().holders(&self.plan).iter().map(|(weight, device)| (weight.0, device.0)).collect()
+    }
+
+    fn replicas(&self) -> Vec<Vec<u32>> {
+        self.plan.replicas.iter().map(|group| group.iter().map(|d| d.0).collect()).collect()
+    }
+
+    /// The same placement with these replicas, checked again.
+    fn replicating(&self, py: Python, replicas: Vec<Vec<u32>>) -> Result<Self> {
+        let typed = |group: Vec<u32>| group.into_iter().map(model::DeviceId).collect();
+        let (job, replicas) = (self.job(), replicas.into_iter().map(typed).collect());
+        let plan =
+            watch_if_large(py, job.graph, |control| job.replicate(&self.plan, replicas, control))?;
+        Ok(Self::new(self.job.clone_ref(py), plan))
     }
 
     fn assignment(&self, py: Python) -> Column {

@@ -46,6 +46,7 @@ pub struct Detail {
     pub einsum: Option<String>,
     kernel: Option<Kernel>,
     factors: Vec<Factor>,
+    widened_bytes: u64,
     uncorrected: Option<(Option<u64>, Option<u64>, u64)>,
 }
 
@@ -106,6 +107,7 @@ impl Detail {
             body: self.body.into_iter().map(|(name, operator)| Inner { name, operator }).collect(),
             caveat: self.caveat,
             in_place: self.in_place,
+            widened_bytes: Bytes(self.widened_bytes),
             factors: self.factors.into_iter().map(Factor::into).collect(),
             uncorrected: self
                 .uncorrected
@@ -125,14 +127,19 @@ pub struct Setting {
     open_dims: Vec<String>,
     measured: Vec<(String, Vec<u64>)>,
     noise: Vec<(String, f64)>,
+    kept: Vec<(String, Vec<u64>)>,
+    values: Vec<(String, String)>,
 }
 
 impl Setting {
-    pub fn with(self, execution: graph::Execution) -> graph::Setting {
-        let Self { dims, shapes, open_dims, measured, noise } = self;
+    /// With the rest as it is in `old`.
+    pub fn with(self, old: &graph::Setting) -> graph::Setting {
+        let Self { dims, shapes, open_dims, measured, noise, kept, values } = self;
+        let sized = |(name, sizes): (_, Vec<_>)| (name, sizes.into_iter().map(Bytes).collect());
+        let kept = kept.into_iter().map(sized).collect();
         let typed = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(Nanos).collect());
         let measured = measured.into_iter().map(typed).collect();
-        graph::Setting { dims, shapes, open_dims, measured, noise, execution }
+        graph::Setting { dims, shapes, open_dims, measured, noise, kept, values, ..old.clone() }
     }
 }
 
@@ -147,6 +154,12 @@ impl From<&graph::Setting> for Setting {
             open_dims: setting.open_dims.clone(),
             measured: setting.measured.iter().map(plain).collect(),
             noise: setting.noise.clone(),
+            kept: setting
+                .kept
+                .iter()
+                .map(|(name, sizes)| (name.clone(), sizes.iter().map(|s| s.0).collect()))
+                .collect(),
+            values: setting.values.clone(),
         }
     }
 }
@@ -158,6 +171,7 @@ pub struct Execution {
     writes: Vec<(u32, u32)>,
     holds: Option<Vec<Hold>>,
     skipped: Vec<u32>,
+    units: Vec<(u32, u32)>,
 }
 
 #[derive(FromPyObject)]
@@ -178,6 +192,7 @@ impl Execution {
         graph::Execution {
             runtime: self.runtime.into(),
             writes: self.writes.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect(),
+            units: self.units.into_iter().map(|(a, b)| (NodeId(a), NodeId(b))).collect(),
             pass: self.holds.map(|holds| graph::EagerPass {
                 nodes: nodes as u32,
                 holds: holds.into_iter().map(hold).collect(),

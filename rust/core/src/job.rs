@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use crate::check::{Checker, check_arenas, check_order};
 use crate::constraints::{Constraints, Requirements};
@@ -17,7 +17,7 @@ use crate::model::{
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::search::{self, Budget, Search, Strategy};
 use crate::units::Bytes;
-use crate::{Result, Stop, bail, explain};
+use crate::{ErrorKind, Result, Stop, bail, explain};
 
 /// What is to be placed, where, under which constraints, and for which runtime.
 #[derive(Clone, Copy)]
@@ -36,6 +36,30 @@ impl<'a> Job<'a> {
         if let Strategy::Given(assignment) = strategy {
             check_order(self.graph, self.cluster, assignment, self.graph.order())?;
         }
+        let is_given = matches!(strategy, Strategy::Given(_));
+        if let Some(constraints) = &self.with_units()?.filter(|_| !is_given) {
+            // Room to fit comes before a unit's speed.
+            match (Job { constraints, ..self }).search(strategy, budget, control) {
+                Err(error) if matches!(error.kind, ErrorKind::DoesNotFit(_)) => {}
+                outcome => return outcome,
+            }
+        }
+        self.search(strategy, budget, control)
+    }
+
+    /// The constraints that also keep the graph's units whole, if it has some and they allow it.
+    pub(crate) fn with_units(self) -> Result<Option<Constraints>> {
+        let (graph, units) = (self.graph, &self.graph.execution().units);
+        if units.is_empty() {
+            return Ok(None);
+        }
+        let mut joined = self.constraints.clone();
+        joined.paired.extend(units.iter().flat_map(|&(a, b)| [graph.holder(a), graph.holder(b)]));
+        let is_allowed = joined.match_to(graph)?.solve(graph, self.cluster, false).is_ok();
+        Ok(is_allowed.then_some(joined))
+    }
+
+    fn search(self, strategy: &Strategy, budget: Budget, control: &Control) -> Result<Plan> {
         let (needs, problem) = self.prepare()?;
         let search = Search::new(&problem, control, budget);
         let find = || match search::run(&search, strategy)? {
@@ -84,7 +108,7 @@ impl<'a> Job<'a> {
             return self.check_sharded(plan, sharding);
         }
         let (needs, problem) = self.prepare()?;
-        let checker = Checker::new(self, plan)?;
+        let (problem, checker) = (problem.with_replicas(&plan.replicas), Checker::new(self, plan)?);
         let placement = problem.placement(&plan.assignment, &plan.order);
         replay(checker, &problem, &placement, &problem.pace(&placement), control)?
             .finish(&needs, &plan.figures)
@@ -129,7 +153,9 @@ impl<'a> Job<'a> {
         let nodes = |steps: Range<usize>| {
             placement.order[steps].iter().map(|&task| problem.node(task)).collect()
         };
-        Ok(stages.into_iter().map(|stage| (vec![stage.device], nodes(stage.steps))).collect())
+        let group =
+            |first| plan.replicas.iter().find(|g| g[0] == first).cloned().unwrap_or(vec![first]);
+        Ok(stages.into_iter().map(|stage| (group(stage.device), nodes(stage.steps))).collect())
     }
 
     /// Sorted by tensor, then destination.
@@ -153,12 +179,15 @@ impl<'a> Job<'a> {
         Ok(problem.accuracy(&placement.devices))
     }
 
-    /// The devices that hold the storage of a weight or a constant, ascending.
-    pub fn holders(self, plan: &Plan, weight: TensorId) -> Vec<DeviceId> {
-        let owner = self.graph.storage_owners()[weight];
+    /// The first device that holds each weight or constant.
+    pub fn holders(self, plan: &Plan) -> FxHashMap<TensorId, DeviceId> {
         let holders = weight_holders(self.graph, self.revision).into_iter();
-        let own = holders.filter(|&(held, _)| held == owner);
-        own.map(|(_, node)| plan.assignment[node]).sorted().dedup().collect()
+        let mut firsts = FxHashMap::default();
+        for (weight, device) in holders.map(|(weight, node)| (weight, plan.assignment[node])) {
+            firsts.entry(weight).and_modify(|first| *first = device.min(*first)).or_insert(device);
+        }
+        let owners = self.graph.storage_owners();
+        self.graph.statics().filter_map(|t| Some((t, *firsts.get(&owners[t])?))).collect()
     }
 
     pub(crate) fn problem(self) -> Result<Problem<'a>> {
@@ -166,7 +195,7 @@ impl<'a> Job<'a> {
     }
 
     pub(crate) fn placed(self, plan: &Plan) -> Result<(Problem<'a>, Placement)> {
-        let problem = self.problem()?;
+        let problem = self.problem()?.with_replicas(&plan.replicas);
         let placement = problem.placement(&plan.assignment, &plan.order);
         Ok((problem, placement))
     }
@@ -193,10 +222,24 @@ impl<'a> Job<'a> {
     ) -> Result<Plan> {
         let pace = problem.pace(placement);
         let draft = problem.draft(objective, placement, &pace, claims);
+        self.check_draft(needs, problem, (placement, &pace), draft, control)
+    }
+
+    pub(crate) fn check_draft(
+        self,
+        needs: &Requirements,
+        problem: &Problem,
+        (placement, pace): (&Placement, &Pace),
+        draft: Plan,
+        control: &Control,
+    ) -> Result<Plan> {
         let mut checker = Checker::new(self, &draft)?;
-        let figures = problem.figures(objective, placement, &pace, |action, start| {
+        let mut figures = problem.figures(draft.objective, placement, pace, |action, start| {
             checker.replay(action, start).and_then(|()| control.check())
         })?;
+        for group in &draft.replicas {
+            group.iter().for_each(|&copy| figures.usage[copy] = figures.usage[group[0]]);
+        }
         checker.finish(needs, &figures)?;
         Ok(Plan { figures, ..draft })
     }

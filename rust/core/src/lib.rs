@@ -18,6 +18,7 @@ pub mod memory;
 pub mod model;
 mod named;
 pub mod plan;
+mod replicated;
 pub mod search;
 mod sharded;
 #[cfg(test)]

@@ -72,6 +72,8 @@ pub struct Plan {
     pub peaks_in_time: bool,
     /// If groups of devices share the nodes. `assignment` then has the first device of each.
     pub sharding: Option<Sharding>,
+    /// Each is a device, and then those that hold copies of its stages and take turns at batches.
+    pub replicas: Vec<Vec<DeviceId>>,
     pub figures: Figures,
 }
 
@@ -89,6 +91,17 @@ pub struct Figures {
 }
 
 impl Plan {
+    /// With a bound that covers more kinds of plan than its own search tried.
+    pub fn bounded_by(mut self, lower_bound: u64) -> Self {
+        self.claims.lower_bound = lower_bound;
+        self.claims.stopped = match self.claims.stopped {
+            _ if self.figures.value == lower_bound => Stop::Proved,
+            Stop::Proved => Stop::Stalled,
+            other => other,
+        };
+        self
+    }
+
     /// Whether the memory that is known stays within every device's capacity.
     pub fn is_within(&self, cluster: &Cluster) -> bool {
         let mut devices = self.figures.usage.iter().zip(&cluster.devices);

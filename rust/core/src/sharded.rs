@@ -31,9 +31,9 @@ impl Job<'_> {
             (shard::bound(&problem, objective)?, search::quick_bound(&problem, objective));
         let limit = sharded
             .as_ref()
-            .map_or(u64::MAX, |plan| shard::tied_with(&problem, plan.figures.value));
+            .map_or(u64::MAX, |plan| search::tied_with(&problem, plan.figures.value));
         let whole = (quick <= limit).then(|| self.plan(strategy, budget, control));
-        let mut plan = match (whole, sharded) {
+        let plan = match (whole, sharded) {
             (Some(Ok(whole)), _) if whole.figures.value <= limit => whole,
             (Some(Err(error)), _) if !matches!(error.kind, ErrorKind::DoesNotFit(_)) => {
                 return Err(error);
@@ -47,13 +47,8 @@ impl Job<'_> {
                     error
                 })?,
         };
-        if self.cluster.len() > 1 {
-            plan.claims.lower_bound = plan.claims.lower_bound.min(bound);
-        }
-        if plan.claims.stopped == Stop::Proved && plan.claims.lower_bound < plan.figures.value {
-            plan.claims.stopped = Stop::Stalled;
-        }
-        Ok(plan)
+        let own = plan.claims.lower_bound;
+        Ok(plan.bounded_by(if self.cluster.len() > 1 { own.min(bound) } else { own }))
     }
 
     /// The best sharded plan that leaves `reserve` free on each device, if one does.

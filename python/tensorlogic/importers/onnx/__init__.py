@@ -1,9 +1,14 @@
 """ONNX models as graphs: one node per ONNX node, in file order, with no weight data decoded."""
 
 import copy
+import gc
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import msgspec
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
@@ -13,35 +18,78 @@ from tensorlogic._files import StrPath, accessing
 from tensorlogic._records import Execution, Setting
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
+from tensorlogic.importers import local_path
+from tensorlogic.importers.onnx.branches import fix_inputs
 from tensorlogic.importers.onnx.convert import Converter
+from tensorlogic.importers.onnx.external import ExternalData
+from tensorlogic.importers.onnx.quantized import units
+from tensorlogic.importers.onnx.rules import CORRECTED
 from tensorlogic.importers.onnx.shapes import resolve_shapes
+from tensorlogic.importers.onnx.skimming import skim
 from tensorlogic.importers.onnx.structure import check_calls, sort_nodes
+from tensorlogic.importers.onnx.work import RECOSTED
+
+
+class Opened(NamedTuple):
+    proto: onnx.ModelProto
+    model: ir.Model
+    data: ExternalData
+    # The values of the inputs that were fixed.
+    fixed: dict[str, Any]
 
 
 def load_onnx(
-    source: StrPath | onnx.ModelProto, dims: dict[str, int], shapes: dict[str, list[int]]
+    source: StrPath | onnx.ModelProto,
+    dims: dict[str, int],
+    shapes: dict[str, list[int]],
+    values: Mapping[str, Any],
 ) -> Graph:
-    model = read_model(source)[1]
-    nodes = list(model.graph)
-    sort_nodes(model)
-    open_dims = resolve_shapes(model, dims, shapes)
-    graph = Converter(model).convert(nodes)
-    graph._native.set_setting(
-        Setting(sorted(dims.items()), sorted(shapes.items()), open_dims, [], [])
-    )
-    graph._native.set_execution(Execution(_core.Runtime.Stages))
+    with _collecting_later():
+        _, model, _, fixed = read_model(source, values, with_weights=False)
+        nodes = list(model.graph)
+        sort_nodes(model)
+        open_dims = resolve_shapes(model, dims, shapes)
+        graph = Converter(model).convert(nodes)
+    as_json = [(name, msgspec.json.encode(value).decode()) for name, value in fixed.items()]
+    given = sorted(dims.items()), sorted(shapes.items())
+    graph._native.set_setting(Setting(*given, open_dims, [], [], [], as_json))
+    numbers = {node: at for at, node in enumerate(nodes)}
+    pairs = [
+        (numbers[a], numbers[b])
+        for a, b in units(model.graph)
+        if graph.node(numbers[a]).outputs[0].kind == "activation"
+    ]
+    graph._native.set_execution(Execution(_core.Runtime.Stages, units=pairs))
+    graph._has_corrections = any(CORRECTED in n.meta or n.op_type in RECOSTED for n in nodes)
     return graph
 
 
-def read_model(source: StrPath | onnx.ModelProto) -> tuple[onnx.ModelProto, ir.Model]:
-    """The model in both forms, without its external data."""
+@contextmanager
+def _collecting_later() -> Iterator[None]:
+    """A model is many objects that all stay alive, so looking for garbage only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def read_model(
+    source: StrPath | onnx.ModelProto, values: Mapping[str, Any], with_weights: bool = True
+) -> Opened:
+    """The model in both forms, without its external data. It can run only `with_weights`."""
     if isinstance(source, onnx.ModelProto):
-        proto, name = source, "The model"
+        proto, name, data = source, "The model", ExternalData(Path("model"))
     elif isinstance(source, str | os.PathLike):
-        proto, name = _parse(source), f"'{source}'"
+        path = Path(local_path(source))
+        address = source if isinstance(source, str) and source.startswith("hf://") else None
+        proto, name, data = _parse(path, with_weights), f"'{source}'", ExternalData(path, address)
     else:
         raise FormatError(
-            f"Cannot load a {type(source).__name__}. Give a path, or use tensorlogic.pytorch."
+            f"Cannot load a {type(source).__name__}. Give a path, a networkx or rustworkx digraph "
+            "or a sparse matrix. For a PyTorch module, use tensorlogic.pytorch."
         )
     if not proto.HasField("graph") or not proto.opset_import:
         raise FormatError(f"{name} is empty, cut off or not ONNX: it lacks a graph or an opset.")
@@ -55,9 +103,11 @@ def read_model(source: StrPath | onnx.ModelProto) -> tuple[onnx.ModelProto, ir.M
             cause = cause.__cause__
         raise FormatError(f"{name} is not a valid ONNX model: {cause}") from error
     check_calls(model)
-    if not isinstance(source, onnx.ModelProto):
-        ir.external_data.set_base_dir(model.graph, Path(source).absolute().parent)
-    return proto, model
+    fixed = fix_inputs(model, values) if values else {}
+    if fixed and with_weights:
+        proto = ir.serde.serialize_model(model)
+    data.attach(model)
+    return Opened(proto, model, data, fixed)
 
 
 def _without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
@@ -75,15 +125,15 @@ def _without_maps(proto: onnx.ModelProto) -> onnx.ModelProto:
     return plain
 
 
-def _parse(path: StrPath) -> onnx.ModelProto:
+def _parse(path: Path, with_weights: bool) -> onnx.ModelProto:
     try:
         with accessing(path):
-            if Path(path).stat().st_size >= 2**31:
+            if path.stat().st_size >= 2**31:
                 raise FormatError(
                     f"'{path}' is over 2 GiB, which no ONNX model file can be. If it holds "
                     "external data, give the .onnx file beside it."
                 )
-            return onnx.load(path, format="protobuf", load_external_data=False)
+            return onnx.ModelProto.FromString(path.read_bytes()) if with_weights else skim(path)
     except DecodeError as error:
         raise FormatError(
             f"'{path}' is cut off, or is not an ONNX model. A .json graph or a .pt2 program can be "

@@ -9,12 +9,12 @@ from tensorlogic._records import Detail
 from tensorlogic.graph import Graph
 from tensorlogic.importers.onnx.kernels import kernel
 from tensorlogic.importers.onnx.roles import einsum_spec, role
-from tensorlogic.importers.onnx.shapes import known_shape
 from tensorlogic.importers.onnx.structure import (
     bodies,
     captured,
     inner_nodes,
     is_random,
+    known_shape,
     module_path,
 )
 from tensorlogic.importers.onnx.work import SHAPE_READERS, VIEWS, measure, nbytes
@@ -28,7 +28,6 @@ _CONTAINERS = {
     "SequenceConstruct",
     "SequenceEmpty",
     "SequenceInsert",
-    "SplitToSequence",
     "Optional",
 }
 _DTYPES = {"FLOAT": "float32", "DOUBLE": "float64", "STRING": None, "UNDEFINED": None}
@@ -61,6 +60,7 @@ class Converter:
         self.tensors: dict[ir.Value, int] = {}
         self.kinds: dict[ir.Value, str] = {}
         self.sizes: dict[ir.Value, int | None] = {}
+        self.widened: set[ir.Value] = set()
 
     def convert(self, nodes: list[ir.Node]) -> Graph:
         """`nodes` are in file order, which the graph keeps."""
@@ -79,7 +79,8 @@ class Converter:
                 node.inputs[_TEMPLATES[node.op_type] :][:1] if node.op_type in _TEMPLATES else []
             )
             producers = [indices[p] for value in template if value and (p := value.producer())]
-            native.add_dependencies(producers, [indices[node]])
+            if producers:
+                native.add_dependencies(producers, [indices[node]])
         native.add_outputs([self.tensors[value] for value in source.outputs])
         return self.graph
 
@@ -123,12 +124,29 @@ class Converter:
             size, sizes = nbytes(value), [self.sizes[operand] for operand in operands]
             # A runtime keeps quantized weights as they are stored.
             is_packed = node.op_type == "DequantizeLinear" and kind == "weight"
-            if is_packed or node.op_type in _CONTAINERS:
+            if node.op_type == "SplitToSequence":
+                size = sizes[0]
+            elif is_packed or node.op_type in _CONTAINERS:
                 size = None if None in sizes else sum(filter(None, sizes))
             elif base is not None and (size is None or self.kinds[base] == "weight"):
                 size = self.sizes[base]
             is_static = base is not None and self.kinds[base] in ("weight", "constant")
             self._add_tensor(value, self.kinds[base] if base and is_static else kind, size, base)
+
+    def _widened(self, node: ir.Node, operands: list[ir.Value]) -> int:
+        """On a processor, ONNX Runtime holds the `float16` weights of arithmetic as `float32`."""
+        if (
+            node.op_type in ("Gather", "Cast")
+            or not node.outputs
+            or self.kinds.get(node.outputs[0]) != "activation"
+        ):
+            return 0
+        halves = {
+            v for v in operands if v.dtype == ir.DataType.FLOAT16 and self.kinds[v] == "weight"
+        }
+        halves = halves - self.widened
+        self.widened |= halves
+        return sum(self.sizes[value] or 0 for value in halves)
 
     def _add_node(self, node: ir.Node) -> int:
         name, operands = node.name or None, _data_operands(node)
@@ -148,6 +166,7 @@ class Converter:
             role=role(node),
             einsum=einsum_spec(node),
             kernel=kernel(node, self.model, work.flops or 0),
+            widened_bytes=self._widened(node, operands),
         )
         reads = [self.tensors[value] for value in operands]
         results = [self.tensors[value] for value in node.outputs if value.name]

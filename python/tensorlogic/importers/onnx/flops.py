@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tensorlogic import _core
 from tensorlogic.errors import GraphError
 from tensorlogic.importers.onnx.roles import POINTWISE
-from tensorlogic.importers.onnx.shapes import known_shape
+from tensorlogic.importers.onnx.structure import known_shape
 
 
 class _Unknown(Exception):
@@ -96,6 +96,15 @@ def _attention(s: Shapes) -> float:
     return _projected_attention(4)(s) if s.node.domain else _attend(s, 4)
 
 
+def _experts(s: Shapes) -> int:
+    """Each token meets the matrices of `k` experts. A quantized byte holds several weights."""
+    is_packed = s.node.op_type == "QMoE"
+    matrices = [at for at in ((2, 5, 8) if is_packed else (2, 4, 6)) if s.has(at)]
+    weights = sum(prod(s.of(at)[1:]) for at in matrices)
+    packing = 8 // s.attribute("expert_weight_bits", 4) if is_packed else 1
+    return 2 * prod(s.of(0)[:-1]) * s.attribute("k", 1) * weights * packing
+
+
 def _pool(s: Shapes) -> int:
     return s.elements * prod(s.node.attributes.get_ints("kernel_shape", ()))
 
@@ -134,6 +143,7 @@ _FAMILIES: list[tuple[Rule, str]] = [
     (lambda s: 2 * s.elements * prod(s.of(3)[1:]), "QLinearConv"),
     (lambda s: 2 * s.size(0) * prod(s.of(1)[1:]), "ConvTranspose"),
     (_einsum, "Einsum"),
+    (_experts, "MoE QMoE"),
     (_recurrent, "LSTM GRU RNN DynamicQuantizeLSTM"),
     (_attention, "Attention"),
     (_projected_attention(8), "QAttention"),
@@ -169,6 +179,6 @@ def count_flops(node: ir.Node) -> int | None:
         return int(_RULES[node.op_type](Shapes(node)))
     except _Unknown:
         return 0
-    except (IndexError, TypeError, GraphError):
+    except (IndexError, TypeError, ZeroDivisionError, GraphError):
         # The node is not of the form that the rule describes.
         return None

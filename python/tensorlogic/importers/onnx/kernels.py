@@ -7,14 +7,13 @@ import onnx_ir as ir
 from tensorlogic._records import Kernel
 from tensorlogic.importers.attention import masked_flops
 from tensorlogic.importers.onnx.roles import role
-from tensorlogic.importers.onnx.shapes import known_shape
-from tensorlogic.importers.onnx.structure import bodies
+from tensorlogic.importers.onnx.structure import bodies, known_shape
 
 # A kind goes to the operators with one of these in their names.
 _KINDS = {
     "attention": ("Attention",),
     "convolution": ("Conv",),
-    "product": ("MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN"),
+    "product": ("MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "MoE"),
     "elementwise": ("BatchNorm", "Cast", "Gelu", "antizeLinear", "ConstantOfShape"),
     "reduction": ("Reduce", "Norm", "Softmax", "Pool", "Arg", "TopK", "CumSum", "LRN"),
 }

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from tensorlogic.importers.matmul import matmul_spec
-from tensorlogic.importers.onnx.shapes import known_shape
+from tensorlogic.importers.onnx.structure import known_shape
 
 # Those that take one FLOP for each element of their result.
 POINTWISE = (

@@ -7,22 +7,21 @@ import onnx_ir as ir
 import onnx_shape_inference as inference
 
 from tensorlogic import _core
-from tensorlogic.errors import ShapeError
+from tensorlogic.errors import FormatError, ShapeError
+from tensorlogic.importers.onnx import rules
+from tensorlogic.importers.onnx.folding import UNKNOWABLE
+from tensorlogic.importers.onnx.structure import known_shape
 
 Dims = Mapping[str, int]
 
 
-def known_shape(value: ir.Value | None) -> tuple[int, ...] | None:
-    if value is None or value.shape is None or not isinstance(value.type, ir.TensorType):
-        return None
-    extents = tuple(dim for dim in value.shape if isinstance(dim, int) and dim >= 0)
-    return extents if len(extents) == len(value.shape) else None
-
-
 def infer(model: ir.Model) -> None:
+    rules.install()
     try:
         inference.infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
     except (ValueError, TypeError, OSError) as error:
+        if isinstance(error.__cause__, FormatError):
+            raise error.__cause__ from None
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         raise ShapeError(f"The model's shapes do not agree: {error}{cause}") from error
 
@@ -40,7 +39,7 @@ def resolve_shapes(model: ir.Model, dims: Dims, shapes: Mapping[str, list[int]])
     dims, offered = _set_inputs(inputs, dims, whole)
 
     # Exporters leave stale shapes behind, so one is trusted only where nothing can be inferred.
-    inference.registry.collect()
+    rules.install()
     start = {value: _substitute(shape, dims) for value, shape in declared.items()}
     inferable = [value for value in results if _has_rule(value.producer(), model)]
     fallback = {value: start[value] for value in inferable}
@@ -50,6 +49,7 @@ def resolve_shapes(model: ir.Model, dims: Dims, shapes: Mapping[str, list[int]])
     while True:
         for value, shape in start.items():
             value.shape = None if shape is None else shape.copy()
+            value.meta.pop(UNKNOWABLE, None)
         infer(model)
         symbols = _name_symbols(results, declared)
         offered += [name for aliases in symbols.values() for name in aliases]
@@ -66,7 +66,8 @@ def resolve_shapes(model: ir.Model, dims: Dims, shapes: Mapping[str, list[int]])
         start |= learned
 
     offered += [name for shape in declared.values() for name in _symbols(shape)]
-    for name in dims.keys() - offered:
+    # A size that was once open may have been given by its tensor and axis.
+    for name in (n for n in dims.keys() - offered if n.rpartition(":")[0] not in names):
         hint = _core.suggest(name, offered) or f" It has: {', '.join(dict.fromkeys(offered[:8]))}."
         raise ShapeError(f"The model has no dimension named '{name}'.{hint if offered else ''}")
     return [aliases[0] for symbol, aliases in symbols.items() if symbol not in given]
@@ -74,7 +75,7 @@ def resolve_shapes(model: ir.Model, dims: Dims, shapes: Mapping[str, list[int]])
 
 def infer_symbolically(model: ir.Model) -> None:
     """Sets shapes in terms of the inputs' own dimensions, trusting none that can be inferred."""
-    inference.registry.collect()
+    rules.install()
     declared = {value: value.shape for node in model.graph for value in node.outputs}
     for value in declared:
         value.shape = None if _has_rule(value.producer(), model) else value.shape

@@ -1,14 +1,27 @@
 """How a model's nodes nest and connect, whatever their shapes."""
 
 import graphlib
+import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import onnx_ir as ir
 
 from tensorlogic.errors import FormatError, GraphError
 
 MOST_NESTED_CALLS, MOST_CALLED_NODES = 64, 1_000_000
+_QUOTED = re.compile(r"'([^']*)'")
+
+
+def known_shape(value: ir.Value | None) -> tuple[int, ...] | None:
+    if value is None or value.shape is None or type(value.type) is not ir.TensorType:
+        return None
+    extents: tuple[Any, ...] = value.shape.dims
+    for extent in extents:
+        if type(extent) is not int or extent < 0:
+            return None
+    return extents
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
@@ -70,12 +83,19 @@ def captured(node: ir.Node) -> list[ir.Value]:
 def is_random(node: ir.Node) -> bool:
     if node.op_type == "Dropout" and len(node.inputs) > 2 and (training := node.inputs[2]):
         mode = ir.convenience.get_const_tensor(training)
-        return mode is None or isinstance(mode, ir.ExternalTensor) or bool(mode.numpy().any())
+        return (
+            mode is None
+            or isinstance(mode, ir.ExternalTensor | ir.LazyTensor)
+            or bool(mode.numpy().any())
+        )
     return node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
 
 
 def module_path(node: ir.Node) -> str | None:
-    """`encoder.layer.0` for a node that an exporter named `/encoder/layer.0/MatMul`."""
+    """As PyTorch's exporter notes it, or `encoder.layer.0` for `/encoder/layer.0/MatMul`."""
+    if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
+        # A list, as Python prints it: the modules from the outermost in, and then the node itself.
+        return ["", *_QUOTED.findall(scopes)[:-1]][-1] or None
     return ".".join(filter(None, (node.name or "").split("/")[:-1])) or None
 
 

@@ -9,13 +9,17 @@ from onnx_shape_inference import SYM_DATA_KEY
 
 from tensorlogic.errors import FormatError
 from tensorlogic.importers.onnx.flops import count_flops
-from tensorlogic.importers.onnx.shapes import infer, known_shape
-from tensorlogic.importers.onnx.structure import bodies
+from tensorlogic.importers.onnx.shapes import infer
+from tensorlogic.importers.onnx.structure import bodies, known_shape
 
 VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 SHAPE_READERS = {"Shape", "Size"}
 # They read only the elements that they return.
 _GATHERS = {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized", "Slice", "SequenceAt"}
+# The first of the operands that are tables of angles, of which only the rows in use are read.
+_ANGLES = {"RotaryEmbedding": 2, "GroupQueryAttention": 7}
+# The first release gave these other costs or sizes.
+RECOSTED = {*_ANGLES, "MoE", "QMoE", "SplitToSequence"}
 # Exporters write this for a loop that only its condition ends.
 _UNBOUNDED = 2**31 - 1
 
@@ -54,6 +58,13 @@ def measure(node: ir.Node, model: ir.Model) -> Work:
         return Work(resident_bytes=_total(writes))
     if node.op_type in _GATHERS:
         return Work(count_flops(node), 2 * _total(writes) + _total(reads[1:]))
+    if node.op_type in _ANGLES and node.domain:
+        del reads[_ANGLES[node.op_type] : _ANGLES[node.op_type] + 2]
+    if node.op_type in ("MoE", "QMoE") and (routes := known_shape(reads[1])):
+        # Each token picks its experts evenly at random, and only those that are picked are read.
+        picked = min(1, node.attributes.get_int("k", 1) / max(routes[-1], 1))
+        reached = round((1 - (1 - picked) ** prod(routes[:-1])) * _total(reads[2:]))
+        return Work(count_flops(node), _total(reads[:2] + writes) + reached)
     if node.op_type == "EmbedLayerNormalization":
         return Work(count_flops(node), 4 * _total(writes) + _total(reads[:2]))
     return Work(count_flops(node), _total(reads) + _total(writes))
@@ -93,7 +104,7 @@ def _trip_count(node: ir.Node) -> int | None:
     if node.op_type == "Loop" and node.inputs[0] is not None:
         limit = ir.convenience.get_const_tensor(node.inputs[0])
         inferred = node.inputs[0].metadata_props.get(SYM_DATA_KEY, "")
-        is_stored = limit is not None and not isinstance(limit, ir.ExternalTensor)
+        is_stored = limit is not None and not isinstance(limit, ir.ExternalTensor | ir.LazyTensor)
         count = str(limit.numpy().item()) if limit and is_stored else inferred.strip("[]")
         if count.isdecimal() and int(count) < _UNBOUNDED:
             return int(count)

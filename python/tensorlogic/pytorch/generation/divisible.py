@@ -34,6 +34,14 @@ class DivisibleGraph(PhaseGraph):
         self._writes: list[tuple[int, int]] = []
         super()._add_visits()
 
+    def _is_cache(self, tensor: Operand) -> bool:
+        """Counters and settings are kept too, but are not worth cutting."""
+        return (
+            tensor.storage in self._phase.cache_storages
+            and tensor.dtype.is_floating_point
+            and tensor.elements > 1
+        )
+
     def _state(self, like: Operand, place: str) -> int:
         """It is named for its turn in its place, which is the same in every phase."""
         if (place, like.storage) not in self.states:
@@ -46,7 +54,7 @@ class DivisibleGraph(PhaseGraph):
     def _read(
         self, operand: Operand, visit: Visit, place: str, values: Mapping[int, int]
     ) -> int | None:
-        if operand.storage in self._phase.cache_storages and operand.storage not in values:
+        if self._is_cache(operand) and operand.storage not in values:
             return self._state(operand, place)
         return super()._read(operand, visit, place, values)
 
@@ -58,10 +66,10 @@ class DivisibleGraph(PhaseGraph):
         results, operands = [], step.operands
         for at, result in enumerate(step.results, start=len(reads)):
             base, state = None, None
-            if result.storage in self._phase.cache_storages:
+            if self._is_cache(result):
                 base = state = self._state(result, place)
                 known.append((state, at))
-            elif result.storage in self._caches:
+            elif self._caches.get(result.storage):
                 # An engine would not make this copy of the cache.
                 base = next((tensor for tensor, _ in known), None)
             nbytes = self._read_bytes(result) if base is not None else bytes_of(result)

@@ -86,7 +86,7 @@ impl Checker<'_> {
     }
 
     /// `None` for an input that nothing uses.
-    fn place(&self, subject: Subject) -> Option<DeviceId> {
+    pub(super) fn place(&self, subject: Subject) -> Option<DeviceId> {
         match subject {
             Subject::Input(input) => self.home(input),
             _ => subject.node().map(|node| self.plan.assignment[node]),

@@ -6,6 +6,7 @@ use super::Checker;
 use crate::Result;
 use crate::constraints::Requirements;
 use crate::graph::Runtime;
+use crate::model::Resource;
 use crate::plan::{Figures, Objective};
 use crate::units::Nanos;
 
@@ -17,6 +18,7 @@ impl Checker<'_> {
             "The plan does not have times for every node and figures for every device."
         );
         self.check_constraints(needs)?;
+        self.check_replicas(needs)?;
         self.check_what_is_left()?;
         self.check_times(stated)?;
         self.check_loads(stated)?;
@@ -67,12 +69,14 @@ impl Checker<'_> {
 
     fn check_loads(&self, stated: &Figures) -> Result<()> {
         for (id, device) in self.cluster.devices.entries() {
-            let (totals, usage) = (&self.totals[id], stated.usage[id]);
+            let (first, copies) = self.turns(id);
+            let (totals, usage) = (&self.totals[first], stated.usage[id]);
             let busy = totals.busy;
             let overlaps = device.overlaps_transfers && !self.runtime.keeps_program_order();
             let own = busy + totals.overheads + if overlaps { Nanos::ZERO } else { totals.moving };
             let load =
                 if device.is_host() { own + totals.issuing } else { own.max(totals.issuing) };
+            let [busy, load] = [busy, load].map(|time| Nanos(time.0.div_ceil(copies)));
             require!(
                 (usage.busy_ns, usage.load_ns) == (busy, load),
                 "The load of {device} is {load}, not as stated."
@@ -102,7 +106,11 @@ impl Checker<'_> {
 
     fn check_value(&self, stated: &Figures) -> Result<()> {
         let plan = self.plan;
-        let (latency, links) = (self.end, self.links.values().map(|&(_, load)| load));
+        let shared = |(link, &(_, load)): (&Resource, &(Nanos, Nanos))| match *link {
+            Resource::Link(a, b) => Nanos(load.0.div_ceil(self.turns(a).1.max(self.turns(b).1))),
+            _ => load,
+        };
+        let (latency, links) = (self.end, self.links.iter().map(shared));
         let load =
             stated.usage.iter().map(|usage| usage.load_ns).chain(links).max().unwrap_or_default();
         let period = if self.runtime == Runtime::Dataflow { load } else { load.min(latency) };

@@ -89,9 +89,9 @@ impl Checker<'_> {
     fn resident_bytes(&self) -> PerDevice<Bytes> {
         let Self { graph, plan, .. } = self;
         let mut resident = self.cluster.per_device(Bytes::ZERO);
-        graph
-            .nodes()
-            .for_each(|node| resident[plan.assignment[node]] += graph.resident_bytes(node));
+        for (node, &device) in plan.assignment.entries() {
+            resident[device] += graph.resident_bytes(node) + self.meter.kept(node, device);
+        }
         for &(tensor, home) in plan.input_homes.iter().filter(|home| graph.is_state(home.0)) {
             resident[home] += graph.known_bytes(tensor);
         }
@@ -124,15 +124,18 @@ impl Checker<'_> {
 
     pub(super) fn check_memory(&mut self, stated: &Figures) -> Result<()> {
         let resident = self.resident_bytes();
-        let staged = self.totals.iter().filter(|totals| totals.has_stage).count() as u64;
-        let other_batches = if self.runtime == Runtime::Stages && staged > 1 { staged } else { 0 };
+        let turns = self.cluster.ids().map(|id| self.turns(id)).collect::<PerDevice<_>>();
+        let staged = turns.iter().filter(|(first, _)| self.totals[*first].has_stage).count() as u64;
+        let batches = if self.runtime == Runtime::Stages && staged > 1 { staged + 1 } else { 1 };
         for (id, device) in self.cluster.devices.entries() {
-            let (usage, tally) = (stated.usage[id], &mut self.tallies[id]);
-            let by_step = resident[id] + tally.peak + tally.used * other_batches;
-            let in_time = tally.peak_in_time().map_or(by_step, |peak| resident[id] + peak);
+            let (first, copies) = turns[id];
+            let (usage, tally, resident) =
+                (stated.usage[id], &mut self.tallies[first], resident[first]);
+            let by_step = resident + tally.peak + tally.used * (batches.div_ceil(copies) - 1);
+            let in_time = tally.peak_in_time().map_or(by_step, |peak| resident + peak);
             let peak = if self.plan.peaks_in_time { in_time } else { by_step };
             require!(
-                (usage.resident_bytes, usage.peak_bytes) == (resident[id], peak),
+                (usage.resident_bytes, usage.peak_bytes) == (resident, peak),
                 "The peak of {device} is {} bytes, not as stated.",
                 peak.0
             );

@@ -29,6 +29,7 @@ mod layouts;
 mod memory;
 mod pacing;
 mod replay;
+mod replicas;
 #[cfg(test)]
 mod tests;
 

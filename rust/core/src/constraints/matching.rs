@@ -7,6 +7,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::{Constraints, Requirements, Subject, Target};
+use crate::control::Control;
 use crate::graph::{NodeId, Snapshot, TensorId};
 use crate::suggest;
 use crate::tables::Lists;
@@ -68,7 +69,8 @@ fn weight_readers(
 fn match_patterns<'a>(
     graph: &Snapshot,
     patterns: impl Iterator<Item = &'a str>,
-) -> Result<FxHashMap<&'a str, Vec<Subject>>> {
+    control: &Control,
+) -> Result<FxHashMap<String, Vec<Subject>>> {
     let mut exact: IndexMap<&str, Vec<Named>> = patterns.map(|p| (p, Vec::new())).collect();
     if exact.is_empty() {
         return Ok(FxHashMap::default());
@@ -83,10 +85,14 @@ fn match_patterns<'a>(
     let mut globs: Vec<_> = exact.keys().filter_map(compile).collect();
     each_name(graph, |name, named, globs_see_it| {
         exact.get_mut(&*name).into_iter().for_each(|found| found.push(named));
-        for (_, start, glob, found) in globs.iter_mut().filter(|_| globs_see_it) {
+        for (_, start, glob, found) in globs
+            .iter_mut()
+            .take(if globs_see_it && !control.is_stopped() { usize::MAX } else { 0 })
+        {
             found.extend((name.starts_with(*start) && glob.matches(&name)).then_some(named));
         }
     });
+    control.check()?;
     for (pattern, _, _, found) in globs {
         if exact[pattern].is_empty() {
             exact[pattern] = found;
@@ -119,7 +125,10 @@ fn match_patterns<'a>(
             let hint = near_names(graph, pattern);
             bail!(Placement, "'{pattern}' matches no node, module, input or weight.{hint}");
         }
-        matches.insert(pattern, found.into_iter().flat_map(subjects).sorted().dedup().collect());
+        matches.insert(
+            pattern.into(),
+            found.into_iter().flat_map(subjects).sorted().dedup().collect(),
+        );
     }
     Ok(matches)
 }
@@ -140,13 +149,24 @@ fn near_names(graph: &Snapshot, pattern: &str) -> String {
 }
 
 impl Constraints {
-    pub fn match_to(&self, graph: &Snapshot) -> Result<Requirements<'_>> {
+    pub fn patterns(&self) -> impl Iterator<Item = &str> {
         let targets = self.pins.iter().map(|pin| &pin.target).chain(self.groups.iter().flatten());
-        let patterns = targets.filter_map(|target| match target {
+        targets.filter_map(|target| match target {
             Target::Pattern(pattern) => Some(pattern.as_str()),
             Target::Index(_) => None,
-        });
-        let matches = match_patterns(graph, patterns)?;
+        })
+    }
+
+    /// The same for this graph alone, with the slow part of [`Self::match_to`] done once for all.
+    pub fn matching(&self, graph: &Snapshot, control: &Control) -> Result<Self> {
+        Ok(Self { matched: Some(match_patterns(graph, self.patterns(), control)?), ..self.clone() })
+    }
+
+    pub fn match_to(&self, graph: &Snapshot) -> Result<Requirements<'_>> {
+        let matches = match &self.matched {
+            Some(matched) => Cow::Borrowed(matched),
+            None => Cow::Owned(match_patterns(graph, self.patterns(), &Control::default())?),
+        };
         let nodes = graph.num_nodes();
         let subjects = |target: &Target| match *target {
             Target::Pattern(ref pattern) => Ok(matches[pattern.as_str()].clone()),

@@ -8,6 +8,8 @@ mod conflict;
 mod matching;
 mod solve;
 
+use rustc_hash::FxHashMap;
+
 use crate::graph::{NodeId, TensorId};
 use crate::model::DeviceSet;
 
@@ -32,6 +34,8 @@ pub struct Constraints {
     pub groups: Vec<Vec<Target>>,
     /// Groups of two nodes in bulk, end to end.
     pub paired: Vec<NodeId>,
+    /// What each pattern matches, once [`Self::matching`] has tied these to one graph.
+    pub matched: Option<FxHashMap<String, Vec<Subject>>>,
 }
 
 impl Constraints {

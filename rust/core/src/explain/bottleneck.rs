@@ -107,11 +107,11 @@ impl Job<'_> {
             let own = sends().filter(|&((a, b), _)| a == device || b == device);
             (Objective::Throughput, device, heaviest(own))
         };
-        problem.demand.halve(device);
+        problem.demand.speed_up(device, 2);
         let device = (device, Nanos(problem.value(objective, &placement)));
         let with_faster = |(a, b): Pair| {
             let cluster = &self.cluster.with_own_link(a, b);
-            let mut problem = Job { cluster, ..self }.problem()?;
+            let mut problem = Job { cluster, ..self }.problem()?.with_replicas(&plan.replicas);
             problem.halve_prices(cluster.link(a, b));
             Ok(((a, b), Nanos(problem.value(objective, &placement))))
         };

@@ -28,6 +28,9 @@ impl Job<'_> {
             }
             None => problem.ledgers(&placement),
         };
+        for group in &plan.replicas {
+            group.iter().for_each(|&copy| ledgers[copy] = ledgers[group[0]].clone());
+        }
         Ok(ledgers.iter_mut().zip(&plan.figures.usage).map(curve).collect())
     }
 }

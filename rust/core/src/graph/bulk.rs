@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::limits::{MAX_DEVICES, MAX_EDGES, MAX_NODES, unaffordable};
+use crate::tables::sort_by_key;
 use crate::{Result, bail};
 
 /// What travels along the edges.
@@ -10,8 +11,8 @@ pub enum EdgeData<'a> {
     Nothing,
     /// Node `i` makes one tensor of the `i`th size.
     NodeBytes(&'a [i64]),
-    /// Each edge is a tensor of its own, with this transfer time.
-    EdgeCosts(&'a [i64]),
+    /// Each edge is a tensor of its own, with this transfer time and this size.
+    PerEdge { costs: Option<&'a [i64]>, sizes: Option<&'a [i64]> },
 }
 
 pub struct EdgeList<'a> {
@@ -74,7 +75,8 @@ impl EdgeList<'_> {
             };
             bail!(Graph, "Edge {at} names node {last}, which is out of range: {given} is {nodes}.");
         }
-        let most_edges = if let EdgeData::EdgeCosts(_) = self.data { MAX_NODES } else { MAX_EDGES };
+        let most_edges =
+            if let EdgeData::PerEdge { .. } = self.data { MAX_NODES } else { MAX_EDGES };
         if nodes > MAX_NODES || src.len() > most_edges {
             bail!(
                 Graph,
@@ -100,8 +102,12 @@ impl EdgeList<'_> {
             EdgeData::NodeBytes(sizes) => {
                 check_amounts("nbytes", sizes, sizes.len(), nodes, "node")?
             }
-            EdgeData::EdgeCosts(costs) => {
-                check_amounts("edge_cost", costs, costs.len(), src.len(), "edge")?
+            EdgeData::PerEdge { costs, sizes } => {
+                for (name, values) in [("edge_cost", costs), ("edge_bytes", sizes)] {
+                    values.map_or(Ok(()), |own| {
+                        check_amounts(name, own, own.len(), src.len(), "edge")
+                    })?;
+                }
             }
         }
         Ok(nodes)
@@ -109,6 +115,21 @@ impl EdgeList<'_> {
 }
 
 impl Graph {
+    /// Gives every node a name.
+    pub fn name_nodes<'a>(&mut self, names: impl Iterator<Item = &'a str>) -> Result<()> {
+        let names = names.map(|name| Some(Arc::from(name))).collect_vec();
+        check_amounts("names", &[], names.len(), self.num_nodes(), "node")?;
+        self.node_names = Column::new(names, None);
+        Ok(())
+    }
+
+    pub fn distinct_edges(&self) -> Vec<(NodeId, NodeId)> {
+        let mut edges = self.edges().collect_vec();
+        sort_by_key(&mut edges, |&(a, b)| u64::from(a.0) << 32 | u64::from(b.0));
+        edges.dedup();
+        edges
+    }
+
     pub fn from_edges(edges: &EdgeList) -> Result<Self> {
         let nodes = edges.validate()?;
         // Clamping changes no valid index. It keeps a caller who changes the arrays meanwhile
@@ -118,23 +139,30 @@ impl Graph {
         let time = |&cost: &i64| Nanos(cost as u64);
         let mut graph = Graph::default();
 
-        if let EdgeData::EdgeCosts(costs) = edges.data {
-            let by_source = pairs.zip(costs).map(|((a, b), cost)| (a, (b, time(cost))));
-            let by_source = Lists::group(nodes, by_source);
-            let (mut readers, mut times, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
+        if let EdgeData::PerEdge { costs, sizes } = edges.data {
+            let by_source = Lists::group(nodes, pairs.zip(0u32..).map(|((a, b), at)| (a, (b, at))));
+            let (mut readers, mut times, mut bytes, mut leaving) = (vec![], vec![], vec![], vec![]);
             for source in NodeId::range(nodes) {
                 leaving.clear();
                 leaving.extend_from_slice(&by_source[source]);
-                leaving.sort_unstable_by_key(|&(reader, cost)| (reader, std::cmp::Reverse(cost)));
-                leaving.dedup_by_key(|(reader, _)| *reader);
+                leaving.sort_unstable();
                 let first = readers.len();
-                readers.extend(leaving.iter().map(|&(reader, _)| reader));
-                times.extend(leaving.iter().map(|&(_, cost)| Some(cost)));
-                graph.producers.extend(leaving.iter().map(|_| source));
+                // Edges between the same two nodes are one tensor: the slowest, with all their bytes.
+                for alike in leaving.chunk_by(|a, b| a.0 == b.0) {
+                    let of = |values: &[i64], at: u32| values[at as usize] as u64;
+                    readers.push(alike[0].0);
+                    times.extend(costs.map(|own| alike.iter().map(|e| Nanos(of(own, e.1))).max()));
+                    if let Some(sizes) = sizes {
+                        let parts = alike.iter().map(|edge| Bytes(of(sizes, edge.1)));
+                        bytes.push(Bytes::checked_sum(parts, "An edge's size")?);
+                    }
+                    graph.producers.push(source);
+                }
                 graph.results.push((first..readers.len()).map(TensorId::new));
             }
             graph.operands = Lists::group(nodes, readers.iter().copied().zip(graph.tensors()));
             graph.transfer_costs = Column::new(times, None);
+            graph.sizes = Column::new(bytes, Bytes::ZERO);
         } else {
             graph.operands = Lists::group(nodes, pairs.map(|(a, b)| (b, TensorId(a.0))));
             graph.results = Lists::singletons(TensorId::range(nodes).collect());

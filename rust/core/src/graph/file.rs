@@ -82,7 +82,10 @@ impl Graph {
             let result = self.results(node)[0];
             let implied =
                 self.result_type(self.op(node), self.operands(node), self.shape(result))?;
-            if self.dtype(result) != Some(implied.dtype)
+            // Files of the first release have the absolute value of a complex number as complex.
+            let is_as_released = *self.op(node) == Op::Unary(UnaryOp::Abs)
+                && self.dtype(result) == self.dtype(self.operands(node)[0]);
+            if (self.dtype(result) != Some(implied.dtype) && !is_as_released)
                 || implied.shape.is_some_and(|shape| self.shape(result) != Some(&shape))
             {
                 let name = self.node_name(node);

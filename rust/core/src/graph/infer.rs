@@ -102,6 +102,8 @@ impl Graph {
         use UnaryOp::*;
         match op {
             Op::Unary(Sigmoid | Tanh | Exp | Log | Sqrt | Sin | Cos | Tan) => dtype.inexact(),
+            Op::Unary(Abs) if dtype == DType::Complex64 => DType::Float32,
+            Op::Unary(Abs) if dtype == DType::Complex128 => DType::Float64,
             Op::Binary(BinaryOp::Divide) | Op::Reduce(ReduceOp::Mean, _) if !dtype.is_inexact() => {
                 DType::Float64
             }

@@ -123,6 +123,15 @@ pub struct Setting {
     /// How much those measurements varied: the interquartile range of the runs over their median.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub noise: Vec<(String, f64)>,
+    /// What the runtime was seen to keep for each of those nodes, beyond its weights and results.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept: Vec<(String, Vec<Bytes>)>,
+    /// The inputs that were fixed, each with its value as JSON.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<(String, String)>,
+    /// Whether a task with no name is called by its bare index, as a row of a matrix is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_named_by_number: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub execution: Execution,
 }
@@ -247,7 +256,13 @@ impl Graph {
     /// The name given, or one made from the operator and the index before any fusion.
     pub fn node_name(&self, node: NodeId) -> Cow<'_, str> {
         let root = self.root(node);
-        let made = || format!("{}_{root}", self.unfused().operator(root)).into();
+        let made = || match self.setting.is_named_by_number
+            && self.unfused().detail(root).is_none()
+            && *self.unfused().op(root) == Op::Opaque
+        {
+            true => root.to_string().into(),
+            false => format!("{}_{root}", self.unfused().operator(root)).into(),
+        };
         self.given_name(node).map_or_else(made, Cow::Borrowed)
     }
 

@@ -3,48 +3,75 @@
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::*;
-use crate::tables::sort_by_key;
+use crate::tables::{Key, sort_by_key};
 use crate::{Result, bail, suggest};
 
-/// The hashes of a graph's names, sorted. It holds until the graph changes.
+/// The hashes of the names of a graph that only grows.
+#[derive(Clone, Default)]
 pub struct NameIndex {
-    members: Vec<(u32, NodeId)>,
-    tensors: Vec<(u32, TensorId)>,
+    members: Runs<NodeId>,
+    tensors: Runs<TensorId>,
 }
+
+/// Sorted runs, the oldest first, each more than twice as long as the next.
+#[derive(Clone, Default)]
+struct Runs<Id>(Vec<Vec<(u32, Id)>>);
 
 fn hash(name: &str) -> u32 {
     xxh3_64(name.as_bytes()) as u32
 }
 
-fn sorted<Id>(entries: impl Iterator<Item = (u32, Id)>) -> Vec<(u32, Id)> {
-    let mut entries = entries.collect_vec();
-    sort_by_key(&mut entries, |entry| entry.0);
-    entries
-}
+impl<Id: Key> Runs<Id> {
+    fn len(&self) -> usize {
+        self.0.iter().map(Vec::len).sum()
+    }
 
-fn candidates<Id: Copy>(entries: &[(u32, Id)], name: &str) -> impl Iterator<Item = Id> {
-    let wanted = hash(name);
-    let rest = &entries[entries.partition_point(|entry| entry.0 < wanted)..];
-    rest.iter().take_while(move |entry| entry.0 == wanted).map(|entry| entry.1)
+    /// Takes in the ids up to `count`. An entry is sorted again O(log n) times in all.
+    fn grow(&mut self, count: usize, hash_of: impl Fn(Id) -> u32) {
+        let mut run =
+            (self.len()..count).map(Id::from_index).map(|id| (hash_of(id), id)).collect_vec();
+        while let Some(mut older) = self.0.pop_if(|older| older.len() <= 2 * run.len()) {
+            older.append(&mut run);
+            run = older;
+        }
+        sort_by_key(&mut run, |entry| entry.0);
+        self.0.extend((!run.is_empty()).then_some(run));
+    }
+
+    fn candidates(&self, name: &str) -> impl Iterator<Item = Id> {
+        let wanted = hash(name);
+        self.0.iter().flat_map(move |run| {
+            let rest = &run[run.partition_point(|entry| entry.0 < wanted)..];
+            rest.iter().take_while(move |entry| entry.0 == wanted).map(|entry| entry.1)
+        })
+    }
 }
 
 impl NameIndex {
-    pub fn new(graph: &Graph) -> Self {
+    pub fn covers(&self, graph: &Graph) -> bool {
+        (self.members.len(), self.tensors.len())
+            == (graph.unfused().num_nodes(), graph.num_tensors())
+    }
+
+    /// Takes in what the graph has gained.
+    pub fn update(&mut self, graph: &Graph) {
         let source = graph.unfused();
-        Self {
-            members: sorted(source.nodes().map(|node| (hash(&source.node_name(node)), node))),
-            tensors: sorted(graph.tensors().map(|t| (hash(&graph.tensor_name(t)), t))),
-        }
+        self.members.grow(source.num_nodes(), |node| hash(&source.node_name(node)));
+        self.tensors.grow(graph.num_tensors(), |tensor| hash(&graph.tensor_name(tensor)));
     }
 
     /// The nodes and the tensors that have this name, at least one in all. A fused node has the
     /// names of its members, and of the tensors within it.
     pub fn find(&self, graph: &Graph, name: &str) -> Result<(Vec<NodeId>, Vec<TensorId>)> {
         let source = graph.unfused();
-        let (gone, tensors): (Vec<_>, Vec<_>) = candidates(&self.tensors, name)
+        let (gone, tensors): (Vec<_>, Vec<_>) = self
+            .tensors
+            .candidates(name)
             .filter(|&tensor| graph.tensor_name(tensor) == name)
             .partition(|&tensor| graph.is_fused_away(tensor));
-        let nodes = candidates(&self.members, name)
+        let nodes = self
+            .members
+            .candidates(name)
             .filter(|&member| source.node_name(member) == name)
             .chain(gone.into_iter().filter_map(|tensor| source.producer(tensor)))
             .map(|member| graph.holder(member))

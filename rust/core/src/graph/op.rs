@@ -145,6 +145,9 @@ pub struct Detail {
     pub caveat: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<super::Kernel>,
+    /// What more its weights take on a processor, where the runtime widens them.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub widened_bytes: Bytes,
     /// How its work can be divided among devices.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub factors: Vec<super::Factor>,

@@ -57,14 +57,15 @@ impl<K: Key> Demand<K> {
         self.devices(item).map(|device| self.time(item, device)).min().unwrap_or_default()
     }
 
-    /// Makes the device twice as fast, in a class of its own.
-    pub fn halve(&mut self, device: DeviceId) {
+    /// Makes the device so many times as fast, in a class of its own. Returns that.
+    pub fn speed_up(&mut self, device: DeviceId, times: u64) -> usize {
         let class = std::mem::replace(&mut self.class_of[device], self.classes);
         let rows = self.time.chunks(self.classes);
         self.time = rows
-            .flat_map(|row| row.iter().copied().chain([Nanos(row[class].0.div_ceil(2))]))
+            .flat_map(|row| row.iter().copied().chain([Nanos(row[class].0.div_ceil(times))]))
             .collect();
         self.classes += 1;
+        self.classes - 1
     }
 
     /// The demand of `count` clusters, or the item that leaves its cluster with no device.

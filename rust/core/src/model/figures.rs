@@ -131,6 +131,7 @@ impl Problem<'_> {
             input_homes: self.inputs().map(home).sorted_unstable().collect(),
             peaks_in_time: pace.peaks_in_time,
             sharding: None,
+            replicas: Vec::new(),
             figures: Figures::default(),
         }
     }
@@ -160,7 +161,7 @@ impl Problem<'_> {
         let (busy, loads) = (self.busy(&placement.devices), self.loads(placement));
         let period_ns = self.period(&loads, || run.latency);
         let usage = |device| Usage {
-            busy_ns: busy[device],
+            busy_ns: Nanos(busy[device].0.div_ceil(self.copies[device])),
             load_ns: loads.0[device],
             resident_bytes: run.footprints[device].resident,
             peak_bytes: run.footprints[device].peak(),

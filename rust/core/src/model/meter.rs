@@ -66,6 +66,25 @@ impl<'a> Meter<'a> {
         if is_kernel { self.cluster.devices[device].dispatch_ns } else { Nanos::ZERO }
     }
 
+    /// What ONNX Runtime keeps for the node beyond its weights and results: as a profile saw it on
+    /// such a device, or else the weights that it widens on a processor.
+    pub fn kept(&self, node: NodeId, device: DeviceId) -> Bytes {
+        if self.runtime != Runtime::Stages {
+            return Bytes::ZERO;
+        }
+        let (graph, setting) = (self.graph.unfused(), &self.graph.setting);
+        let label = self.timers[device].measured.map(|at| &setting.measured[at].0);
+        let seen = setting.kept.iter().rfind(|(name, _)| Some(name) == label);
+        let own = |member: NodeId| match seen {
+            Some((_, sizes)) => sizes.get(member.index()).copied(),
+            None => graph
+                .detail(member)
+                .filter(|_| self.cluster.devices[device].is_host())
+                .map(|d| d.widened_bytes),
+        };
+        self.graph.members(node).filter_map(own).fold(Bytes::ZERO, Bytes::saturating_add)
+    }
+
     /// What each stage adds. Times on a bare device are abstract, so it adds nothing there.
     pub fn overhead(&self, device: DeviceId) -> Nanos {
         let is_real = self.cluster.devices[device].roofline.is_some();

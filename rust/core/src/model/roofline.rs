@@ -60,17 +60,16 @@ pub struct Efficiency {
     pub error: Option<f64>,
 }
 
-/// One device's part of a node: of its arithmetic, of its traffic, and of its first result.
+/// One device's part of a node: of its arithmetic, and of its traffic.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Portion {
     pub flops: f64,
     pub traffic: f64,
-    pub result: f64,
 }
 
 impl Portion {
-    pub const ALL: Self = Self { flops: 1.0, traffic: 1.0, result: 1.0 };
-    pub const NOTHING: Self = Self { flops: 0.0, traffic: 0.0, result: 1.0 };
+    pub const ALL: Self = Self { flops: 1.0, traffic: 1.0 };
+    pub const NOTHING: Self = Self { flops: 0.0, traffic: 0.0 };
 }
 
 #[inline]
@@ -137,7 +136,6 @@ impl Roofline {
             |amount: u64, factor: Option<f64>| (amount as f64 * factor.unwrap_or(0.0)) as u64;
         if kernel.kind.is_product() {
             let results = graph.results(node).first().and_then(|&result| graph.elements(result));
-            let results = results.map(|count| part(count, portion.result));
             flops =
                 flops.saturating_add(scaled(flops / results.unwrap_or(u64::MAX).max(1), own.fill));
         } else {

@@ -70,12 +70,13 @@ impl Problem<'_> {
     /// That is its node time and its stages' overheads. Unless it overlaps them, each flow that it
     /// receives is added, and each that it sends, once, at its slowest link. In program order every
     /// copy holds up both ends, and a device is no faster than its own host can issue kernels.
+    /// Copies of a stage divide its load, and that of their links unless those share a bus.
     pub fn loads(&self, placement: &Placement) -> (PerDevice<Nanos>, Nanos) {
         let (devices, holds_up) = (&placement.devices, self.runtime.keeps_program_order());
         let (mut loads, mut router) = (self.busy(devices), Router::new(self));
         let pays =
             self.cluster.devices.map(|device| u64::from(holds_up || !device.overlaps_transfers));
-        let mut links = FxHashMap::<Resource, Nanos>::default();
+        let mut links = FxHashMap::<Resource, (Nanos, u64)>::default();
         for flow in self.flows.ids() {
             let (home, mut sending) = (router.route(self, flow, devices), Nanos::ZERO);
             for &device in &router.destinations {
@@ -83,7 +84,12 @@ impl Problem<'_> {
                 loads[device] += price * pays[device];
                 sending = if holds_up { sending + price } else { sending.max(price) };
                 if self.runtime != Runtime::Dataflow {
-                    *links.entry(Resource::link(self.cluster, home, device)).or_default() += price;
+                    let link = Resource::link(self.cluster, home, device);
+                    let (load, ways) = links.entry(link).or_insert((Nanos::ZERO, 1));
+                    *load += price;
+                    if let Resource::Link(a, b) = link {
+                        *ways = self.copies[a].max(self.copies[b]);
+                    }
                 }
             }
             loads[home] += sending * pays[home];
@@ -102,7 +108,9 @@ impl Problem<'_> {
                 loads[id] = if device.is_host() { own + host } else { own.max(host) };
             }
         }
-        (loads, links.into_values().max().unwrap_or_default())
+        let each = |(load, copies): (Nanos, u64)| Nanos(load.0.div_ceil(copies));
+        let loads = loads.iter().copied().zip(self.copies.iter().copied()).map(each).collect();
+        (loads, links.into_values().map(each).max().unwrap_or_default())
     }
 
     /// In the graph's [`VolumeUnit`].

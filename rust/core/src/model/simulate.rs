@@ -66,15 +66,22 @@ impl Simulator {
         }
     }
 
-    pub(super) fn finish(self, pace: &Pace, resident: &PerDevice<Bytes>) -> Simulation {
+    pub(super) fn finish(
+        self,
+        pace: &Pace,
+        resident: &PerDevice<Bytes>,
+        copies: &PerDevice<u64>,
+    ) -> Simulation {
         let Self { mut ledgers, has_stage, latency, .. } = self;
-        let batches = batches_in_flight(has_stage.iter().filter(|&&has| has).count());
-        let footprint = |(ledger, &resident): (&mut Ledger, &Bytes)| {
-            ledger.queue(batches - 1);
+        let staged = has_stage.iter().zip(copies).map(|(&has, &count)| u64::from(has) * count);
+        let batches = batches_in_flight(staged.sum::<u64>() as usize);
+        let footprint = |(ledger, &resident, &copies): (&mut Ledger, &Bytes, &u64)| {
+            ledger.queue(batches.div_ceil(copies) - 1);
             let activations = if pace.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
             Footprint { resident, activations }
         };
-        let footprints = ledgers.iter_mut().zip(resident).map(footprint).collect();
+        let footprints =
+            itertools::izip!(ledgers.iter_mut(), resident, copies).map(footprint).collect();
         Simulation { latency, footprints, ledgers }
     }
 
@@ -147,7 +154,7 @@ impl Problem<'_> {
     ) -> Result<Simulation, E> {
         let mut simulator = Simulator::new(self, pace);
         self.lower(placement, |action| visit(action, simulator.run(action)))?;
-        Ok(simulator.finish(pace, &self.resident(placement)))
+        Ok(simulator.finish(pace, &self.resident(placement), &self.copies))
     }
 
     /// As [`Self::try_simulate`], for a visitor that cannot fail.

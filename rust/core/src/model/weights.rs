@@ -52,11 +52,13 @@ impl<'a> Residency<'a> {
         shared.dedup();
         let new = shared.into_iter().filter(|&&weight| !self.held.contains(&(weight, device)));
         let own = tasks.iter().map(|&task| problem.demand.bytes[task]);
+        let own = own.chain(tasks.iter().map(|&task| problem.further_kept(task, device)));
         self.used[device] + new.map(|&weight| problem.shared_bytes[weight]).chain(own).sum()
     }
 
     pub fn add(&mut self, task: TaskId, device: DeviceId) {
-        self.used[device] += self.problem.demand.bytes[task];
+        self.used[device] +=
+            self.problem.demand.bytes[task] + self.problem.further_kept(task, device);
         for &weight in &self.problem.shares[task] {
             if self.held.insert((weight, device)) {
                 self.used[device] += self.problem.shared_bytes[weight];
@@ -66,6 +68,15 @@ impl<'a> Residency<'a> {
 }
 
 impl Problem<'_> {
+    /// What the runtime keeps for the task on this device, beyond what it would on any.
+    #[inline]
+    fn further_kept(&self, task: TaskId, device: DeviceId) -> Bytes {
+        match self.runtime {
+            Runtime::Stages => self.meter.kept(self.node(task), device) - self.least_kept[task],
+            _ => Bytes::ZERO,
+        }
+    }
+
     pub fn resident(&self, placement: &Placement) -> PerDevice<Bytes> {
         let (mut residency, devices) = (Residency::new(self), &placement.devices);
         if self.runtime == Runtime::Stages && !self.shared_bytes.is_empty() {

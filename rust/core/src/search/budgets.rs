@@ -83,3 +83,7 @@ pub const NARROW_TABLE: usize = 1_024;
 pub const PRICES: usize = 12;
 /// Branch and bound on the layouts of the weights, where memory binds. Each step is a variable.
 pub const STORAGE_PROOF: usize = 100_000;
+
+/// The ways of grouping devices into replicas that get a quick search, and their steps in all.
+pub const GROUPINGS: usize = 64;
+pub const REPLICAS: usize = 4_000_000;

@@ -19,6 +19,7 @@ mod orders;
 mod partition;
 mod pipeline;
 mod placed;
+pub mod replicas;
 pub mod shard;
 mod simple;
 mod staging;
@@ -31,6 +32,7 @@ pub use bounds::quick_bound;
 pub use fit::{Failure, Obstacle};
 pub use judge::{Best, MOST_THREADS, Rng, Search};
 pub use partition::fair_share;
+pub use ties::tied_with;
 
 use itertools::Itertools;
 

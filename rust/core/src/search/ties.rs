@@ -8,12 +8,12 @@ use super::descent::Descent;
 use super::pipeline::Units;
 use super::{Best, Budget, Search, Strategy, budgets, fit};
 use crate::Result;
-use crate::model::{DeviceId, PerDevice, Placement};
+use crate::model::{DeviceId, PerDevice, Placement, Problem};
 use crate::plan::Objective;
 use crate::units::Bytes;
 
 /// Plans within this share of the best value are tied.
-pub(super) const MARGIN: f64 = 0.02;
+const MARGIN: f64 = 0.02;
 /// A device that is fuller than this has little left for what a plan does not count.
 const BRIM: f64 = 0.9;
 
@@ -39,6 +39,11 @@ struct Ties<'a, 'b> {
     searches: usize,
 }
 
+/// The value up to which a simpler plan is preferred to one of this value.
+pub fn tied_with(problem: &Problem, value: u64) -> u64 {
+    value + if problem.times_are_given { 0 } else { (value as f64 * MARGIN) as u64 }
+}
+
 /// Replaces the best placement by the one that is preferred among those tied with it.
 pub fn settle(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
@@ -47,7 +52,7 @@ pub fn settle(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
         && problem.cluster.len() > 1;
     let Some((value, placement)) = best.found.clone().filter(|_| applies) else { return Ok(()) };
     search.control.enter("settling near ties")?;
-    let limit = value + (value as f64 * MARGIN) as u64;
+    let limit = tied_with(problem, value);
     let choice = (rank(best, limit, &placement), placement);
     let searches = search.steps(budgets::TIES) / (problem.size() + 200);
     let mut ties = Ties { best, strategy, limit, choice, searches };

@@ -112,6 +112,7 @@ pub fn allocate(
     let goal = capacity.unwrap_or(padded_peak);
     packer.pack_greedily(goal);
     let impossible = packer.search(padded_peak, capacity);
+    packer.put_padding_on_top(capacity.unwrap_or(live_peak));
     control.check()?;
     // The buffer on top needs no padding.
     let padding =
@@ -179,6 +180,29 @@ impl Packer<'_> {
             if self.best.0 <= goal || steps > 70_000_000 {
                 return;
             }
+        }
+    }
+
+    /// The buffer on top needs no padding, so those that have most are tried there.
+    fn put_padding_on_top(&mut self, goal: u64) {
+        const TRIES: usize = 8;
+        let Self { buffers, items, sections, control, .. } = *self;
+        let padding = |at: usize| items[at].size - buffers[at].nbytes.0;
+        let (offsets, mut steps) = (self.best.1.clone(), 0);
+        let upwards = (0..offsets.len()).sorted_by_key(|&at| offsets[at]).collect_vec();
+        let padded = upwards.iter().copied().filter(|&at| padding(at) > 0);
+        let lifted = padded
+            .sorted_by_key(|&at| Reverse(padding(at)))
+            .take(TRIES)
+            .map(|top| upwards.iter().copied().sorted_by_key(|&at| at == top).collect_vec());
+        let by_padding = upwards.iter().copied().sorted_by_key(|&at| padding(at)).collect_vec();
+        for order in [by_padding].into_iter().chain(lifted) {
+            if self.best.0 <= goal || steps > 5_000_000 || order.iter().all(|&at| padding(at) == 0)
+            {
+                return;
+            }
+            let placed = first_fit::place(items, sections, order.into_iter(), &mut steps, control);
+            placed.into_iter().for_each(|offsets| self.offer(&offsets));
         }
     }
 

@@ -51,6 +51,8 @@ impl<'a> Problem<'a> {
             prices: Vec::new(),
             written_into: Column::default(),
             holds: Lists::default(),
+            least_kept: Column::default(),
+            copies: cluster.per_device(1),
             shared_bytes: Table::default(),
             sharers: Lists::default(),
             shares: Lists::default(),
@@ -61,10 +63,11 @@ impl<'a> Problem<'a> {
         };
         let flow_of = problem.add_flows(&rules)?;
         problem.add_reads(&flow_of);
+        problem.find_twins();
+        let most_kept = problem.add_kept()?;
         problem.add_weights()?;
         problem.add_holds();
-        problem.find_twins();
-        problem.check_totals()?;
+        problem.check_totals(most_kept)?;
         problem.times_are_given = problem.twins.iter().all(|twins| {
             let timer = &problem.meter.timers[twins[0]];
             graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
@@ -160,6 +163,19 @@ impl<'a> Problem<'a> {
         self.readers = self.reads.transpose(self.flows.len());
     }
 
+    /// Returns the most that the runtime can keep in all.
+    fn add_kept(&mut self) -> Result<Bytes> {
+        let mut most = Bytes::ZERO;
+        for task in self.tasks().filter(|_| self.runtime == Runtime::Stages) {
+            let sizes = self.twins.iter().map(|twins| self.meter.kept(self.node(task), twins[0]));
+            let (least, greatest) = sizes.minmax().into_option().unwrap_or_default();
+            most = Bytes::checked_sum([most, greatest], "The memory of the runtime")?;
+            self.least_kept.set(task, least);
+            self.demand.bytes[task] = self.demand.bytes[task].saturating_add(least);
+        }
+        Ok(most)
+    }
+
     fn add_weights(&mut self) -> Result<()> {
         let holders = weight_holders(self.graph, self.revision).into_iter();
         let reads =
@@ -192,7 +208,7 @@ impl<'a> Problem<'a> {
         }
     }
 
-    fn check_totals(&mut self) -> Result<()> {
+    fn check_totals(&mut self, most_kept: Bytes) -> Result<()> {
         let greatest =
             |times: &[Nanos]| u128::from(times.iter().copied().max().unwrap_or_default());
         let mut time: u128 = self.tasks().map(|task| greatest(self.demand.times(task))).sum();
@@ -210,7 +226,8 @@ impl<'a> Problem<'a> {
         }
         narrow(time, "The total time of the nodes and transfers")?;
         narrow(volume, "The transfer volume")?;
-        let sizes = self.flows.iter().map(|flow| flow.bytes).chain([self.total_resident]);
+        let sizes =
+            self.flows.iter().map(|flow| flow.bytes).chain([self.total_resident, most_kept]);
         let sizes = sizes.chain(self.holds.items().iter().map(|&(bytes, _)| bytes));
         let mut everything =
             u128::from(Bytes::checked_sum(sizes, "The total size of the tensors")?);

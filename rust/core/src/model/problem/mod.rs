@@ -12,6 +12,7 @@ use super::*;
 use crate::constraints::SetId;
 use crate::graph::{NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::tables::{BLOCK, Column, Lists, Table, id};
+use crate::unify::Lattice;
 use crate::units::{Bytes, Nanos};
 
 id!(TaskId);
@@ -94,6 +95,10 @@ pub struct Problem<'a> {
     /// The memory that a task takes for itself, and the task at whose end each part is given back.
     holds: Lists<TaskId, (Bytes, Option<TaskId>)>,
 
+    /// The least that the runtime keeps for a task on any device, which is in `demand.bytes`.
+    pub least_kept: Column<TaskId, Bytes>,
+    /// How many devices take turns at the batches of each one's stages.
+    pub copies: PerDevice<u64>,
     /// Weights that several tasks read. The others are in `demand.bytes`.
     pub shared_bytes: Table<WeightId, Bytes>,
     pub sharers: Lists<WeightId, TaskId>,
@@ -186,6 +191,36 @@ impl<'a> Problem<'a> {
         for (prices, flow) in self.prices.chunks_mut(self.cluster.links.len()).zip(&self.flows) {
             prices.iter_mut().for_each(|price| *price += extra(flow));
         }
+    }
+
+    /// Each list of `replicas` is a device, and then those that take turns with it.
+    pub fn with_replicas(mut self, replicas: &[Vec<DeviceId>]) -> Self {
+        replicas.iter().for_each(|group| self.copies[group[0]] = group.len() as u64);
+        self
+    }
+
+    /// A picture for the searches, in which the first device of each list stands for them all.
+    /// `None` if that leaves a task with no device.
+    pub fn merging(&self, replicas: &[Vec<DeviceId>]) -> Option<Self> {
+        // Which tasks are passive must not change.
+        let (skeleton, (twins, twins_of)) = (self.skeleton().clone().into(), Default::default());
+        let mut problem = Self { twins, twins_of, skeleton, ..self.clone() };
+        let demand = &mut problem.demand;
+        let is_copy = |device| replicas.iter().any(|group| group[1..].contains(&device));
+        let firsts = demand.sets.intern(self.cluster.subset(|device| !is_copy(device)))?;
+        for allowed in demand.allowed.iter_mut() {
+            *allowed = demand.sets.merge(*allowed, firsts)?;
+        }
+        let mut classes: Vec<(_, usize)> = Vec::new();
+        for group in replicas {
+            let key = (demand.class_of[group[0]], group.len());
+            match classes.iter().find(|(other, _)| *other == key) {
+                Some(&(_, class)) => demand.class_of[group[0]] = class,
+                None => classes.push((key, demand.speed_up(group[0], group.len() as u64))),
+            }
+        }
+        problem.find_twins();
+        Some(problem)
     }
 
     /// The same problem for other capacities, none of them greater.

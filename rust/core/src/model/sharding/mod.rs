@@ -101,8 +101,7 @@ impl Meter<'_> {
             let shares = || layouts.iter().map(|layout| layout.share(rank));
             let flops = shares().fold(1.0, f64::min);
             let own: f64 = sizes().zip(shares()).map(|(size, share)| size * share).sum();
-            let result = shares().nth(graph.operands(node).len()).unwrap_or(1.0);
-            Portion { flops, traffic: if whole > 0.0 { own / whole } else { flops }, result }
+            Portion { flops, traffic: if whole > 0.0 { own / whole } else { flops } }
         };
         let parts = devices.iter().enumerate().map(|(rank, &device)| (device, portion(rank)));
         parts

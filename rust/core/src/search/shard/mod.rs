@@ -18,8 +18,8 @@ use rayon::prelude::*;
 
 use self::candidates::{Axes, Candidates};
 use self::choices::Choices;
-use super::Search;
 use super::bounds::round_bound;
+use super::{Search, tied_with};
 use crate::Result;
 use crate::graph::{Layout, TensorId};
 use crate::model::{DeviceId, Group, PerDevice, Portion, Problem, Sharding};
@@ -33,11 +33,6 @@ pub struct Sharder<'a> {
     reserve: Bytes,
     axes: Axes,
     speeds: PerDevice<f64>,
-}
-
-/// The value up to which a simpler plan is preferred to one of this value.
-pub fn tied_with(problem: &Problem, value: u64) -> u64 {
-    value + if problem.times_are_given { 0 } else { (value as f64 * super::ties::MARGIN) as u64 }
 }
 
 impl<'a> Sharder<'a> {

@@ -1,0 +1,58 @@
+"""Quantized units: nodes that ONNX Runtime makes one integer kernel of, if they are in one stage."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+# They may stand between a unit's operator and its quantizer.
+_CLAMPS = {"Relu", "Clip"}
+
+
+def units(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Pairs of nodes within one unit.
+
+    A dequantizer that several operators read is in none. Each of their stages gets a copy of it.
+    """
+    for node in graph:
+        if node.op_type == "DequantizeLinear" and (reader := _only_reader(node)) is not None:
+            # Between two units, it would join one's quantizer to the next one's.
+            yield from [(node, reader)] if reader.op_type != "QuantizeLinear" else []
+        elif node.op_type == "QuantizeLinear":
+            yield from _behind(node)
+        elif node.op_type in ("MatMulInteger", "ConvInteger"):
+            yield from _dynamic(node)
+
+
+def _only_reader(node: ir.Node) -> ir.Node | None:
+    readers = node.outputs[0].consumers()
+    return readers[0] if len(readers) == 1 else None
+
+
+def _makers(node: ir.Node) -> list[ir.Node]:
+    return [maker for value in node.inputs if value and (maker := value.producer())]
+
+
+def _behind(quantizer: ir.Node) -> list[tuple[ir.Node, ir.Node]]:
+    pairs, node = [], quantizer
+    while node.inputs[0] and (maker := node.inputs[0].producer()) and _only_reader(maker) is node:
+        pairs.append((maker, node))
+        if any(other.op_type == "DequantizeLinear" for other in _makers(maker)):
+            return pairs
+        if maker.op_type not in _CLAMPS:
+            break
+        node = maker
+    return []
+
+
+def _dynamic(product: ir.Node) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Its operand is quantized as it runs, and its result is cast and then scaled."""
+    yield from ((m, product) for m in _makers(product) if m.op_type == "DynamicQuantizeLinear")
+    cast = _only_reader(product)
+    if (
+        cast
+        and cast.op_type == "Cast"
+        and (scaling := _only_reader(cast))
+        and scaling.op_type == "Mul"
+    ):
+        yield product, cast
+        yield from ((maker, scaling) for maker in _makers(scaling))

@@ -1,0 +1,111 @@
+"""Workflows in WfFormat, the JSON of WfCommons. Versions 1.4 and before list each task just once.
+
+A file is a tensor, so one that several tasks read is sent to each device once.
+"""
+
+from typing import Annotated
+
+import msgspec
+
+from tensorlogic import _core, _files
+from tensorlogic._records import Cost, Detail
+from tensorlogic.errors import FormatError
+from tensorlogic.graph import Graph
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
+Bytes = Annotated[float, msgspec.Meta(ge=0, le=9e18)]
+
+
+class _File(msgspec.Struct, rename="camel"):
+    id: str | None = None
+    name: str = ""
+    size_in_bytes: Bytes = 0
+    link: str | None = None
+
+
+class _Task(msgspec.Struct, rename="camel"):
+    id: str | None = None
+    name: str = ""
+    parents: list[str] = []
+    children: list[str] = []
+    input_files: list[str] = []
+    output_files: list[str] = []
+    files: list[_File] = []
+    runtime_in_seconds: Seconds | None = None
+    runtime: Seconds | None = None
+
+
+class _Part(msgspec.Struct):
+    tasks: list[_Task] = []
+    files: list[_File] = []
+
+
+class _Workflow(msgspec.Struct):
+    specification: _Part | None = None
+    execution: _Part = msgspec.field(default_factory=_Part)
+    tasks: list[_Task] = []
+
+
+class _Instance(msgspec.Struct):
+    workflow: _Workflow
+
+
+def parse_workflow(text: str, path: _files.StrPath) -> Graph:
+    workflow = _files.decode(text, _Instance, path, "WfFormat workflow").workflow
+    tasks, sizes = _tasks(workflow, path)
+    if not tasks:
+        raise FormatError(f"'{path}' has no tasks, under workflow.specification or workflow.")
+    graph, numbers = Graph(), {name: at for at, name in enumerate(tasks)}
+    native, tensors = graph._native, dict[str, int]()
+    written = {file for task in tasks.values() for file in task.output_files}
+    for name, task in tasks.items():
+        for other in (other for other in task.parents + task.children if other not in tasks):
+            hint = _core.suggest(other, [*tasks])
+            raise FormatError(
+                f"In '{path}', '{name}' names the task '{other}', which is missing.{hint}"
+            )
+        for file in (file for file in task.input_files + task.output_files if file not in tensors):
+            if file not in sizes:
+                raise FormatError(
+                    f"In '{path}', '{name}' names the file '{file}', which is missing."
+                )
+            kind = "activation" if file in written else "input"
+            tensors[file] = native.add_tensor(file, kind, nbytes=round(sizes[file]))
+    # A file that several tasks write, such as a log, is made by the first of them.
+    makers = {file: name for name, task in reversed(tasks.items()) for file in task.output_files}
+    for name, task in tasks.items():
+        seconds = task.runtime if task.runtime_in_seconds is None else task.runtime_in_seconds
+        native.add_task(
+            name,
+            [tensors[file] for file in task.input_files if makers.get(file) != name],
+            Detail(),
+            results=[tensors[file] for file in set(task.output_files) if makers[file] == name],
+            costs=[Cost(round(1e9 * (1 if seconds is None else seconds)))],
+        )
+    pairs = {(parent, name): None for name, task in tasks.items() for parent in task.parents}
+    pairs |= {(name, child): None for name, task in tasks.items() for child in task.children}
+    carried = {
+        (makers.get(file), name) for name, task in tasks.items() for file in task.input_files
+    }
+    for before, after in (pair for pair in pairs if pair not in carried):
+        native.add_dependencies([numbers[before]], [numbers[after]])
+    return graph
+
+
+def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task], dict[str, float]]:
+    """Each task by its key, with its time and the names of its files; and the files' sizes."""
+    listed, tasks = workflow.specification, dict[str, _Task]()
+    for task in listed.tasks if listed else workflow.tasks:
+        key = (task.id if listed else None) or task.name
+        if tasks.setdefault(key, task) is not task:
+            raise FormatError(f"'{path}' has two tasks called '{key}'.")
+        task.input_files += [file.name for file in task.files if file.link == "input"]
+        task.output_files += [file.name for file in task.files if file.link == "output"]
+    for run in workflow.execution.tasks:
+        if run.id not in tasks:
+            raise FormatError(
+                f"In '{path}', the execution names the task '{run.id}', which is missing."
+            )
+        tasks[run.id].runtime_in_seconds = run.runtime_in_seconds
+    files = listed.files if listed else [file for task in tasks.values() for file in task.files]
+    return tasks, {file.id or file.name: file.size_in_bytes for file in files}
