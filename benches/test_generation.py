@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import tensorlogic as tl
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytorch = pytest.importorskip("tensorlogic.pytorch")
@@ -27,18 +29,35 @@ def test_memory(row, kind):
     row(cells)
 
 
-@pytest.mark.parametrize(("quantization", "published"), [(None, 104.9), ("int8", 155.58)])
-def test_speed(row, quantization, published):
+@pytest.mark.parametrize(
+    ("cards", "quantization", "published"),
+    [(1, None, 104.9), (1, "int8", 155.58), (2, None, 168.84), (4, None, 254.02), (8, None, 328.43)],
+)
+def test_speed(row, cards, quantization, published):
     """As github.com/meta-pytorch/gpt-fast reports it."""
     options = {"dtype": "bfloat16", "quantization": quantization, "runtime": "compiled"}
-    said = pytorch.plan_generation(
-        transformers.LlamaConfig(), devices="A100-80GB", prompt=5, generate=200, **options
-    )
+    options |= {"devices": f"{cards}xA100-80GB", "shard": cards > 1}
+    said = pytorch.plan_generation(transformers.LlamaConfig(), prompt=5, generate=200, **options)
     row(
         {
             "Llama 2 7B": quantization or "16-bit",
+            "Cards": len(said.decode.devices()),
             "Predicted": f"{said.tokens_per_second:.1f}",
             "Published": published,
+            "Ratio": f"{said.tokens_per_second / published:.2f}",
+        }
+    )
+
+
+def test_the_search_for_layouts(benchmark, row):
+    config, options = transformers.LlamaConfig(dtype="float16"), {"runtime": "compiled"}
+    graph = pytorch.plan_generation(config, devices="2xT4", shard=True, **options).decode.graph
+    plan = benchmark.pedantic(tl.plan, (graph, "2xT4"), options | {"shard": True}, rounds=5)
+    row(
+        {
+            "Sharding on 2xT4": f"A step of Llama 7B, {graph.num_nodes:,} nodes",
+            "Collectives": len(plan.collectives()),
+            "Time": f"{benchmark.stats.stats.min:.2f} s",
         }
     )
 

@@ -14,10 +14,14 @@ import tensorlogic as tl
 ROUNDS, SECONDS = 7, 1.0
 
 
-def minilm(_folder):
+def minilm(_folder, file="model.onnx"):
     ids = np.random.default_rng(0).integers(0, 30_000, (1, 128))
     batch = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), batch
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), batch
+
+
+def quantized_minilm(folder):
+    return minilm(folder, "model_quantized.onnx")
 
 
 def kokoro(_folder):

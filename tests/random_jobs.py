@@ -2,6 +2,8 @@
 
 from itertools import combinations
 
+import tensorlogic as tl
+
 OPERATORS = ["Add", "Conv", "Gather", "STFT"]
 
 
@@ -66,6 +68,27 @@ def random_graph(rng, scale):
     }
 
 
+def random_einsums(rng, nodes):
+    """A graph of square matrices, and their extent."""
+    g, size = tl.Graph(), rng.choice([5, 6, 12])
+    made = [g.input("x", (size, size))]
+    for at in range(nodes):
+        a, b = made[-1], rng.choice(made)
+        kind = rng.randrange(6)
+        if kind == 0:
+            made.append(g.unary(rng.choice(["tanh", "negate"]), a))
+        elif kind == 1:
+            made.append(g.binary(rng.choice(["add", "subtract", "multiply"]), a, b))
+        elif kind == 2:
+            reduced = g.reduce(rng.choice(["sum", "mean", "max"]), a, [rng.choice([0, -1])])
+            made.append(g.binary("add", b, reduced))
+        else:
+            spec = rng.choice(["ij,jk->ik", "ij,kj->ki", "ii,ij->ij", "...j,kj->...k"])
+            made.append(g.einsum(spec, a, b if kind == 3 else g.weight(f"w{at}", (size, size))))
+    g.output(made[-1])
+    return g, size
+
+
 def random_devices(rng, graph):
     """A device file's tables, with memory near what the graph needs, and the devices' names."""
     total = sum(tensor.get("nbytes", 0) for tensor in graph["tensors"])
@@ -100,10 +123,11 @@ def random_devices(rng, graph):
 def random_constraints(rng, graph, devices):
     """The arguments of `Constraints`."""
     nodes, tensors = graph["nodes"], graph["tensors"]
-    targets = [*range(len(nodes)), *(item["name"] for item in nodes + tensors), "m.0", "n*0"]
+    targets = [*range(len(nodes)), *(item["name"] for item in nodes + tensors if "name" in item)]
+    targets += ["m.0", "n*0"] * ("detail" in nodes[0])
     places = [*devices, "gpu", rng.sample(devices, rng.randint(1, len(devices)))]
     pins, groups = (rng.choice([0, 0, 1, 2, 3]) for _ in range(2))
     return {
         "pins": [(rng.choice(targets), rng.choice(places)) for _ in range(pins)],
-        "together": [rng.sample(targets, rng.randint(2, 3)) for _ in range(groups)],
+        "together": [rng.choices(targets, k=rng.randint(2, 3)) for _ in range(groups)],
     }

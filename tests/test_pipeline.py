@@ -5,11 +5,13 @@ import signal
 
 import numpy as np
 import onnx_models as models
+import onnxruntime
 import pytest
 from distributed import Client, LocalCluster
 
 import tensorlogic as tl
 from tensorlogic.serving import remote
+from tensorlogic.serving.threads import keep_on_devices
 
 LOOKUP = """
 g (int64[n] i) => (float[n] y, int64[n] j) { j = Abs(i)  v = Gather(table, j)  y = Neg(v) }"""
@@ -75,6 +77,38 @@ def test_a_failure_is_named_after_the_batches_before_it(pipeline, bad, error, me
     assert list(numbers(pipeline.map([{"i": [7]}]))) == [7]
 
 
+def test_one_batch_runs_and_is_checked(pipeline):
+    assert pipeline.run({"i": np.array([3, 4])})["y"].tolist() == [-3, -4]
+    with pytest.raises(tl.GraphError, match="'i'"):
+        pipeline.run({"i": np.array([[3]])})
+    with pytest.raises(tl.RunError, match="out of data bounds"):
+        pipeline.run({"i": np.array([500])})
+
+
+def test_bound_sessions_hand_on_their_own_values(folder):
+    """As between stages on cards, but in the processor's memory."""
+    with tl.Pipeline.load(folder) as pipeline:
+        keep_on_devices(pipeline._manifest, pipeline._backend._sessions, "cpu")
+        values, _ = pipeline._backend.run({"i": np.array([3])})
+        assert isinstance(values["v"], onnxruntime.OrtValue)
+        assert list(numbers(pipeline.map({"i": [i]} for i in range(9)))) == list(range(9))
+
+
+@pytest.mark.parametrize("where", ["threads", "dask"])
+def test_copies_take_turns_and_results_keep_their_order(where, request, tmp_path):
+    model = models.parse(LOOKUP, {"table": np.arange(100, dtype="float32")})
+    plan = tl.plan(tl.load(model, dims={"n": 10**7}), "3xcore", "throughput", replicate=True)
+    tl.split(model, plan, tmp_path / "stages")
+    assert [len(stage.devices) for stage in plan.stages()] == [3]
+    client = request.getfixturevalue("dask") if where == "dask" else None
+    with tl.Pipeline.load(tmp_path / "stages", client=client) as pipeline:
+        batches = ({"i": np.full(1 + 10**5 * (i % 2), i)} for i in range(20))
+        assert list(numbers(pipeline.map(batches))) == list(range(20))
+        results = pipeline.map([{"i": [1]}, {"i": [2]}, {"i": [500]}])
+        with pytest.raises(tl.RunError, match="stage0 on cpu:1"):
+            list(results)
+
+
 def test_a_closed_pipeline_says_so(pipeline):
     pipeline.close()
     with pytest.raises(tl.RunError, match="closed"):
@@ -99,6 +133,30 @@ def test_the_command_runs_on_a_scheduler(dask, folder, cli):
         "y": [-4],
         "j": [4],
     }
+
+
+def test_a_worker_that_has_lost_its_stages_gets_them_again(dask, folder):
+    with tl.Pipeline.load(folder, client=dask) as pipeline:
+        # As when it is started again at the same address.
+        dask.run(remote._unload, "")
+        assert list(numbers(pipeline.map([{"i": [5]}]))) == [5]
+
+
+def test_a_paused_worker_is_an_error(dask, folder, monkeypatch):
+    def limit(nbytes, dask_worker):
+        manager = dask_worker.memory_manager
+        old, manager.memory_limit = manager.memory_limit, nbytes
+        return old
+
+    monkeypatch.setattr(remote, "PAUSE_SECONDS", 0.5)
+    with tl.Pipeline.load(folder, client=dask) as pipeline:
+        usual = max(dask.run(limit, 1000).values())
+        try:
+            with pytest.raises(tl.RunError, match=r"is paused.*--memory-limit"):
+                list(pipeline.map(itertools.repeat({"i": [5]}, 10_000)))
+        finally:
+            dask.run(limit, usual)
+        assert list(numbers(pipeline.map([{"i": [5]}]))) == [5]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")

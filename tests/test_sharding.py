@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from onnx_models import mlp
+from random_jobs import random_einsums
 
 import tensorlogic as tl
 from tensorlogic.cli import main
@@ -91,30 +92,10 @@ def test_a_pin_keeps_its_node_from_being_shared():
     assert [device.id for device in plan.group_of("y")] == [1, 2]
 
 
-def random_graph(rng, nodes):
-    g, size = tl.Graph(), rng.choice([5, 6, 12])
-    made = [g.input("x", (size, size))]
-    for at in range(nodes):
-        a, b = made[-1], rng.choice(made)
-        kind = rng.randrange(6)
-        if kind == 0:
-            made.append(g.unary(rng.choice(["tanh", "negate"]), a))
-        elif kind == 1:
-            made.append(g.binary(rng.choice(["add", "subtract", "multiply"]), a, b))
-        elif kind == 2:
-            reduced = g.reduce(rng.choice(["sum", "mean", "max"]), a, [rng.choice([0, -1])])
-            made.append(g.binary("add", b, reduced))
-        else:
-            spec = rng.choice(["ij,jk->ik", "ij,kj->ki", "ii,ij->ij", "...j,kj->...k"])
-            made.append(g.einsum(spec, a, b if kind == 3 else g.weight(f"w{at}", (size, size))))
-    g.output(made[-1])
-    return g, size
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_slices_give_what_the_whole_graph_does(seed):
     rng = random.Random(seed)
-    graph, size = random_graph(rng, rng.randint(1, 9))
+    graph, size = random_einsums(rng, rng.randint(1, 9))
     devices = cards([10 ** rng.uniform(-5, -4.6) for _ in range(rng.randint(2, 4))], "0 us")
     devices["link"][0]["bandwidth"] = 10 ** rng.uniform(6.5, 9)
     graph = tl.fuse_all(graph)[0] if seed % 5 == 0 else graph

@@ -31,6 +31,7 @@ __all__ = [
     "Instruction",
     "Job",
     "Layout",
+    "LayoutTerm",
     "Liveness",
     "Module",
     "NodeInfo",
@@ -434,9 +435,15 @@ class Job:
     def evaluate(self, assignment: _Ints, order: _Ints | None, objective: Objective) -> Plan: ...
     def evaluate_sharding(self, json: str, objective: Objective) -> Plan: ...
     def shard(self, reserve: int) -> Plan | None: ...
+    def layout_terms(self) -> tuple[list[int], list[LayoutTerm]]: ...
     def shard_like(
         self, other: Plan, starts: Sequence[int], twins: Sequence[tuple[int, int]]
     ) -> Plan | None: ...
+
+@final
+class LayoutTerm:
+    variables: list[int]
+    costs: list[float]
 
 @final
 class Layout:

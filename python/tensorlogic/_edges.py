@@ -101,5 +101,5 @@ def nanoseconds(
     if array.size and int(array.max()) * scale > LIMIT - scale:
         raise OverflowError(f"An entry of {what} exceeds 2^63 - 1 nanoseconds.")
     if array.dtype.kind == "f":
-        return np.rint(array.astype(float) * scale).astype(np.int64, order="C")
+        return np.ascontiguousarray(np.rint(array.astype(float) * scale), np.int64)
     return np.ascontiguousarray(array, np.int64) * scale

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-import psutil
 
 from tensorlogic.errors import FormatError
 
@@ -104,6 +103,8 @@ def decode_ours(text: str, schema: type[T], format: str, version: int, path: Str
 
 def draft_beside(target: Path, suffix: str) -> Path:
     """A hidden name to write under. It first removes those that a killed process here has left."""
+    import psutil
+
     machine = f".tensorlogic-{zlib.crc32(platform.node().encode()):08x}"
     for old in target.parent.glob(f"{machine}-*-*.*"):
         owner = old.name.split("-")[2]

@@ -22,7 +22,7 @@ def _fetch(address: str, sibling: str | None, commit: str | None) -> str:
     try:
         uri = parse_hf_uri(address)
         if not uri.path_in_repo:
-            raise ValueError("It names no file. Write hf://owner/repo/file.")
+            raise ValueError("It names no file.")
         path = PurePosixPath(uri.path_in_repo)
         name = str(path if sibling is None else path.parent / sibling)
         return hf_hub_download(uri.id, name, repo_type=uri.type, revision=commit or uri.revision)
@@ -31,6 +31,6 @@ def _fetch(address: str, sibling: str | None, commit: str | None) -> str:
         reason = " ".join(str(error).split()) or type(error).__name__
         what = f"'{address}'" if sibling is None else f"'{sibling}', the data of '{address}'"
         raise FormatError(
-            f"Cannot download {what}: {reason}\nCheck the name, your connection and your access "
-            "(hf auth login), or give the path of a local file."
+            f"Cannot download {what}: {reason}\nCheck the address (hf://owner/repo/file), your "
+            "connection and your access (hf auth login), or give the path of a local file."
         ) from error

@@ -56,7 +56,7 @@ def _from_networkx(source: Any, time_unit: str | None) -> Graph:
 
 
 def _from_rustworkx(source: Any, time_unit: str | None) -> Graph:
-    """A node's key is its payload, or the `name` in that. Without either, it is the node's index."""
+    """A node's key is its payload, or the `name` in that, or else its index."""
     _require_directed(hasattr(source, "in_degree"), source, "PyDiGraph")
     indices, payloads = np.asarray(source.node_indices(), np.int64), source.nodes()
     attributes = [own if isinstance(own, Mapping) else {} for own in payloads]
@@ -102,7 +102,8 @@ def _from_matrix(matrix: Any, time_unit: str | None) -> Graph:
     """Every stored entry is an edge, whatever its value."""
     if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
         raise GraphError(
-            f"The matrix has shape {matrix.shape}, but must be square: a row and a column for each node."
+            f"The matrix has shape {matrix.shape}, but must be square: a row and a column for "
+            "each node."
         )
     entries, count = matrix.tocoo(copy=False), matrix.shape[0]
     cost = None if time_unit is None else np.ones(count, np.int64)

@@ -79,7 +79,9 @@ def parse_workflow(text: str, path: _files.StrPath) -> Graph:
             name,
             [tensors[file] for file in task.input_files if makers.get(file) != name],
             Detail(),
-            results=[tensors[file] for file in set(task.output_files) if makers[file] == name],
+            results=[
+                tensors[file] for file in dict.fromkeys(task.output_files) if makers[file] == name
+            ],
             costs=[Cost(round(1e9 * (1 if seconds is None else seconds)))],
         )
     pairs = {(parent, name): None for name, task in tasks.items() for parent in task.parents}

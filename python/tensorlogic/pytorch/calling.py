@@ -18,7 +18,8 @@ from tensorlogic.pytorch.tracing import Args, Kwargs, as_tuple, export
 def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgram:
     """Without mutation, a tensor can be copied at a cut and its views need not follow."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return export(model, args, kwargs).run_decompositions({})
+        program: ExportedProgram = export(model, args, kwargs).run_decompositions({})
+    return program
 
 
 def stored_in(program: ExportedProgram, function: str) -> dict[Node, Any]:

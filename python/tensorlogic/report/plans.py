@@ -104,7 +104,7 @@ def _splitting(plan: PlanView) -> str:
     position, time, period, replicas = alone
     if plan.groups and not plan.sharding and plan.stages == 1:
         copies = len(plan.group(int(plan.assignment[0])))
-        return f"Copying pays: {copies} whole replicas take turns, and no cut was found that is better."
+        return f"Copying pays: {copies} whole replicas take turns. No better cut was found."
     device, error = plan.devices[position], max(plan.accuracy.error, plan.alone[position].error)
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
     if plan.objective != "latency" and replicas > 1 and period <= own * (1 + WORTHWHILE):

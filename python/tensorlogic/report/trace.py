@@ -57,9 +57,9 @@ def _nodes(plan: PlanView) -> Iterator[Event]:
         )
     groups = list(plan.groups.values())
     for c in plan.sharding.collectives if plan.sharding else ():
-        args = {"tensor": plan.placed.tensor(c.tensor).name, "bytes": c.nbytes}
+        what = {"tensor": plan.placed.tensor(c.tensor).name, "bytes": c.nbytes}
         for device in groups[c.stage]:
-            yield _slice(DEVICES, device + 1, c.kind.name, c.start_ns, c.start_ns + c.time_ns, args)
+            yield _slice(DEVICES, device + 1, c.kind.name, c.start_ns, c.start_ns + c.time_ns, what)
 
 
 def _transfers(plan: PlanView) -> Iterator[Event]:

@@ -16,6 +16,7 @@ use crate::enums::{Objective, Runtime, Strategy};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::plan::Plan;
+use crate::sharding::LayoutTerm;
 use crate::watch::{watch, watch_if_large};
 
 #[pyclass(frozen, module = "tensorlogic._core")]
@@ -149,6 +150,13 @@ impl Job {
         let plan =
             watch(this.py(), None, |control| job.shard_like(other, &starts, &twins, control))?;
         Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
+    }
+
+    fn layout_terms(&self) -> Result<(Vec<usize>, Vec<LayoutTerm>)> {
+        let search::shard::Choices { sizes, terms, .. } = self.get().even_choices()?;
+        let terms =
+            terms.into_iter().map(|t| LayoutTerm { variables: t.variables, costs: t.costs });
+        Ok((sizes, terms.collect()))
     }
 
     fn evaluate_sharding(this: Bound<Self>, json: &str, objective: Objective) -> Result<Plan> {

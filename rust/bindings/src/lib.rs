@@ -44,7 +44,7 @@ mod _core {
         memory::{Arena, Frugal, Liveness, allocate, memory_order},
         plan::{Accuracy, Alone, Bottleneck, Claims, Plan, Transfers, Usage, batches_in_flight},
         records::{NodeInfo, TensorInfo},
-        sharding::{Division, Exchange, Layout},
+        sharding::{Division, Exchange, Layout, LayoutTerm},
         timing::Timing,
     };
 }

@@ -82,3 +82,10 @@ pub struct Exchange {
     pub start_ns: u64,
     pub time_ns: u64,
 }
+
+/// A cost for each combination of these variables' choices. The last counts fastest.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+pub struct LayoutTerm {
+    pub variables: Vec<usize>,
+    pub costs: Vec<f64>,
+}

@@ -101,6 +101,11 @@ impl Job<'_> {
             .transpose()
     }
 
+    /// See [`shard::even_choices`].
+    pub fn even_choices(self) -> Result<shard::Choices> {
+        shard::even_choices(&self.problem()?)
+    }
+
     /// Scores a sharding that may come from a file, whether or not it fits.
     pub fn evaluate_sharding(self, sharding: Sharding, objective: Objective) -> Result<Plan> {
         let (needs, problem) = self.prepare()?;

@@ -27,13 +27,13 @@ def fix_inputs(model: ir.Model, values: Mapping[str, Any]) -> dict[str, Any]:
     )
     for name, given in sorted(values.items()):
         if name not in inputs:
-            raise GraphError(
-                f"'{name}' is not an input that can be fixed.{_core.suggest(str(name), [*inputs])} {way_out}"
-            )
+            hint = _core.suggest(str(name), [*inputs])
+            raise GraphError(f"'{name}' is not an input that can be fixed.{hint} {way_out}")
         value = inputs[name]
         if (array := _as_input(given, value)) is None:
             raise GraphError(
-                f"'{name}' is {value.dtype} of shape {value.shape}, so it cannot be {given!r}. {way_out}"
+                f"'{name}' is {value.dtype} of shape {value.shape}, so it cannot be {given!r}. "
+                + way_out
             )
         graph.inputs.remove(value)
         value.const_value, value.shape = ir.tensor(array, name=name), ir.Shape(array.shape)

@@ -1,4 +1,4 @@
-"""Quantized units: nodes that ONNX Runtime makes one integer kernel of, if they are in one stage."""
+"""Quantized units: nodes that become one integer kernel in ONNX Runtime, if they share a stage."""
 
 from collections.abc import Iterator
 

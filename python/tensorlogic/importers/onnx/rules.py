@@ -143,7 +143,7 @@ def _gemm(context: Context, node: ir.Node, usual: Usual) -> None:
     a, b = _dims(node.inputs[0]), _dims(node.inputs[1])
     if not a or len(a) == 2 or not b or len(b) != 2 or context.opset < 24:
         return usual(context, node)
-    rows = a[::-1] if node.attributes.get_int("transA", 0) else a
+    rows = [*a[:-2], *a[:-3:-1]] if node.attributes.get_int("transA", 0) else a
     _give(
         context,
         node.outputs[0],

@@ -188,7 +188,7 @@ def _repeat(call: Call) -> list[Factor]:
 @_rule("linear")
 def _linear_layer(call: Call) -> list[Factor]:
     x, _, *bias = call.inputs
-    terms = [
+    terms: list[Sequence[Hashable]] = [
         _last(x.ndim, "inputs"),
         ["outputs", "inputs"],
         *(_last(b.ndim, "outputs") for b in bias),
@@ -233,7 +233,8 @@ def _convolution(call: Call) -> list[Factor]:
     image, weight, *bias = call.inputs
     space, is_dense = [None] * (weight.ndim - 2), call.given.get("groups", 1) == 1
     into, out = ("inputs", "outputs") if is_dense else (None, None)
-    terms = [_last(image.ndim, into, *space), [out, into, *space], *[[out]] * len(bias)]
+    terms: list[Sequence[Hashable]] = [_last(image.ndim, into, *space), [out, into, *space]]
+    terms += [[out]] * len(bias)
     return _labelled(
         call, [*terms, _last(image.ndim, out, *space)], ["inputs"], 2 if bias else None
     )
@@ -242,8 +243,8 @@ def _convolution(call: Call) -> list[Factor]:
 @_rule("embedding")
 def _embedding(call: Call) -> list[Factor]:
     rank = call.inputs[1].ndim
-    terms = [["vocabulary", "width"], _last(rank), _last(rank + 1, "width")]
-    return _labelled(call, terms, ["vocabulary"])
+    table, result = ["vocabulary", "width"], _last(rank + 1, "width")
+    return _labelled(call, [table, _last(rank), result], ["vocabulary"])
 
 
 @_rule("scaled_dot_product_attention")

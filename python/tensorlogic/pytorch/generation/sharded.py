@@ -61,7 +61,7 @@ def _job(serving: Serving, built: DivisibleGraph) -> Job:
     steps = enumerate(pairwise(built.places))
     pairs = [(at, at + 1) for at, (a, b) in steps if a == b and a not in (START, END)]
     names = [str(serving.cluster.devices[at]) for at in serving.line]
-    pins = {"*": names} if len(names) < len(serving.cluster.devices) else None
+    pins = [("*", names)] if len(names) < len(serving.cluster.devices) else None
     together = np.array(pairs, np.int64).reshape(-1, 2)
     return Job(built.graph, serving.cluster, Constraints(pins=pins, together=together))
 

@@ -70,7 +70,7 @@ def _agreed_plan(graph: Graph, cluster: Cluster, positions: list[int]) -> Plan:
     box: list[Any] = [None]
     if dist.get_rank() == 0:
         names = [str(cluster.devices[at]) for at in positions]
-        pins = Constraints(pins={"*": names}) if len(names) < len(cluster.devices) else None
+        pins = Constraints(pins=[("*", names)]) if len(names) < len(cluster.devices) else None
         try:
             box[0] = file.encode(plan(graph, cluster, constraints=pins, shard=True)).decode()
         except TensorLogicError as error:

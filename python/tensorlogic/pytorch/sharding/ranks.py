@@ -46,7 +46,9 @@ class Group:
         sizes = [prod(shape) for shape in shapes]
         flat, received = torch.cat([part.flatten() for part in sent]), sent[0].new_empty(sum(sizes))
         dist.all_to_all_single(received, flat, sizes, [p.numel() for p in sent], self._handle)
-        return [p.view(shape) for p, shape in zip(received.split(sizes), shapes, strict=True)]
+        return [
+            p.view(shape) for p, shape in zip(torch.split(received, sizes), shapes, strict=True)
+        ]
 
     def _gather(self, own: torch.Tensor, shapes: list[list[int]]) -> list[torch.Tensor]:
         """A gather takes parts of one size."""

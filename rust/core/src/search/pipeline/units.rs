@@ -231,6 +231,9 @@ impl<'a> Units<'a> {
 
     /// The devices of each unit's tasks, if those of the units form a pipeline.
     pub fn as_pipeline(&self, devices: &PerVertex<DeviceId>) -> Option<PerTask<DeviceId>> {
+        if devices.entries().any(|(unit, &device)| !self.graph.demand.allows(unit, device)) {
+            return None;
+        }
         let count = self.problem.cluster.len();
         let hops =
             self.edges.iter().map(|&(a, b)| (devices[a].0, devices[b].0)).filter(|(a, b)| a != b);

@@ -63,7 +63,7 @@ pub fn minimize(
         let bucket = state.unspent(variable).to_vec();
         let scope = state.scope(&bucket);
         let size = state.combinations(&scope);
-        let is_affordable = size <= steps.min(budgets::WIDEST_TABLE).max(budgets::NARROW_TABLE);
+        let is_affordable = size <= steps.clamp(budgets::NARROW_TABLE, budgets::WIDEST_TABLE);
         steps = steps.saturating_sub(if is_affordable { size } else { 0 });
         is_exact &= is_affordable;
         for batch in if is_affordable { vec![bucket] } else { state.batches(bucket) } {

@@ -17,7 +17,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use self::candidates::{Axes, Candidates};
-use self::choices::Choices;
+pub use self::choices::Choices;
 use super::bounds::round_bound;
 use super::{Search, tied_with};
 use crate::Result;
@@ -136,6 +136,13 @@ impl<'a> Sharder<'a> {
         }
         Ok(None)
     }
+}
+
+/// What the search minimises for equal shares on all the devices. Tests give it to other solvers.
+pub fn even_choices(problem: &Problem) -> Result<Choices> {
+    let (axes, devices) = (Axes::new(problem), problem.cluster.ids().collect_vec());
+    let candidates = Candidates::new(problem.graph, &axes, &vec![1.0; devices.len()], &[]);
+    Choices::new(problem, (&axes, &candidates), &devices, 0..problem.len(), &[])
 }
 
 /// No sharded plan has a lower value. Its nodes run one after another, each with a launch, and at

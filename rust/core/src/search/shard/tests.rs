@@ -6,10 +6,8 @@ use itertools::Itertools;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::candidates::{Axes, Candidates};
-use super::choices::Choices;
 use super::eliminate::{Term, minimize};
-use super::{bound, fitting};
+use super::{bound, even_choices, fitting};
 use crate::check::{LayoutChecker, check_groups};
 use crate::control::Control;
 use crate::graph::{
@@ -85,11 +83,7 @@ fn the_search_equals_enumeration_with_the_checker_as_judge() {
         let case = case(rng, 2 + usize::from(seed % 8 < 2), capacity);
         let (job, control) = (case.job(), Control::default());
         let problem = job.problem().unwrap();
-        let axes = Axes::new(&problem);
-        let candidates = Candidates::new(&case.graph, &axes, &[1.0, 1.0], &[]);
-        let devices = case.cluster.ids().collect_vec();
-        let choices =
-            Choices::new(&problem, (&axes, &candidates), &devices, 0..problem.len(), &[]).unwrap();
+        let choices = even_choices(&problem).unwrap();
         let latency = |group: Group| {
             let sharding = crate::model::Sharding { groups: vec![group], is_exact: true };
             let plan = job.evaluate_sharding(sharding, Objective::Latency).unwrap();
@@ -114,11 +108,16 @@ fn the_search_equals_enumeration_with_the_checker_as_judge() {
 fn the_checker_catches_a_sum_or_a_slice_that_is_read_as_whole() {
     let mut caught = Vec::new();
     for seed in 0..60 {
-        let case = case(&mut Rng::seed_from_u64(seed), 5, Some(Bytes(4000)));
-        let (job, control) = (case.job(), Control::default());
-        let plan = job.shard(Objective::Latency, Budget::USUAL, Bytes::ZERO, &control).unwrap();
-        let Some(groups) = plan.and_then(|plan| plan.sharding).map(|s| s.groups) else { continue };
+        let rng = &mut Rng::seed_from_u64(seed);
+        let case = case(rng, 5, None);
+        let job = case.job();
         let (needs, problem) = job.prepare().unwrap();
+        // Random costs give odd plans, with every kind of collective.
+        let mut choices = even_choices(&problem).unwrap();
+        let costs = choices.terms.iter_mut().flat_map(|term| &mut term.costs);
+        costs.filter(|cost| cost.is_finite()).for_each(|cost| *cost = rng.random());
+        let odd = minimize(&choices.sizes, choices.terms.clone(), usize::MAX, &Control::default());
+        let groups = [choices.group(&odd.choices)];
         let mut program: Vec<(Action, Nanos)> = Vec::new();
         let record = |action: &Action, start| {
             program.push((action.clone(), start));

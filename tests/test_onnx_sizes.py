@@ -1,0 +1,119 @@
+"""Sizes and costs of imported operators, beside their specifications and real results."""
+
+import warnings
+
+import numpy as np
+import onnx
+import onnx_models as models
+import pytest
+from onnx.backend.test.case.node import collect_testcases
+
+import tensorlogic as tl
+
+
+def test_no_size_is_wrong_on_the_node_tests_of_onnx():
+    with warnings.catch_warnings(action="ignore"):
+        cases = collect_testcases()
+    stated, wrong = 0, []
+    for case in cases:
+        try:
+            graph = tl.load(case.model)
+        except tl.TensorLogicError:
+            continue
+        for port, result in zip(case.model.graph.output, case.data_sets[0][1], strict=True):
+            shape = graph.tensor(port.name).shape
+            if shape is not None and isinstance(result, np.ndarray | np.generic | onnx.TensorProto):
+                right = tuple(result.dims) if isinstance(result, onnx.TensorProto) else result.shape
+                stated += 1
+                wrong += [(case.name, shape, right)] * (shape != right)
+    assert not wrong
+    assert stated > 0.8 * len(cases)
+
+
+def ones(*shape, dtype="float32"):
+    return np.ones(shape, dtype)
+
+
+QUERY = "float[1,3,64] q, float[1,3,32] k, float[1,3,32] v"
+CACHE = "float[1,2,5,16] pk, float[1,2,5,16] pv"
+CASES = {
+    "grouped-query attention": (
+        f"""g ({QUERY}, {CACHE}) => (y, nk, nv) {{
+        y, nk, nv = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2>
+            (q, k, v, pk, pv, last, all) }}""",
+        {"last": np.int32([7]), "all": np.array(8, "int32")},
+    ),
+    "four-bit product": (
+        """g (float[2,3,64] x) => (y) {
+        y = com.microsoft.MatMulNBits<K=64, N=48, bits=4, block_size=32>(x, w, s) }""",
+        {"w": ones(48, 2, 16, dtype="uint8"), "s": ones(96)},
+    ),
+    "rotary embedding": (
+        "g (float[1,3,64] x) => (y) { y = com.microsoft.RotaryEmbedding(x, at, c, c) }",
+        {"at": np.int64([[0, 1, 2]]), "c": ones(9, 8)},
+    ),
+    "skip norm": (
+        "g (float[1,3,8] x) => (y) { y = com.microsoft.SkipLayerNormalization(x, x, s) }",
+        {"s": ones(8)},
+    ),
+    "simplified skip norm": (
+        "g (float[1,3,8] x) => (y) { y = com.microsoft.SkipSimplifiedLayerNormalization(x, x, s) }",
+        {"s": ones(8)},
+    ),
+    "packed table": (
+        """g (int64[1,4] i) => (y) {
+        y = com.microsoft.GatherBlockQuantized<bits=4, block_size=32>(e, i, s) }""",
+        {"e": ones(10, 32, dtype="uint8"), "s": ones(10, 2)},
+    ),
+    "fused convolution": (
+        'g (float[1,3,8,8] x) => (y) { y = com.microsoft.FusedConv<activation="Relu">(x, w) }',
+        {"w": ones(4, 3, 3, 3)},
+    ),
+    "padding that follows from a shape": (
+        """g (float[2,5] x) => (y) {
+        s = Shape(x)  m = Mod(s, three)  z = Mul(m, zero)  c = Concat<axis=0>(z, m)
+        r = Reshape(c, square)  t = Transpose(r)  p = Reshape(t, flat)  y = Pad(x, p) }""",
+        {
+            "three": np.int64([3]),
+            "zero": np.int64([0]),
+            "square": np.int64([2, 2]),
+            "flat": np.int64([-1]),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shapes_are_those_that_the_runtime_gives(name):
+    model = models.parse(*CASES[name])
+    graph = tl.load(model)
+    batch = {tensor.name: np.ones(tensor.shape, tensor.dtype) for tensor in graph.inputs}
+    for output, array in models.run_whole(model, batch).items():
+        assert graph.tensor(output).shape == array.shape
+    assert "no FLOP rule" not in tl.plan(graph, "core").summary()
+
+
+def test_a_four_bit_product_costs_as_any_other():
+    graph = tl.load(models.parse(*CASES["four-bit product"]))
+    assert (graph.flops, graph.weight_bytes) == (2 * 6 * 64 * 48, 64 * 48 // 2 + 4 * 96)
+
+
+def test_sizes_that_are_data_are_not_guessed():
+    text = "g (float[100] x, int64[2] s) => (a, b) { a, b = Split(x, s) }"
+    assert tl.load(models.parse(text)).tensor("a").shape is None
+
+
+def test_each_token_reaches_only_its_experts():
+    text = """g (float[10,16] x, float[10,8] r) => (y) {
+        y = com.microsoft.MoE<k=2, activation_type="relu">(x, r, up, "", down) }"""
+    graph = tl.load(models.parse(text, {"up": ones(8, 32, 16), "down": ones(8, 16, 32)}))
+    assert graph.flops == pytest.approx(10 * 2 * (2 * 2 * 16 * 32), rel=0.05)
+
+
+def test_modules_come_from_the_metadata_of_pytorchs_exporter():
+    model = models.mlp()
+    scopes = "['', 'head', 'head.proj', 'linear_1']"
+    model.graph.node[2].metadata_props.add(key="pkg.torch.onnx.name_scopes", value=scopes)
+    rules = tl.Constraints(pins={"head": "cpu", "h_node": "gpu"})
+    plan = tl.plan(tl.load(model, dims={"batch": 1}), "T4+cpu", constraints=rules)
+    assert str(plan.device_of("y_node")) == "cpu:0"
