@@ -31,7 +31,13 @@ def test_memory(row, kind):
 
 @pytest.mark.parametrize(
     ("cards", "quantization", "published"),
-    [(1, None, 104.9), (1, "int8", 155.58), (2, None, 168.84), (4, None, 254.02), (8, None, 328.43)],
+    [
+        (1, None, 104.9),
+        (1, "int8", 155.58),
+        (2, None, 168.84),
+        (4, None, 254.02),
+        (8, None, 328.43),
+    ],
 )
 def test_speed(row, cards, quantization, published):
     """As github.com/meta-pytorch/gpt-fast reports it."""

@@ -5,11 +5,13 @@ import sys
 import time
 from pathlib import Path
 
+import networkx as nx
 import numpy as np
 import pytest
 import rustworkx as rx
 from generators import layered
 from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import csr_array
 
 import tensorlogic as tl
 from tensorlogic import domains as d
@@ -62,6 +64,34 @@ def test_checked_schedule(race, ordered, ids):
         rustworkx_timing(shuffled),
     )
     assert plan.latency_ns >= theirs[2]
+
+
+@pytest.mark.parametrize("source", ["SciPy", ".npz"])
+def test_loading_arrays(race, ordered, source, tmp_path):
+    src, dst, nodes = ordered.src, ordered.dst, len(ordered.cost)
+    np.savez(path := tmp_path / "g.npz", src=src, dst=dst)
+    given = (
+        csr_array((np.ones(len(src)), (src, dst)), (nodes, nodes)) if source == "SciPy" else path
+    )
+    peers = {
+        "SciPy": ("our from_edges", lambda: tl.Graph.from_edges(src, dst)),
+        ".npz": ("np.load and from_edges", lambda: tl.Graph.from_edges(**np.load(path))),
+    }
+    ours, theirs = race(f"Load from {source}", lambda: tl.load(given), *peers[source], rounds=7)
+    np.testing.assert_equal(ours.edges(), theirs.edges())
+
+
+def test_loading_networkx(race, ordered):
+    graph = nx.DiGraph()
+    graph.add_nodes_from((at, {"cost": 1}) for at in range(len(ordered.cost)))
+    graph.add_edges_from(zip(ordered.src.tolist(), ordered.dst.tolist(), strict=True))
+    ours, theirs = race(
+        "Load from networkx, timing and critical path",
+        lambda: tl.analyze_timing(tl.load(graph)).critical_path(),
+        "its dag_longest_path",
+        lambda: nx.dag_longest_path(graph),
+    )
+    assert len(ours) == len(theirs)
 
 
 def test_count_transfers(race, ordered):

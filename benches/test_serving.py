@@ -74,7 +74,9 @@ def test_a_decode_step(row, tmp_path, tokens):
     caches = ", ".join(f"float[{tokens},192] k{i}" for i in range(8))
     longer = ", ".join(f"float[{tokens + 1},192] p{i}" for i in range(8))
     body = " ".join(f"p{i} = Concat<axis=0>(k{i}, x)" for i in range(8))
-    model = onnx.parser.parse_model(f"{HEADER} g (float[1,192] x, {caches}) => ({longer}) {{{body}}}")
+    model = onnx.parser.parse_model(
+        f"{HEADER} g (float[1,192] x, {caches}) => ({longer}) {{{body}}}"
+    )
     graph, session, times = tl.load(model), bare(model), ([], [])
     batch = {tensor.name: np.ones(tensor.shape, "f") for tensor in graph.inputs}
     tl.split(model, tl.plan(graph, "core"), tmp_path / "s")
@@ -95,4 +97,9 @@ def show(row, task, ours, theirs):
 def test_importing_kokoro(benchmark, row, tmp_path):
     model = kokoro(tmp_path)[0]
     graph = benchmark.pedantic(tl.load, [model], {"dims": {"sequence_length": 64}}, rounds=5)
-    row({"Import": f"Kokoro, {graph.num_nodes:,} nodes", "Time": f"{benchmark.stats.stats.min:.2f} s"})
+    row(
+        {
+            "Import": f"Kokoro, {graph.num_nodes:,} nodes",
+            "Time": f"{benchmark.stats.stats.min:.2f} s",
+        }
+    )

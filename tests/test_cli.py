@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx
@@ -82,3 +85,19 @@ def test_bad_input_gets_one_message_and_writes_nothing(cli, arguments, status, m
 
 def test_the_output_may_not_replace_an_input(cli):
     assert "is an input" in cli("plan", "graph.json", "-o", "./graph.json", status=2).stderr
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "latin-1", "cp932"])
+def test_any_terminal_gets_the_summary(tmp_path, encoding):
+    tl.Graph.from_edges(["größe"], ["层"], nbytes=[8, 8]).save(tmp_path / "g.json")
+    command = [sys.executable, "-m", "tensorlogic", "plan", tmp_path / "g.json"]
+    command += ["--devices", "2", "--strategy", "round-robin"]
+    assert b"gr" in subprocess.check_output(
+        command, env=os.environ | {"PYTHONIOENCODING": encoding}
+    )
+
+
+def test_messages_name_the_cause(cli):
+    Path("g.json").write_text('{"format": "tensorlogic-graph", "version": "1"}')
+    assert "the version must be a number" in cli("analyze", "g.json", status=2).stderr
+    assert "as in '2'" in cli("devices", "2xgpu", status=2).stderr

@@ -188,3 +188,11 @@ def test_a_damaged_graph_file_is_refused(diamond, tmp_path, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(tl.TensorLogicError, match=message):
         tl.load(path)
+
+
+def test_names_are_found_while_a_graph_grows():
+    g = tl.Graph()
+    g.input("n0", (4,))
+    for at in range(300):
+        made = g.unary("relu", g.tensor(f"n{at}"), name=f"n{at + 1}")
+        assert (g.tensor(f"n{at + 1}"), g.node(f"n{at + 1}").index) == (made, at)

@@ -193,3 +193,10 @@ def test_a_plan_gives_each_device_an_arena():
             received = {tensor for tensor, to in case.transfers(plan.assignment) if to == device}
             assert set(arena.tensors) == received | set(np.flatnonzero(plan.assignment == device))
             assert plan.peak_bytes[device] <= arena.lower_bound == arena.arena_bytes
+
+
+@pytest.mark.parametrize(("sizes", "least"), [([64, 1], 65), ([100, 65], 193), ([65, 64], 129)])
+def test_the_buffer_that_wastes_most_padding_goes_on_top(sizes, least):
+    for order in (sizes, sizes[::-1]):
+        assert tl.allocate([0, 0], [1, 1], order, alignment=64).arena_bytes == least
+        assert tl.allocate([0, 0], [1, 1], order, alignment=64, capacity=least).arena_bytes == least

@@ -187,3 +187,12 @@ def test_a_bad_manifest_is_refused(folder, key, value, message):
     (folder / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(tl.TensorLogicError, match=message):
         tl.Pipeline.load(folder)
+
+
+def test_a_later_batch_never_overwrites_a_result(tmp_path):
+    text = "g (float[2] x, float[2] z) => (float[2] y, float[2] z) { y = Identity(x) }"
+    model = models.parse(text)
+    tl.split(model, tl.plan(tl.load(model), "core"), tmp_path / "s")
+    with tl.Pipeline.load(tmp_path / "s") as pipeline:
+        results = list(pipeline.map({"x": [i, i], "z": [-i, -i]} for i in range(5)))
+    assert [(r["y"][0], r["z"][0]) for r in results] == [(i, -i) for i in range(5)]

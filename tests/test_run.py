@@ -300,3 +300,22 @@ def test_three_hops_run_fused_without_their_four_axis_intermediate(load):
     tracemalloc.stop()
     np.testing.assert_allclose(got, road @ road @ road)
     assert peak < 3 * road.nbytes
+
+
+@pytest.mark.parametrize("name", ["abs", "negate", "sqrt", "floor", "ceil"])
+def test_complex_numbers_are_numpys_or_refused_as_it_refuses_them(name):
+    g, z = tl.Graph(), np.complex64([3 + 4j])
+    g.output(g.unary(name, g.input("x", z.shape, z.dtype), name="y"))
+    try:
+        expected = getattr(np, name.replace("negate", "negative"))(z)
+    except TypeError:
+        with pytest.raises(tl.TensorLogicError, match="complex"):
+            tl.run(g, {"x": z})
+    else:
+        np.testing.assert_allclose(tl.run(g, {"x": z})["y"], expected, strict=True)
+
+
+def test_a_sum_of_no_terms_is_zero_whatever_the_other_operand_holds():
+    g = tl.Graph()
+    g.output(g.einsum("i,j->", g.input("a", [1]), g.input("b", [0]), name="y"))
+    assert tl.run(g, {"a": [np.inf], "b": []}) == {"y": 0}

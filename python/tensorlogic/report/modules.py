@@ -32,8 +32,11 @@ def module_groups(plan: PlanView) -> list[tuple[list[str], list[str]]]:
 
 def placement_by_module(plan: PlanView) -> list[str]:
     groups, lines = module_groups(plan), []
+    copied = [[str(plan.devices[d]) for d in own] for own in plan.groups.values() if len(own) > 1]
     for devices, names in groups[:MOST_LINES]:
-        where = f"{'across' if len(devices) > 1 else 'on'} {text.some(devices, 4)}"
+        are_copies = not plan.sharding and devices in copied
+        word = "on each of" if are_copies else "across" if len(devices) > 1 else "on"
+        where = f"{word} {text.some(devices, 4)}"
         lines += text.paragraph(f"  {text.some(names, MOST_NAMES)} {where}", indent=4)
     more = len(groups) - MOST_LINES
     return ["Modules", *lines, *[f"  and {more:,} more groups"] * (more > 0)] if lines else []

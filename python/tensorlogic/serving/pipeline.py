@@ -45,6 +45,21 @@ def _dtypes(batch: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value.dtype for name, value in batch.items() if type(value) is np.ndarray}
 
 
+def _most_in_flight(manifest: Split) -> int:
+    """The plan rounds each copy's share of the batches up, which leaves room for whole rounds."""
+    planned = _core.batches_in_flight(len({d for stage in manifest.stages for d in stage.devices}))
+    return min(planned + -planned % len(stage.devices) for stage in manifest.stages)
+
+
+def _copy(value: Any, spare: Any) -> Any:
+    """Filling an array that is done with is several times quicker than touching new memory."""
+    are_arrays = type(value) is type(spare) is np.ndarray
+    if not (are_arrays and (value.shape, value.dtype) == (spare.shape, spare.dtype)):
+        return copy.deepcopy(value)
+    spare[...] = value
+    return spare
+
+
 class Pipeline:
     """Stages that are loaded and ready. Close it, or use it in a `with` statement."""
 
@@ -80,12 +95,8 @@ class Pipeline:
     def run(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """One batch's outputs. Its arrays are not copied, so leave them alone until it returns."""
         ports = self._manifest.inputs
-        if (
-            type(batch) is not dict
-            or len(batch) != len(self._checked)
-            or _dtypes(batch) != self._checked
-            or not batch
-        ):
+        is_like_last = type(batch) is dict and len(batch) == len(self._checked) > 0
+        if not (is_like_last and _dtypes(batch) == self._checked):
             batch = check_batch(batch, ports)
             self._checked = _dtypes(batch) if len(_dtypes(batch)) == len(batch) else {}
         try:
@@ -103,11 +114,9 @@ class Pipeline:
         """Each batch's outputs, in order. It reads only a few batches ahead."""
         if isinstance(batches, Mapping):
             raise GraphError("map takes several batches. For one, use run(batch).")
-        most = _core.batches_in_flight(
-            len({d for stage in self._manifest.stages for d in stage.devices})
-        )
+        most = _most_in_flight(self._manifest)
         flying: deque[tuple[Batch, Any]] = deque()
-        source, landings, failure = iter(batches), list[int](), None
+        source, landings, failure, spares = iter(batches), list[int](), None, Batch()
         while True:
             while failure is None and len(flying) < most:
                 try:
@@ -117,7 +126,7 @@ class Pipeline:
                     failure = error
                 else:
                     # The caller may fill the same arrays again for the next batch.
-                    batch = copy.deepcopy(batch)
+                    batch = {name: _copy(x, spares.pop(name, None)) for name, x in batch.items()}
                     flying.append((batch, self._open().submit(batch)))
             if not flying:
                 if isinstance(failure, StopIteration) or failure is None:
@@ -131,6 +140,7 @@ class Pipeline:
                 self._period_ns = (landings[-1] - landings[0]) / (len(landings) - 1)
             known = batch | values
             outputs = {name: known[name] for name in self._manifest.outputs}
+            spares = {name: x for name, x in batch.items() if name not in outputs}
             # The rest of the batch must not stay beside those in flight.
             del batch, ticket, values, known
             yield outputs

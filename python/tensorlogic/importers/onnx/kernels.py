@@ -1,5 +1,6 @@
 """The kind of kernel that ONNX Runtime runs for an operator. On CUDA, it allows TF32 by default."""
 
+from functools import lru_cache
 from math import prod
 
 import onnx_ir as ir
@@ -19,12 +20,16 @@ _KINDS = {
 }
 
 
+@lru_cache(1024)
+def _kind(operator: str) -> str | None:
+    return next((kind for kind, parts in _KINDS.items() if any(p in operator for p in parts)), None)
+
+
 def kernel(node: ir.Node, model: ir.Model, flops: int) -> Kernel | None:
     """`None` for a node with a body, which may hold kernels of any kind."""
     if bodies(node) or node.op_identifier() in model.functions:
         return None
-    kinds = (kind for kind, parts in _KINDS.items() if any(part in node.op_type for part in parts))
-    kind = next(kinds, "elementwise" if role(node) == "elementwise" else "strided")
+    kind = _kind(node.op_type) or ("elementwise" if role(node) == "elementwise" else "strided")
     if kind == "attention":
         return Kernel(kind, masked_flops=_masked(node, flops), allows_tf32=True)
     if kind != "convolution":

@@ -89,6 +89,31 @@ def _give(context: Context, value: ir.Value, dims: Any, like: ir.Value | None) -
     context.set_shape_and_dtype(value, shape, like.dtype if like else None)
 
 
+@_rule("Reshape")
+def _reshape(context: Context, node: ir.Node, usual: Usual) -> None:
+    """Where an open extent cancels, the library leaves a number as a formula."""
+    usual(context, node)
+    dims = _dims(result := node.outputs[0]) or []
+    if any(not isinstance(dim, int) and str(dim).isdecimal() for dim in dims):
+        result.shape = ir.Shape([int(str(dim)) if str(dim).isdecimal() else dim for dim in dims])
+
+
+@_rule("Conv")
+def _convolution(context: Context, node: ir.Node, usual: Usual) -> None:
+    """Most are padded to keep their extents. For open ones, that spares some slow algebra."""
+    image, weight = _dims(_operand(node, 0)), known_shape(_operand(node, 1))
+    if image and weight and len(image) == len(weight) > 2:
+        axes, given = len(image) - 2, node.attributes.get_ints
+        pads, dilations = given("pads", ()), given("dilations", [1] * axes)
+        spans = [(kernel - 1) * step for kernel, step in zip(weight[2:], dilations, strict=False)]
+        padded = [a + b for a, b in zip(pads[:axes], pads[axes:], strict=False)]
+        if len(spans) == axes and spans == padded and {*given("strides", [1])} == {1}:
+            shape = ir.Shape([image[0], weight[0], *image[2:]])
+            context.set_shape_and_dtype(node.outputs[0], shape, node.inputs[1] and node.inputs[1].dtype)
+            return
+    usual(context, node)
+
+
 @_rule("Split")
 def _split(context: Context, node: ir.Node, usual: Usual) -> None:
     """Sizes that are data are not equal parts."""

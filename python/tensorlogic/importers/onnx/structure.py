@@ -11,6 +11,7 @@ import onnx_ir as ir
 from tensorlogic.errors import FormatError, GraphError
 
 MOST_NESTED_CALLS, MOST_CALLED_NODES = 64, 1_000_000
+_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _QUOTED = re.compile(r"'([^']*)'")
 
 
@@ -25,12 +26,11 @@ def known_shape(value: ir.Value | None) -> tuple[int, ...] | None:
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:
-    found = []
+    found: list[ir.Graph] = []
     for attribute in node.attributes.values():
-        if not attribute.is_ref() and attribute.type == ir.AttributeType.GRAPH:
-            found.append(attribute.as_graph())
-        elif not attribute.is_ref() and attribute.type == ir.AttributeType.GRAPHS:
-            found += attribute.as_graphs()
+        if attribute.type in _GRAPHS and not attribute.is_ref():
+            is_one = attribute.type == ir.AttributeType.GRAPH
+            found += [attribute.as_graph()] if is_one else attribute.as_graphs()
     return found
 
 
@@ -102,14 +102,19 @@ def module_path(node: ir.Node) -> str | None:
 def sort_nodes(model: ir.Model) -> None:
     """Puts producers first, and checks that every value has a source."""
     graph = model.graph
-    sources = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}
-    for value in (*graph.outputs, *(v for n in graph for v in (*n.inputs, *captured(n)))):
-        if value is not None and value not in sources:
-            raise FormatError(
-                f"The model reads '{value.name}', which is no input, weight or node's output."
-            )
+    sources, early = {None, *graph.inputs, *graph.initializers.values()}, list[Any]()
+    for node in graph:
+        early += [value for value in (*node.inputs, *captured(node)) if value not in sources]
+        sources.update(node.outputs)
+    for value in (value for value in (*graph.outputs, *early) if value not in sources):
+        raise FormatError(
+            f"The model reads '{value.name}', which is no input, weight or node's output."
+        )
     try:
-        graph.sort()
+        if early:
+            graph.sort()
+        for body in (body for node in graph for body in bodies(node)):
+            body.sort()
     except ValueError as error:
         raise GraphError(f"The model has a cycle: {_cycle(graph)}.") from error
 
