@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml Cargo.toml Cargo.lock \
 	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.html' -o -name Cargo.toml)
 
-.PHONY: demo test test-torch lint bench
+.PHONY: demo test test-torch test-lowest lint bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/transformer.py
@@ -16,6 +16,12 @@ test: $(VENV)/.built $(VENV)/.extra-test
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test-torch
 	$(BIN)/pytest -k torch $(ARGS)
+
+# It holds the dependencies to their lowest versions, so give it a VENV of its own.
+test-lowest: | $(BIN)/python
+	$(BIN)/python .ci/floors.py > $(VENV)/floors.txt
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt ".[test-torch]"
+	$(BIN)/pytest $(ARGS)
 
 # The types of the PyTorch modules need PyTorch.
 lint: $(VENV)/.built $(VENV)/.extra-test-torch $(VENV)/.extra-lint

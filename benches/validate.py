@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -122,6 +123,21 @@ def validate_stages(name, model, x, cluster, folder):
         predicted = plan.latency_ns + (count - 1) * plan.period_ns
         what = f"{text.plural(len(plan.stages()), 'stage')}, {text.plural(count, 'run')}"
         show(name, what, predicted, round(1e9 * measured), text.duration)
+    if len(plan.stages()) > 1:
+        validate_binding(name, folder / "throughput", batch, plan)
+
+
+def validate_binding(name, folder, batch, plan):
+    """Between stages on cards, I/O binding keeps tensors from passing through the host."""
+    results = []
+    for what in ("as served", "through the host"):
+        with tl.Pipeline.load(folder) as pipeline:
+            for [session] in pipeline._backend._sessions * (what != "as served"):
+                session.bind(None)
+            measured = round(1e9 * seconds(lambda: pipeline.run(batch)))
+            results.append(pipeline.run(batch))
+        show(name, f"One batch, {what}", plan.latency_ns, measured, text.duration)
+    np.testing.assert_allclose(*([*own.values()] for own in results), rtol=1e-3, atol=1e-4)
 
 
 def main():

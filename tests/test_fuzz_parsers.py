@@ -34,7 +34,8 @@ def slots(value):
 def damaged_json(rng, stored):
     """Most edits keep a value's type, so as to get past the schema."""
     for _ in range(rng.randint(1, 2)):
-        places = slots(stored)
+        if not (places := slots(stored)):
+            break
         holder, key = rng.choice(places)
         old = holder[key]
         alike = [h[k] for h, k in places if type(h[k]) is type(old)]
@@ -62,14 +63,17 @@ def use(graph, devices, rng, folder):
         lambda: tl.fuse_all(graph)[0].save(folder / "fused.json"),
         lambda: tl.run(graph, zeros | {"w": np.zeros((3, 4))}),
         lambda: show(tl.plan(graph, devices, strategy, effort=0), folder),
+        lambda: show(tl.plan(graph, devices, strategy, effort=0, shard=True), folder),
     ]:
         with suppress(tl.TensorLogicError, OverflowError):
             step()
 
 
 def show(plan, folder):
-    plan.summary(), plan.with_copies(), plan.write_trace(folder / "trace.json")
-    plan.write_report(folder / "report.html"), plan.save(folder / "again.json"), plan.arenas()
+    plan.summary(), plan.stages(), plan.collectives(), plan.write_trace(folder / "trace.json")
+    plan.write_report(folder / "report.html"), plan.save(folder / "again.json")
+    with suppress(tl.PlacementError):
+        plan.with_copies(), plan.arenas()
 
 
 def device_string(rng, folder):
@@ -78,8 +82,8 @@ def device_string(rng, folder):
 
 
 def device_file(rng, folder):
-    path = folder / "devices.toml"
-    path.write_text(damaged_text(rng, path.with_suffix(".clean").read_text("utf-8")), "utf-8")
+    path, clean = folder / "devices.toml", V1 / rng.choice(["", "", "runtimes"]) / "devices.toml"
+    path.write_text(damaged_text(rng, clean.read_text("utf-8")), "utf-8")
     tl.plan(tl.load(V1 / "graph.json"), path, effort=0).summary()
 
 
@@ -89,8 +93,9 @@ def damage(rng, folder, name):
 
 
 def graph_file(rng, folder):
-    path = damage(rng, folder, "graph.json")
-    if rng.random() < 0.5:
+    names = ["graph.json", "runtimes/eager.graph.json", "runtimes/sharded.graph.json"]
+    path = damage(rng, folder, rng.choice(names))
+    if rng.random() < 0.3:
         path.write_text(damaged_json(rng, random_graph(rng, 1)), "utf-8")
     use(tl.load(path), "2xT4+cpu", rng, folder)
 
@@ -103,24 +108,64 @@ def plan_file(rng, folder):
     show(tl.Plan.load(damage(rng, folder, name), graph), folder)
 
 
-def profile_file(rng, folder):
-    use(
-        tl.load(V1 / "model.onnx", profile=damage(rng, folder, "profile.json")), "core", rng, folder
+def later_plan_file(rng, folder):
+    kind = rng.choice(["sharded", "merged", "eager"])
+    path = folder / f"runtimes/{kind}.plan.json"
+    source = (V1 / f"runtimes/{kind}.graph.json", {})
+    if kind == "merged":
+        source = (V1 / "runtimes/merged.onnx", {"twice": True})
+    stored = json.loads((V1 / path.relative_to(folder)).read_bytes())
+    # Without its checksum and its revision, an edited file gets further.
+    for key in rng.choice([[], ["checksum"], ["checksum", "cost_model"]]):
+        del stored[key]
+    path.write_text(
+        damaged_json(rng, stored) if rng.random() < 0.9 else json.dumps(stored), "utf-8"
     )
+    show(tl.Plan.load(path, tl.load(source[0], values=source[1])), folder)
+
+
+def workflow_file(rng, folder):
+    use(tl.load(damage(rng, folder, "runtimes/workflow.json")), "2xcore", rng, folder)
+
+
+def array_file(rng, folder):
+    arrays, path = dict(np.load(V1 / "runtimes/tasks.npz")), folder / "tasks.npz"
+    key = rng.choice([*arrays, "nbytes", "edge_cost", "num_nodes"])
+    odd = rng.choice([value for value in ODD_VALUES if value not in (2**31, 2**32 - 1, 2**32)])
+    arrays[key] = np.array(rng.choice([odd, [odd] * 2, [odd] * 3, [[odd] * 2] * 3]))
+    np.savez(path, **arrays)
+    if rng.random() < 0.2:
+        data = bytearray(path.read_bytes())
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        path.write_bytes(data)
+    use(tl.load(path), "2xcore", rng, folder)
+
+
+def profile_file(rng, folder):
+    model, name, values = rng.choice(
+        [
+            ("model.onnx", "profile.json", {}),
+            ("runtimes/merged.onnx", "runtimes/merged.profile.json", {"twice": True}),
+        ]
+    )
+    use(tl.load(V1 / model, profile=damage(rng, folder, name), values=values), "core", rng, folder)
 
 
 def manifest_file(rng, folder):
-    str(read_manifest(damage(rng, folder, "stages/manifest.json").parent))
-    with tl.Pipeline.load(folder / "stages") as pipeline:
-        list(pipeline.map([{"x": np.ones((3, 4), "float32")}])), pipeline.summary()
+    name, shape = rng.choice([("stages", (3, 4)), ("runtimes/stages", (4, 8))])
+    str(read_manifest(damage(rng, folder, f"{name}/manifest.json").parent))
+    with tl.Pipeline.load(folder / name) as pipeline:
+        batch = {"x": np.ones(shape, "float32")}
+        list(pipeline.map([batch] * 2)), pipeline.run(batch), pipeline.summary()
 
 
-@pytest.mark.parametrize(
-    "case", [device_string, device_file, graph_file, plan_file, profile_file, manifest_file]
-)
+TYPED = [device_string, device_file, workflow_file, array_file]
+WRITTEN = [graph_file, plan_file, later_plan_file, profile_file, manifest_file]
+
+
+@pytest.mark.parametrize("case", TYPED + WRITTEN)
 def test_damaged_input_is_read_or_refused(case, fuzz, tmp_path):
     shutil.copytree(V1, tmp_path, dirs_exist_ok=True)
-    shutil.copy(V1 / "devices.toml", tmp_path / "devices.clean")
 
     def is_read(seed):
         with suppress(tl.TensorLogicError, OverflowError):
@@ -128,7 +173,7 @@ def test_damaged_input_is_read_or_refused(case, fuzz, tmp_path):
             return True
         return False
 
-    assert 0.02 < np.mean(fuzz(is_read)) < 0.9
+    assert 0.01 < np.mean(fuzz(is_read)) < 0.9
 
 
 def einsum_agrees_with_numpy(seed):

@@ -11,6 +11,8 @@ import pytest
 import tensorlogic as tl
 
 V1 = Path(__file__).parent / "released/v1"
+# These have the keys that version 1 has gained.
+LATER = V1 / "runtimes"
 
 
 def test_a_graph_opens_whole(tmp_path):
@@ -100,3 +102,46 @@ def test_a_plan_that_ran_ahead_of_its_memory_opens_and_waits_for_room():
     )
     assert (plan.runtime, plan.fits) == ("dataflow", True)
     assert plan.latency_ns > 5040
+
+
+def test_a_sharded_plan_opens():
+    plan = tl.Plan.load(LATER / "sharded.plan.json", tl.load(LATER / "sharded.graph.json"))
+    assert ([c.kind for c in plan.collectives()], plan.latency_ns) == (["all_reduce"], 180_800)
+
+
+def test_a_model_with_a_fixed_input_and_replicas_opens_and_runs():
+    profile = tl.Profile.load(LATER / "merged.profile.json")
+    graph = tl.load(LATER / "merged.onnx", profile=profile, values={"twice": True})
+    plan = tl.Plan.load(LATER / "merged.plan.json", graph)
+    assert (plan.runtime, [len(stage.devices) for stage in plan.stages()]) == ("stages", [2])
+    assert profile.memory_bytes.keys() == {"core"}
+    with tl.Pipeline.load(LATER / "stages") as pipeline:
+        results = list(pipeline.map([{"x": np.ones((4, 8), "float32")}] * 2))
+    np.testing.assert_array_equal([outputs["y"] for outputs in results], 9)
+
+
+def test_an_eager_graph_with_state_opens_whole(tmp_path):
+    graph = tl.load(path := LATER / "eager.graph.json")
+    plan = tl.Plan.load(LATER / "eager.plan.json", graph)
+    assert plan.runtime == "eager"
+    assert (
+        plan.cluster._hardware.devices[0] == tl.Cluster(LATER / "devices.toml")._hardware.devices[0]
+    )
+    graph.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_bytes()) == json.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "path_ns", "nbytes"), [("tasks.npz", 3_500_000, 210), ("workflow.json", 25e8, 1000)]
+)
+def test_task_graphs_open(name, path_ns, nbytes):
+    graph = tl.load(LATER / name)
+    plan = tl.evaluate(graph, 3, range(graph.num_nodes))
+    assert (plan.latency_ns, plan.transfer_bytes) == (path_ns, nbytes)
+
+
+def test_the_answer_for_a_pytorch_language_model_keeps_its_keys(cli):
+    pytest.importorskip("transformers").LlamaConfig(num_hidden_layers=1).save_pretrained("model")
+    now = json.loads(cli("plan", "model", "--devices", "T4", "--json").stdout)
+    stored = json.loads((LATER / "generation.json").read_bytes())
+    assert {key: type(now[key]) for key in stored} == {k: type(v) for k, v in stored.items()}

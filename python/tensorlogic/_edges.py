@@ -24,7 +24,7 @@ def scale_of(time_unit: str | None) -> int | None:
 def _are_names(ends: Any) -> bool:
     if getattr(getattr(ends, "dtype", None), "kind", "O") not in "OUST":
         return False
-    return isinstance(ends, Iterable) and not isinstance(next(iter(ends), 0), Real | list)
+    return not isinstance(next(iter(ends), 0), Real | list)
 
 
 def _listed(keys: Any) -> list[Any]:
@@ -35,8 +35,9 @@ def numbered(
     src: Any, dst: Any, names: Iterable[Hashable] | None
 ) -> tuple[IntArray, IntArray, list[str] | None]:
     """The edges by number, and the nodes' names. Integers are always numbers."""
-    if isinstance(names, str) or isinstance(src, str) or isinstance(dst, str):
-        raise GraphError("src, dst and names are lists. For one name, write ['name'].")
+    for what, own in {"src": src, "dst": dst, "names": () if names is None else names}.items():
+        if isinstance(own, str) or not np.iterable(own):
+            raise GraphError(f"{what} must be a list or an array, not {own!r}. Put it in brackets.")
     src, dst = (list(ends) if hasattr(ends, "__next__") else ends for ends in (src, dst))
     labels = None if names is None else [*map(str, _listed(names))]
     if labels is not None and len(set(labels)) < len(labels):

@@ -137,7 +137,7 @@ class Session:
         pairs = zip(self._outputs, binding.get_outputs(), strict=True)
         return [value if name in staying else value.numpy() for name, value in pairs]
 
-    def bind(self, staying: Collection[str]) -> None:
+    def bind(self, staying: Collection[str] | None) -> None:
         """From now on these outputs stay in the device's memory, for other bound sessions."""
         self._on_device = staying
 

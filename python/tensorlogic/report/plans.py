@@ -111,7 +111,8 @@ def _splitting(plan: PlanView) -> str:
         return (
             f"Splitting does not pay: {replicas} whole replicas, each with its own batches, give "
             "about the same throughput or more."
-            + " To run those, replicate." * (plan.runtime == "stages" and not plan.groups)
+            + " To run those, replicate."
+            * (plan.runtime == "stages" and not plan.groups)
         )
     if time <= own * (1 + min(error, WORTHWHILE)):
         return f"Splitting does not pay: {device} alone is about as fast or faster."

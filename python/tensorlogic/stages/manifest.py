@@ -80,7 +80,7 @@ class Split(msgspec.Struct, frozen=True, kw_only=True):
 def read_manifest(folder: Path) -> Split:
     path = folder / FILE
     manifest = _files.decode_ours(_files.read_text(path), Split, FORMAT, VERSION, path)
-    known = {port.name for port in manifest.inputs}
+    known = {port.name for port in manifest.inputs if port.value is None}
     for stage in manifest.stages:
         for name in stage.files:
             is_plain = Path(name).name == name and name.isprintable()

@@ -109,7 +109,9 @@ def _convolution(context: Context, node: ir.Node, usual: Usual) -> None:
         padded = [a + b for a, b in zip(pads[:axes], pads[axes:], strict=False)]
         if len(spans) == axes and spans == padded and {*given("strides", [1])} == {1}:
             shape = ir.Shape([image[0], weight[0], *image[2:]])
-            context.set_shape_and_dtype(node.outputs[0], shape, node.inputs[1] and node.inputs[1].dtype)
+            context.set_shape_and_dtype(
+                node.outputs[0], shape, node.inputs[1] and node.inputs[1].dtype
+            )
             return
     usual(context, node)
 
