@@ -14,6 +14,8 @@ from distributed import Client, LocalCluster
 import tensorlogic as tl
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 BATCH = {"x": np.ones((3, 4), "float32")}
 
 pytestmark = pytest.mark.filterwarnings("ignore:Runs on")
@@ -33,16 +35,65 @@ def run_commands(text, cli):
     return [cli(*words[1:]).stdout for words in commands if words[:1] == ["tensorlogic"]]
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda page: page.name
-)
-def test_sessions_and_links_hold(page, tmp_path, monkeypatch):
+def run_sessions(text, names):
+    test = doctest.DocTestParser().get_doctest(text.replace("```", ""), names, "", None, 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    assert runner.run(test, clear_globs=False).failed == 0
+    names |= test.globs
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_sessions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = read(page)
-    test = doctest.DocTestParser().get_doctest(text.replace("```", ""), {"tl": tl}, "", None, 0)
-    assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists()
+    run_sessions(read(page), {"tl": tl})
+
+
+def test_links_hold():
+    for page in [*PAGES, *ROOT.glob("docs/guides/*.md")]:
+        for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
+            assert (target := page.parent / file if file else page).exists()
+            headings = (
+                re.findall(r"^#+ `?([^`\n]*)", read(target), re.MULTILINE) if anchor else [""]
+            )
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], page
+
+
+def follow(guide, cli, tolerance):
+    """Runs a guide from start to finish. Its words must be as shown, and its numbers near them."""
+    text, names = read(f"docs/guides/{guide}.md"), {}
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "python":
+            run_sessions(block, names)
+            continue
+        command, shown = block.split("\n", 1)
+        result = cli(*shlex.split(command)[2:], status=3 * shown.startswith("Error"))
+        pieces = [
+            re.escape(NUMBER.sub("\0", piece)) for piece in " ".join(shown.split()).split("...")
+        ]
+        pattern = ".*".join(pieces).replace("\0", f"({NUMBER.pattern})")
+        printed = result.stderr if result.exit_code else result.stdout
+        assert (found := re.search(pattern, " ".join(printed.split()))), printed
+        got, right = (
+            [float(number.replace(",", "")) for number in own]
+            for own in (found.groups(), NUMBER.findall(shown))
+        )
+        assert tolerance is None or got == pytest.approx(right, rel=tolerance), printed
+
+
+def test_the_guide_to_pytorch_language_models(cli):
+    pytest.importorskip("transformers")
+    follow("language-model", cli, tolerance=0.1)
+
+
+@pytest.mark.download
+def test_the_guide_to_onnx_models(cli):
+    """It shows measured times, which depend on the machine."""
+    models.fetch("Xenova/all-MiniLM-L6-v2")
+    follow("onnx-model", cli, tolerance=None)
+
+
+def test_the_guide_to_task_graphs(cli):
+    follow("task-graph", cli, tolerance=0)
 
 
 @pytest.mark.download

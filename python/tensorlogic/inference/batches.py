@@ -56,7 +56,9 @@ def check_batch(batch: Mapping[str, Any] | StrPath, ports: list[Port]) -> Batch:
         hint = _core.suggest(str(name), [*names]) or f" It has: {', '.join(names)}."
         raise GraphError(f"The model has no input named '{name}'.{hint}")
     for port in (port for port in ports if port.value is not None and port.name in given):
-        asked, fixed = (np.array(x, object).ravel().tolist() for x in (given[port.name], port.value))
+        asked, fixed = (
+            np.array(x, object).ravel().tolist() for x in (given[port.name], port.value)
+        )
         if asked != fixed:
             raise GraphError(
                 f"The model was cut for {port.name}={port.value}, but the batch has {asked}. "
