@@ -95,8 +95,8 @@ def devices(ranks, how):
 
 
 def outcome(kind, how, ranks):
-    model, inputs = example(kind)
-    hardware = devices(ranks + (how == "more"), "even" if how in ("more", "line") else how)
+    model, inputs = example("gpt2" if how == "other" and dist.get_rank() else kind)
+    hardware = devices(ranks + (how == "more"), "even" if how in ("more", "line", "other") else how)
     if how == "line":
         # Two machines of two, neither of which holds the model.
         nbytes = sum(parameter.nbytes for parameter in model.parameters())

@@ -51,7 +51,8 @@ def test_sessions_hold(page, tmp_path, monkeypatch):
 def test_links_hold():
     for page in [*PAGES, *ROOT.glob("docs/guides/*.md")]:
         for file, anchor in re.findall(r"]\((?!http)([^)#]*)#?([^)]*)\)", read(page)):
-            assert (target := page.parent / file if file else page).exists()
+            target = page.parent / file if file else page
+            assert target.exists()
             headings = (
                 re.findall(r"^#+ `?([^`\n]*)", read(target), re.MULTILINE) if anchor else [""]
             )
@@ -72,7 +73,8 @@ def follow(guide, cli, tolerance):
         ]
         pattern = ".*".join(pieces).replace("\0", f"({NUMBER.pattern})")
         printed = result.stderr if result.exit_code else result.stdout
-        assert (found := re.search(pattern, " ".join(printed.split()))), printed
+        found = re.search(pattern, " ".join(printed.split()))
+        assert found, printed
         got, right = (
             [float(number.replace(",", "")) for number in own]
             for own in (found.groups(), NUMBER.findall(shown))

@@ -13,7 +13,7 @@ import tensorlogic as tl
 
 def test_no_size_is_wrong_on_the_node_tests_of_onnx():
     with warnings.catch_warnings(action="ignore"):
-        cases = collect_testcases()
+        cases = collect_testcases(None)
     stated, wrong = 0, []
     for case in cases:
         try:

@@ -78,6 +78,10 @@ def test_mxfp4_packs_the_experts_alone():
     assert before.weight_bytes - after.weight_bytes == elements * (2 - 0.5 - 1 / 32)
 
 
+@pytest.mark.skipif(
+    [*map(int, transformers.__version__.split(".")[:2])] < [5, 27],
+    reason="its generate() copies the experts that a step reaches, which is then counted too",
+)
 def test_a_step_reads_the_cache_and_only_the_experts_that_it_reaches():
     config = transformers.MixtralConfig(num_hidden_layers=4, dtype="bfloat16")
     rates = {"type": "gpu", "memory": "unlimited", "flops": 1e20, "bandwidth": "1 GB/s"}

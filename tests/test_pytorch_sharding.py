@@ -1,4 +1,4 @@
-"""Sharded PyTorch models: on real ranks, beside an integer program, and as they generate."""
+"""Sharded PyTorch models: on real ranks, and as they generate."""
 
 import json
 import subprocess
@@ -20,7 +20,7 @@ KINDS = ["llama", "gpt2", "gpt_neox", "phi3", "olmo2", "t5", "bert", "vit"]
 JOBS = {
     2: [*(f"{kind}:even" for kind in [*KINDS, "mixtral", "counting"]), "llama:more", "bert:far"],
     3: [*(f"{kind}:{seed}" for seed, kind in enumerate(KINDS)), "gemma:even", "gpt2:idle"],
-    4: ["llama:line"],
+    4: ["llama:line", "counting:other"],
 }
 
 
@@ -75,6 +75,10 @@ def test_too_few_ranks_are_an_error_on_each(outcomes):
         assert "number of ranks is 2, but that of devices is 3" in rank["error"]
 
 
+def test_ranks_that_trace_different_programs_all_say_so(outcomes):
+    assert all("different programs" in rank["error"] for rank in outcomes["counting:other"])
+
+
 def test_shard_needs_a_process_group():
     with pytest.raises(tl.PlacementError, match="torchrun"):
         pytorch.shard(torch.nn.Linear(2, 2), torch.ones(2), devices="2xcore")
@@ -116,6 +120,12 @@ def test_both_phases_hold_the_same_slices():
         return {tensor.name: plan._native.held(0, tensor.index) for tensor in sources}
 
     assert held(answer.prefill) == held(answer.decode)
+
+
+def test_a_cache_with_one_head_is_whole_on_each_card():
+    answer = generation("2xT4", num_hidden_layers=4, num_key_value_heads=1)
+    assert len(answer.decode.devices()) == 2
+    assert max(answer.peak_bytes) < 0.6 * answer.weight_bytes
 
 
 def test_machines_shard_within_and_pipeline_between():

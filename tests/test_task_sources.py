@@ -168,6 +168,13 @@ def test_a_workflow_of_the_older_schema_has_its_files_within_its_tasks(tmp_path)
     assert (plan.latency_ns, plan.transfer_bytes) == (5_500_000_000, 1000)
 
 
+def test_a_task_with_no_time_is_warned_of(tmp_path):
+    (tmp_path / "w.json").write_text(workflow([{"id": "a"}, {"id": "b"}], runs=[("a", 2)]))
+    with pytest.warns(RuntimeWarning, match="1 of 2 tasks .* 'b'"):
+        assert tl.analyze_timing(tl.load(tmp_path / "w.json")).cost.tolist() == [2e9, 1e9]
+
+
+@pytest.mark.filterwarnings("ignore:.*no runtimeInSeconds")
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -175,6 +182,7 @@ def test_a_workflow_of_the_older_schema_has_its_files_within_its_tasks(tmp_path)
         (workflow([{"id": "a", "inputFiles": ["f"]}]), "'a' names the file 'f'"),
         (workflow([{"id": "a"}], runs=[("b", 1)]), "names the task 'b'"),
         (workflow([{"id": "a"}], runs=[("a", -1)]), r"tasks\[0\].runtimeInSeconds"),
+        ('{"workflow": {"tasks": [{"files": [{"name": "f", "size": 9}]}]}}', "'f' has no unit"),
         (workflow([{"id": "a"}, {"id": "a"}]), "two tasks called 'a'"),
     ],
 )

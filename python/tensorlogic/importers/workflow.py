@@ -1,8 +1,9 @@
-"""Workflows in WfFormat, the JSON of WfCommons. Versions 1.4 and before list each task just once.
+"""Workflows in WfFormat, the JSON of WfCommons. Version 1.4 lists each task just once.
 
 A file is a tensor, so one that several tasks read is sent to each device once.
 """
 
+import warnings
 from typing import Annotated
 
 import msgspec
@@ -21,6 +22,8 @@ class _File(msgspec.Struct, rename="camel"):
     name: str = ""
     size_in_bytes: Bytes = 0
     link: str | None = None
+    # Before version 1.4, in units that differ from file to file.
+    size: object = None
 
 
 class _Task(msgspec.Struct, rename="camel"):
@@ -55,6 +58,14 @@ def parse_workflow(text: str, path: _files.StrPath) -> Graph:
     tasks, sizes = _tasks(workflow, path)
     if not tasks:
         raise FormatError(f"'{path}' has no tasks, under workflow.specification or workflow.")
+    untimed = [name for name, t in tasks.items() if t.runtime is t.runtime_in_seconds is None]
+    if untimed:
+        warnings.warn(
+            f"In '{path}', {len(untimed):,} of {len(tasks):,} tasks have no runtimeInSeconds, such "
+            f"as '{untimed[0]}'. Each is taken to last a second.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     graph, numbers = Graph(), {name: at for at, name in enumerate(tasks)}
     native, tensors = graph._native, dict[str, int]()
     written = {file for task in tasks.values() for file in task.output_files}
@@ -110,4 +121,9 @@ def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task],
             )
         tasks[run.id].runtime_in_seconds = run.runtime_in_seconds
     files = listed.files if listed else [file for task in tasks.values() for file in task.files]
+    for file in (file for file in files if file.size is not None and not file.size_in_bytes):
+        raise FormatError(
+            f"In '{path}', the size of '{file.name}' has no unit. Give sizeInBytes, as WfFormat "
+            "does from version 1.4."
+        )
     return tasks, {file.id or file.name: file.size_in_bytes for file in files}

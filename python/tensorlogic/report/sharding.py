@@ -21,6 +21,8 @@ def _label(graph: Graph, index: int) -> str:
     node = graph.node(index)
     if "scaled_dot_product" in node.operator:
         return "attention"
+    if node.operator.startswith("grouped_mm"):
+        return "each expert"
     weights = [tensor.name for tensor in node.inputs if tensor.kind == "weight"]
     named = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
     return text.name(".".join(pattern_of([*named, node.module or node.name][0]).split(".")[-2:]))

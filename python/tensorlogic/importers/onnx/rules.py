@@ -37,11 +37,12 @@ def install() -> None:
         usuals = {version: registry.get(domain, name, version) for version in (1, *versions)}
         for version, usual in usuals.items():
             if usual is not None or (domain, name) in _RULES:
-                own = partial(_infer, usual=usual or (lambda _context, _node: None))
+                plain = usual or (lambda _context, _node: None)
+                own = partial(_infer, rule=_RULES.get((domain, name)), usual=plain)
                 registry.register(domain, name, version)(own)
 
 
-def _infer(context: Context, node: ir.Node, usual: Usual) -> None:
+def _infer(context: Context, node: ir.Node, rule: Rule | None, usual: Usual) -> None:
     # Within a function, what holds for one call must not be kept for the next.
     if not node.domain and node.op_type in _SIZED_BY and context.resolved_attrs is None:
         for operand in filter(None, node.inputs[_SIZED_BY[node.op_type] :]):
@@ -53,7 +54,7 @@ def _infer(context: Context, node: ir.Node, usual: Usual) -> None:
                 folded = _constant(operand)
                 if folded is not None and folded.dtype.kind == "i" and folded.ndim < 2:
                     context.set_symbolic_value(operand, folded.ravel().tolist())
-    if rule := _RULES.get((node.domain, node.op_type)):
+    if rule is not None:
         rule(context, node, usual)
     else:
         usual(context, node)

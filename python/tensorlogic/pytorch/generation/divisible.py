@@ -88,10 +88,12 @@ class DivisibleGraph(PhaseGraph):
         )
         return results
 
-    def close(self, runtime: str) -> None:
+    def close(self, runtime: str, cuts_cache: bool) -> None:
         """Every device ends with the logits. Weights that the phase never reads stay whole."""
         native = self.graph._native
         native.add_outputs(native.node(native.num_nodes() - 1).results)
+        # An output is held whole.
+        native.add_outputs([] if cuts_cache else [*self.states.values()])
         unread = [s.index for s in native.sources() if not s.is_used]
         native.add_task("unread weights", unread, Detail(), costs=[Cost(0)])
         self.places.append(END)

@@ -58,6 +58,8 @@ def _vllm(model: Any, plan: Plan, _options: list[str]) -> str:
 
 
 def _transformers(model: Any, plan: Plan, options: list[str]) -> str:
+    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
+
     if len(plan.stages()) > 1:
         raise _InexpressibleError("a tp_plan is for one group of cards")
     for collective in plan.collectives():
@@ -76,6 +78,9 @@ def _transformers(model: Any, plan: Plan, options: list[str]) -> str:
             style = _style(model, path, module, held.get(names[weight], WHOLE))
             if styles.setdefault(pattern_of(path), style) != style:
                 raise _InexpressibleError(f"its layers differ in {text.name(pattern_of(path))}")
+    if "replicate" not in ALL_PARALLEL_STYLES:
+        # In these versions a plan replaces the model's own, so what it leaves out stays whole.
+        styles = {path: style for path, style in styles.items() if style != "replicate"}
     given = ", ".join([*options, f"distributed_config=DistributedConfig(tp_plan={styles!r})"])
     return f"{type(model).__name__}.from_pretrained({given})"
 

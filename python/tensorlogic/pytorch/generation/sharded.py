@@ -22,17 +22,20 @@ def sharded(serving: Serving, load: Load) -> Served | None:
     needs = serving.needs(load)
     if len(serving.line) < 2 or sum(needs.on(slice(None))) > sum(serving.rooms):
         return None
-    graphs = serving.graphs(load, DivisibleGraph)
-    jobs = [_job(serving, built) for built in graphs]
     # How eager code holds its tensors is known only for the whole model, which is an upper limit.
     working = int(needs.working.max())
-    if (last := jobs[-1].native.shard(working)) is None:
-        return None
-    natives = [
-        _like(last, graphs[-1], job, built) for job, built in zip(jobs[:-1], graphs, strict=False)
-    ]
-    found = [native for native in [*natives, last] if native is not None]
-    if len(found) < len(jobs):
+    # A cache with one head can be cut only within each token, in a way that no other length shares.
+    for cuts_cache in (True, False):
+        graphs = serving.graphs(load, DivisibleGraph)
+        jobs = [_job(serving, built, cuts_cache) for built in graphs]
+        if (last := jobs[-1].native.shard(working)) is None:
+            return None
+        earlier = zip(jobs[:-1], graphs, strict=False)
+        natives = [*(_like(last, graphs[-1], job, built) for job, built in earlier), last]
+        found = [native for native in natives if native is not None]
+        if len(found) == len(jobs):
+            break
+    else:
         return None
     plans = [
         Plan(job, native, "latency", shard=True) for job, native in zip(jobs, found, strict=True)
@@ -55,9 +58,9 @@ def sharded(serving: Serving, load: Load) -> Served | None:
     return Served(plans, memory, fits, None) if fits(needs) else None
 
 
-def _job(serving: Serving, built: DivisibleGraph) -> Job:
+def _job(serving: Serving, built: DivisibleGraph, cuts_cache: bool) -> Job:
     """Only the devices of the line take part, and a layer stays within one group."""
-    built.close(serving.runtime)
+    built.close(serving.runtime, cuts_cache)
     steps = enumerate(pairwise(built.places))
     pairs = [(at, at + 1) for at, (a, b) in steps if a == b and a not in (START, END)]
     names = [str(serving.cluster.devices[at]) for at in serving.line]

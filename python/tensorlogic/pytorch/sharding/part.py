@@ -67,6 +67,13 @@ def _positions(cluster: Cluster, is_local: bool) -> list[int]:
 
 def _agreed_plan(graph: Graph, cluster: Cluster, positions: list[int]) -> Plan:
     """Rank 0 plans for all, as what the ranks find on their machines may differ."""
+    traces: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(traces, graph._native.fingerprint())
+    if len(set(traces)) > 1:
+        raise GraphError(
+            "The ranks traced different programs. Give each the same model. If its code loops over "
+            "a set, start them all with PYTHONHASHSEED=0."
+        )
     box: list[Any] = [None]
     if dist.get_rank() == 0:
         names = [str(cluster.devices[at]) for at in positions]
