@@ -91,3 +91,7 @@ def test_every_plan_is_valid_and_no_bound_exceeds_a_value(fuzz, tmp_path):
     made = fuzz(lambda seed: check_job(seed, tmp_path / "graph.json"))
     assert np.mean([*map(len, made)]) > 4, "most jobs must allow a plan, or little is tested"
     assert {*WIDER} <= {name for names in made for name in names}
+
+
+def test_a_schedule_is_found_where_only_a_mended_pipeline_fits(tmp_path):
+    assert {"latency", "pipeline"} <= {*check_job(9638, tmp_path / "graph.json")}

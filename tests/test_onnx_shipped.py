@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import onnx
 import onnx_models as models
+import onnxruntime
 import pytest
 
 import tensorlogic as tl
@@ -73,6 +74,42 @@ def test_a_quantized_unit_is_never_cut(devices, strategy):
     plan = tl.plan(tl.load(model), devices, strategy)
     assert np.ptp(plan.assignment.reshape(3, 4)[:, [0, 2, 3]], axis=1).tolist() == [0, 0, 0]
     assert len(plan.devices()) > 1
+
+
+def test_stages_keep_the_integer_kernels_of_the_whole_model(tmp_path):
+    def kernels(path):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "o.onnx"), 3
+        onnxruntime.InferenceSession(path, options)
+        return [n.op_type for n in onnx.load(tmp_path / "o.onnx").graph.node if "Mat" in n.op_type]
+
+    steps = (
+        f"q{i} = QuantizeLinear(h{i}, s, z)  d{i} = DequantizeLinear(q{i}, s, z)  "
+        + f"v{i} = DequantizeLinear(w{i}, s, zero)  h{i + 1} = MatMul(d{i}, v{i})" * (i < 2)
+        for i in range(3)
+    )
+    rng = np.random.default_rng(0)
+    weights = {f"w{i}": rng.integers(-2, 3, (512, 512), "int8") for i in range(2)}
+    weights |= {"s": np.array(0.05, "f"), "z": np.array(-9, "int8"), "zero": np.array(0, "int8")}
+    text = f"g (float[256,512] h0) => (float[256,512] d2) {{ {' '.join(steps)} }}"
+    onnx.save(models.parse(text, weights), path := tmp_path / "m.onnx")
+    batch = {"h0": rng.normal(size=(256, 512)).astype("f")}
+    plan = tl.plan(tl.load(path), "2xcore", "throughput")
+    assert tl.split(path, plan, tmp_path / "s", inputs=batch).verified == ["d2"]
+    assert [kernels(tmp_path / f"s/stage{i}.onnx") for i in range(2)] == [
+        [k] for k in kernels(path)
+    ]
+
+
+def test_a_branch_may_reuse_the_name_of_another_node(tmp_path):
+    model = models.parse(models.BRANCH)
+    model.graph.node[1].attribute[0].g.node[0].name = model.graph.node[0].name
+    plan = tl.plan(tl.load(model, values={"c": True}), "core")
+    assert tl.split(model, plan, tmp_path / "s", inputs={"x": np.ones((4, 8), "f")}).verified
+
+
+def test_an_if_that_is_left_closed_is_pointed_out():
+    assert "unless --value" in " ".join(tl.plan(tl.load(merged()), "2xcore").summary().split())
 
 
 def halves(width):

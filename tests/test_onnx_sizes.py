@@ -69,6 +69,37 @@ CASES = {
         'g (float[1,3,8,8] x) => (y) { y = com.microsoft.FusedConv<activation="Relu">(x, w) }',
         {"w": ones(4, 3, 3, 3)},
     ),
+    **{
+        name: (
+            f"g (uint8[1,3,8,8] x) => (y) {{ y = com.microsoft.{name}{options}(x, s, z, s, z) }}",
+            {"s": ones(), "z": ones(dtype="uint8")},
+        )
+        for name, options in {
+            "QLinearGlobalAveragePool": "",
+            "QLinearAveragePool": "<kernel_shape=[2,2], strides=[2,2]>",
+        }.items()
+    },
+    "sixteen-bit quantization": (
+        """g (float[2,8] x) => (y) {
+        q = com.microsoft.QuantizeLinear(x, s, z)  y = com.microsoft.DequantizeLinear(q, s, z) }""",
+        {"s": ones(), "z": ones(dtype="int16")},
+    ),
+    "bitsandbytes product": (
+        """g (float[2,64] x) => (y) {
+        y = com.microsoft.MatMulBnb4<K=64, N=8, block_size=64, quant_type=1>(x, w, s) }""",
+        {"w": ones(256, dtype="uint8"), "s": ones(8)},
+    ),
+    "quantized recurrence": (
+        """g (float[5,2,4] x) => (y) {
+        y = com.microsoft.DynamicQuantizeLSTM<hidden_size=3>
+            (x, w, r, "", "", "", "", "", s, z, s, z) }""",
+        {
+            "w": ones(1, 4, 12, dtype="int8"),
+            "r": ones(1, 3, 12, dtype="int8"),
+            "s": ones(1),
+            "z": ones(1, dtype="int8"),
+        },
+    ),
     "padding that follows from a shape": (
         """g (float[2,5] x) => (y) {
         s = Shape(x)  m = Mod(s, three)  z = Mul(m, zero)  c = Concat<axis=0>(z, m)
@@ -89,7 +120,10 @@ def test_shapes_are_those_that_the_runtime_gives(name):
     graph = tl.load(model)
     batch = {tensor.name: np.ones(tensor.shape, tensor.dtype) for tensor in graph.inputs}
     for output, array in models.run_whole(model, batch).items():
-        assert graph.tensor(output).shape == array.shape
+        assert (graph.tensor(output).shape, graph.tensor(output).nbytes) == (
+            array.shape,
+            array.nbytes,
+        )
     assert "no FLOP rule" not in tl.plan(graph, "core").summary()
 
 

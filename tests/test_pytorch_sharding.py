@@ -123,7 +123,8 @@ def test_both_phases_hold_the_same_slices():
 
 
 def test_a_cache_with_one_head_is_whole_on_each_card():
-    answer = generation("2xT4", num_hidden_layers=4, num_key_value_heads=1)
+    answer = generation("2xT4", num_hidden_layers=4, num_key_value_heads=1, vocab_size=32001)
+    assert "--tensor-parallel-size 2" in answer.summary()
     assert len(answer.decode.devices()) == 2
     assert max(answer.peak_bytes) < 0.6 * answer.weight_bytes
 

@@ -123,6 +123,11 @@ def test_a_graph_that_is_too_wide_gets_a_good_plan_and_says_so():
     assert (plan.stopped, "too wide" in plan.summary()) == ("budget", True)
 
 
+def test_a_graph_with_nothing_to_divide_keeps_its_proof():
+    plan = tl.plan(tl.Graph.from_edges([0, 0], [1, 2], cost=[5, 10, 20]), 2, shard=True)
+    assert (plan.value, plan.stopped) == (25, "proved")
+
+
 def test_what_cannot_be_sharded_is_refused(tmp_path):
     (tmp_path / "m.onnx").write_bytes(mlp().SerializeToString())
     result = CliRunner().invoke(

@@ -90,6 +90,16 @@ def test_an_entry_of_a_matrix_is_an_edge_whatever_its_value(kind):
     assert (graph.node("2").index, graph.node(3).name) == (2, "3")
 
 
+def test_the_padding_of_a_block_matrix_is_no_edge():
+    blocks = sparse.bsr_array(np.triu(np.ones((4, 4)), 1), blocksize=(2, 2))
+    np.testing.assert_equal(tl.load(blocks).edges(), np.triu_indices(4, 1))
+
+
+def test_a_size_on_an_edge_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="read only from nodes"):
+        tl.load(nx.DiGraph([("a", "b", {"nbytes": 5})]))
+
+
 def test_keys_become_names_and_a_missing_cost_is_one():
     source = nx.DiGraph([((0, 1), 7), (7, "end")])
     source.nodes[7]["cost"] = 5
@@ -139,6 +149,10 @@ def test_a_bad_graph_is_refused_with_the_place(source, message):
         ({"src": [0], "dst": [1], "costs": [1, 2]}, "'costs', which is none of"),
         ({"src": [0], "dst": [1], "cost": [1, -2]}, "cost must not be negative"),
         ({"src": np.array([{}], object), "dst": [1]}, "pickle|object"),
+        ({"src": [10], "dst": [20], "names": [10, 20]}, "An integer is a position"),
+        ({"src": [b"a"], "dst": [b"c"], "names": ["a", "b"]}, "Edge 0 names 'c'"),
+        ({"src": ["a"], "dst": [np.nan]}, "Entry 0 of dst is nan"),
+        ({"src": [0], "dst": [1], "cost": np.ones(2, "m8[s]")}, "not timedelta64"),
         ({"src": ["a"], "dst": ["c"], "names": ["a", "b"]}, "Edge 0 names 'c'"),
     ],
 )

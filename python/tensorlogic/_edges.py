@@ -1,7 +1,7 @@
 """Lists of edges as people hold them: with names for nodes, and times in any unit."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,6 +28,9 @@ def _are_names(ends: Any) -> bool:
 
 
 def _listed(keys: Any) -> list[Any]:
+    """Arrays of bytes are how NumPy stores ASCII text."""
+    if isinstance(keys, np.ndarray) and keys.dtype.kind == "S":
+        keys = np.char.decode(keys, errors="backslashreplace")
     return keys.tolist() if hasattr(keys, "tolist") else list(keys)
 
 
@@ -45,8 +48,18 @@ def numbered(
             f"Two nodes are named '{Counter(labels).most_common(1)[0][0]}'. Rename one."
         )
     if not (_are_names(src) or _are_names(dst)):
-        return integers(src, "src"), integers(dst, "dst"), labels
-    sources, targets = ([*map(str, _listed(ends))] for ends in (src, dst))
+        first, second = integers(src, "src"), integers(dst, "dst")
+        if labels and (most := max(first.max(initial=0), second.max(initial=0))) >= len(labels):
+            raise GraphError(
+                f"An edge has the node {most}, but there are {len(labels)} names. An integer is a "
+                "position among them. To mean a name, convert it to str."
+            )
+        return first, second, labels
+    src, dst = _listed(src), _listed(dst)
+    for what, ends in {"src": src, "dst": dst}.items():
+        for at in (at for at, end in enumerate(ends) if end is None or isinstance(end, float)):
+            raise GraphError(f"Entry {at} of {what} is {ends[at]}, which is not a name.")
+    sources, targets = [*map(str, src)], [*map(str, dst)]
     if len(sources) != len(targets):
         raise GraphError(f"src has {len(sources)} entries and dst {len(targets)}; they must match.")
     if labels is None:
@@ -74,6 +87,10 @@ def nanoseconds(
     ranks: tuple[int, ...] = (1,),
 ) -> IntArray:
     """Times in the unit of this `scale`, to the nearest nanosecond. With none, they are whole."""
+    if isinstance(values, Mapping):
+        raise GraphError(
+            f"{what} must be a list or an array, not a dict. List its values in order."
+        )
     try:
         array = np.asarray(values)
     except ValueError:
@@ -86,9 +103,11 @@ def nanoseconds(
         place = f"'{names[row]}'" if names and row < len(names) else f"entry {row}"
         return GraphError(f"{what} must {problem}, but {place} has {value!r}.")
 
+    if array.dtype.kind in "mM":
+        raise GraphError(f"{what} must hold numbers, not {array.dtype}. Divide it by a time_unit.")
     if array.dtype.kind not in "iuf":
         for at, value in enumerate(np.asarray(values, object).flat):
-            if isinstance(value, bool) or not isinstance(value, Real):
+            if isinstance(value, bool | np.timedelta64) or not isinstance(value, Real):
                 raise refuse(at, "hold integers" if scale is None else "hold numbers")
         array = array if all(isinstance(v, Integral) for v in array.flat) else array.astype(float)
     if not (is_sound := np.asarray(array >= 0) & np.asarray(array != np.inf)).all():

@@ -21,6 +21,7 @@ Loaded = tuple[Graph, Cluster | None, Constraints | None]
 
 class _Kind(_files.Envelope):
     maxFPGAs: object = None
+    model_type: object = None
     workflow: msgspec.Raw = msgspec.Raw()
     graph: msgspec.Raw = msgspec.Raw()
 
@@ -36,6 +37,8 @@ def _parse(text: str, path: StrPath, time_unit: str | None) -> Loaded:
         raise FormatError(f"'{path}' has its own unit of time. Leave time_unit out.")
     if kind.workflow:
         return parse_workflow(text, path), None, None
+    if kind.model_type is not None and not kind.graph and kind.format is None:
+        raise FormatError(f"'{path}' is a Transformers config. Give its folder to plan.")
     if kind.maxFPGAs is not None:
         return parse_workload(text, path)
     is_foreign = kind.format is None or bool(kind.graph)

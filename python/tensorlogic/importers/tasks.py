@@ -1,7 +1,8 @@
 """Task graphs from networkx, rustworkx, SciPy and `.npz` files. None of them is imported here."""
 
+import warnings
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from numbers import Real
 from typing import Any
 
@@ -50,6 +51,12 @@ def _from_networkx(source: Any, time_unit: str | None) -> Graph:
     keys, attributes = list(source), [own for _, own in source.nodes(data=True)]
     numbers, successors = dict(zip(keys, range(len(keys)), strict=True)), dict(source.adjacency())
     lists = [successors[key] for key in keys]
+    for key, _, own in islice(source.edges(data=True), 1):
+        if "nbytes" in own:
+            message = (
+                f"The edge from '{key}' has nbytes, which is read only from nodes. For a size "
+            )
+            warnings.warn(f"{message}on each edge, use Graph.from_edges.", RuntimeWarning, 4)
     src = np.repeat(np.arange(len(keys)), np.fromiter(map(len, lists), np.int64, len(keys)))
     dst = np.fromiter(map(numbers.__getitem__, chain.from_iterable(lists)), np.int64, len(src))
     return _with_attributes(src, dst, keys, attributes, time_unit)
@@ -87,7 +94,7 @@ def _with_attributes(
         costs = [int(c) if isinstance(c, float) and c.is_integer() else c for c in costs]
     for key, cost in zip(keys, costs, strict=True):
         if type(cost) not in (int, float) and (
-            isinstance(cost, bool) or not isinstance(cost, Real)
+            isinstance(cost, bool | np.timedelta64) or not isinstance(cost, Real)
         ):
             raise GraphError(f"The cost of '{key}' must be a number, not {cost!r}.")
     sizes = [own.get("nbytes", 0) for own in attributes]
@@ -105,7 +112,10 @@ def _from_matrix(matrix: Any, time_unit: str | None) -> Graph:
             f"The matrix has shape {matrix.shape}, but must be square: a row and a column for "
             "each node."
         )
-    entries, count = matrix.tocoo(copy=False), matrix.shape[0]
+    entries, count = matrix.tocoo(copy=matrix.format == "bsr"), matrix.shape[0]
+    if matrix.format == "bsr":
+        # Its blocks are padded with them.
+        entries.eliminate_zeros()
     cost = None if time_unit is None else np.ones(count, np.int64)
     graph = Graph.from_edges(
         entries.row, entries.col, num_nodes=count, cost=cost, time_unit=time_unit

@@ -61,8 +61,8 @@ def check_batch(batch: Mapping[str, Any] | StrPath, ports: list[Port]) -> Batch:
         )
         if asked != fixed:
             raise GraphError(
-                f"The model was cut for {port.name}={port.value}, but the batch has {asked}. "
-                "Plan and split it again with that value."
+                f"'{port.name}' is fixed to {port.value}, but the batch has {asked}. Leave it out, "
+                "or profile, plan and split the model with that value."
             )
     ports = [port for port in ports if port.value is None]
     # What is not a tensor may be optional.

@@ -10,9 +10,11 @@ MOST_MODULES = 4
 def describe(found: AnalysisView) -> str:
     graph, device, widths = found.graph, found.device, found.level_widths
     at_least = "at least " if found.gaps.unknown else ""
-    cost = text.duration if device else "{:,.0f}".format
+    # With no FLOPs, every cost was given as a time.
+    are_times = bool(device) or not graph.flops
+    cost = text.duration if are_times else "{:,.0f}".format
     total = found.cost.sum(dtype=float)
-    unit = f"on {text.name(device)}" if device else "in abstract cost"
+    unit = f"on {text.name(device)}" if device else "as given" if are_times else "in abstract cost"
     levels, path = text.plural(len(widths), "level"), len(found.critical_path)
     held = "unknown"
     if found.peak_bytes is not None:

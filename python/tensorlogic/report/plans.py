@@ -102,9 +102,12 @@ def _splitting(plan: PlanView) -> str:
             "replicas are an option."
         )
     position, time, period, replicas = alone
+    are_alike = len({own.time_ns for own in plan.alone} - {None}) == 1
     if plan.groups and not plan.sharding and plan.stages == 1:
         copies = len(plan.group(int(plan.assignment[0])))
-        return f"Copying pays: {copies} whole replicas take turns. No better cut was found."
+        return f"Copying pays: {copies} whole replicas take turns. " + (
+            "No better cut was found." if copies == replicas else "Only equal devices can do that."
+        )
     device, error = plan.devices[position], max(plan.accuracy.error, plan.alone[position].error)
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
     if plan.objective != "latency" and replicas > 1 and period <= own * (1 + WORTHWHILE):
@@ -112,7 +115,7 @@ def _splitting(plan: PlanView) -> str:
             f"Splitting does not pay: {replicas} whole replicas, each with its own batches, give "
             "about the same throughput or more."
             + " To run those, replicate."
-            * (plan.runtime == "stages" and not plan.groups)
+            * (plan.runtime == "stages" and are_alike and not plan.groups)
         )
     if time <= own * (1 + min(error, WORTHWHILE)):
         return f"Splitting does not pay: {device} alone is about as fast or faster."
@@ -177,7 +180,8 @@ def notes(plan: PlanView) -> list[str]:
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:
-        notes.append("This pipeline is not proved to be the best; more effort may improve it.")
+        hope = "; more effort may improve it" * (plan.claims.stopped == _core.Stop.Budget)
+        notes.append(f"This pipeline is not proved to be the best{hope}.")
     if absorbed:
         notes.append(
             f"Groups absorbed {text.plural(absorbed, 'node')} lying between their members, so "

@@ -100,7 +100,7 @@ class Pipeline:
             batch = check_batch(batch, ports)
             self._checked = _dtypes(batch) if len(_dtypes(batch)) == len(batch) else {}
         try:
-            values, times = self._open().run(batch)
+            values, times = self._open().run(dict(batch))
         except RunError:
             # ONNX Runtime checks the shapes of a batch like the last, but names no way out.
             check_batch(batch, ports)

@@ -23,6 +23,7 @@ from tensorlogic.planning.opening import open_plan
 from tensorlogic.stages import manifest
 from tensorlogic.stages.manifest import Split, Stage
 from tensorlogic.stages.parts import Part, Stager
+from tensorlogic.stages.unsigned import make_unsigned
 from tensorlogic.stages.verifying import verify
 
 # Lets a runtime map large weights straight from the file.
@@ -93,6 +94,8 @@ class _Writer:
         self.declared = {output.name: output for output in source.proto.graph.output}
         sort_nodes(source.model)
         infer_symbolically(source.model)
+        is_on_cpu = all(device.type == "cpu" for device in plan.devices())
+        self.zero_points = make_unsigned(self.parts) if is_on_cpu else {}
 
     def write(self, part: Part, name: str, folder: Path) -> Stage:
         whole, weights = self.source.proto, {value.name for value in part.weights}
@@ -104,9 +107,12 @@ class _Writer:
             producer_name="tensorlogic",
         )
         model.graph.name = name
-        model.graph.node.extend(
-            whole.graph.node[self.index[n]] for n in self.stager.order if n in part.nodes
-        )
+        nodes, zeros = [node for node in self.stager.order if node in part.nodes], {}
+        model.graph.node.extend(whole.graph.node[self.index[node]] for node in nodes)
+        for node, copy in zip(nodes, model.graph.node, strict=True):
+            if (zero := self.zero_points.get(node)) is not None:
+                copy.input[2], zeros[zero.name] = zero.name, zero
+        model.graph.initializer.extend(zeros.values())
         model.graph.initializer.extend(t for t in whole.graph.initializer if t.name in weights)
         model.graph.input.extend(map(self._describe, part.inputs))
         model.graph.output.extend(map(self._describe, part.outputs))

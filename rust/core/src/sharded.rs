@@ -27,6 +27,9 @@ impl Job<'_> {
         let objective = strategy.objective();
         let sharded = self.shard(objective, budget, Bytes::ZERO, control)?;
         let problem = self.problem()?;
+        if self.graph.nodes().all(|node| self.graph.factors(node).is_empty()) {
+            return self.plan(strategy, budget, control);
+        }
         let (bound, quick) =
             (shard::bound(&problem, objective)?, search::quick_bound(&problem, objective));
         let limit = sharded

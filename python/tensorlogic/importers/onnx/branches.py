@@ -1,6 +1,6 @@
 """Fixing inputs, and opening each `If` that they decide to its one branch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import Any
 
@@ -17,6 +17,8 @@ _MOST_ELEMENTS = 1024
 
 def fix_inputs(model: ir.Model, values: Mapping[str, Any]) -> dict[str, Any]:
     """Each becomes a weight. Returns them as plain numbers and lists, in the inputs' own shapes."""
+    if not isinstance(values, Mapping):
+        raise GraphError(f"values maps inputs to values, as in {{'flag': True}}, not {values!r}.")
     graph, fixed = model.graph, {}
     inputs = {value.name or "": value for value in graph.inputs if _may_be_fixed(value)}
     offered = ", ".join(
@@ -93,19 +95,13 @@ def _open(graph: ir.Graph, node: ir.Node, taken: str) -> None:
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(nodes)
-    # Sibling scopes may use the same names.
-    used = {
-        v.name
-        for v in (
-            *graph.inputs,
-            *graph.initializers.values(),
-            *(v for n in graph for v in n.outputs),
-        )
-    }
-    for value in (v for v in (*weights, *(v for n in nodes for v in n.outputs)) if v.name):
-        names = (f"{value.name}_{number}" if number else value.name for number in count())
-        value.name = next(name for name in names if name not in used)
-        used.add(value.name)
+    outer_values = [
+        *graph.inputs,
+        *graph.initializers.values(),
+        *(v for n in graph for v in n.outputs),
+    ]
+    _rename([*weights, *(value for inner in nodes for value in inner.outputs)], outer_values)
+    _rename(nodes, graph)
     for weight in weights:
         graph.register_initializer(weight)
     own = {value for inner in nodes for value in inner.outputs}
@@ -118,3 +114,12 @@ def _open(graph: ir.Graph, node: ir.Node, taken: str) -> None:
         outer.replace_all_uses_with(inner, replace_graph_outputs=True)
     graph.insert_after(node, nodes)
     graph.remove(node, safe=True)
+
+
+def _rename(newcomers: Iterable[ir.Value | ir.Node], others: Iterable[ir.Value | ir.Node]) -> None:
+    """A branch is a scope of its own, so it may use names that others have."""
+    used = {other.name for other in others}
+    for own in (own for own in newcomers if own.name):
+        names = (f"{own.name}_{number}" if number else own.name for number in count())
+        own.name = next(name for name in names if name not in used)
+        used.add(own.name)

@@ -23,6 +23,8 @@ def load_profiled(
     profiles: list[Profile],
 ) -> Graph:
     inputs, values = profiles[0].inputs, values or profiles[0].values or {}
+    for name in values.keys() & inputs.keys() if isinstance(values, Mapping) else ():
+        raise FormatError(f"The profile was made without a value for '{name}'. Profile with it.")
     for name, shape in [*shapes.items(), *(item for p in profiles for item in p.inputs.items())]:
         if inputs.get(name, shape) != shape:
             raise ShapeError(f"'{name}' was profiled as {tuple(inputs[name])}, not {tuple(shape)}.")

@@ -21,6 +21,14 @@ CORRECTED = "tensorlogic.corrected"
 _RULES: dict[tuple[str, str], Rule] = {}
 _MICROSOFT = "com.microsoft"
 
+# Operators of ONNX Runtime's own, each with the standard one whose shapes it has.
+_LIKE = {
+    **{f"Fused{name}": name for name in ("Conv", "Gemm")},
+    **{f"QLinear{name}": name for name in ("AveragePool", "GlobalAveragePool")},
+    **{name: name for name in ("QuantizeLinear", "DequantizeLinear", "Trilu", "GridSample")},
+    "DynamicQuantizeLSTM": "LSTM",
+}
+
 # The first operand whose value decides a result's shape. Any after it do too.
 _SIZED_BY = {
     **dict.fromkeys(["ConstantOfShape", "Range", "MelWeightMatrix"], 0),
@@ -202,12 +210,29 @@ def _layer_norm(context: Context, node: ir.Node, usual: Usual) -> None:
         _give(context, node.outputs[0], _dims(node.inputs[0]), node.inputs[0])
 
 
-@_rule("FusedConv", "FusedGemm", domain=_MICROSOFT)
-def _fused(context: Context, node: ir.Node, _usual: Usual) -> None:
-    """An activation at the end changes no shape."""
-    if plain := registry.get("", node.op_type.removeprefix("Fused"), max(context.opset, 11)):
-        node.meta[CORRECTED] = True
-        plain(context, node)
+@_rule(*_LIKE, domain=_MICROSOFT)
+def _like_standard(context: Context, node: ir.Node, _usual: Usual) -> None:
+    plain = registry.get("", _LIKE[node.op_type], 21)
+    if plain is None or node.attributes.get_int("channels_last", 0):
+        return _give(context, node.outputs[0], None, node.inputs[0])
+    node.meta[CORRECTED] = True
+    plain(context, node)
+
+
+@_rule("QLinearReduceMean", domain=_MICROSOFT)
+def _quantized_mean(context: Context, node: ir.Node, _usual: Usual) -> None:
+    dims = _dims(node.inputs[0])
+    keeps: int = node.attributes.get_int("keepdims", 1)
+    if dims:
+        axes = {axis % len(dims) for axis in node.attributes.get_ints("axes", range(len(dims)))}
+        dims = [1 if at in axes else dim for at, dim in enumerate(dims) if keeps or at not in axes]
+    _give(context, node.outputs[0], dims, node.inputs[0])
+
+
+@_rule("MatMulBnb4", domain=_MICROSOFT)
+def _packed_product(context: Context, node: ir.Node, _usual: Usual) -> None:
+    a = _dims(node.inputs[0])
+    _give(context, node.outputs[0], a and [*a[:-1], node.attributes.get_int("N")], node.inputs[0])
 
 
 @_rule("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domain=_MICROSOFT)

@@ -91,6 +91,9 @@ def _control_flow(node: ir.Node, parts: list[Work]) -> Work:
     work = max(parts, key=lambda part: (part.flops or 0, part.traffic_bytes))
     work = replace(work, resident_bytes=sum(part.resident_bytes for part in parts))
     trips = _trip_count(node)
+    if node.op_type == "If" and max(len(body) for body in bodies(node)) > 1 and work.flops:
+        closed = "an If is never divided, unless --value fixes the inputs that decide it"
+        return replace(work, caveat=work.caveat or closed)
     if trips is None:
         return replace(work, caveat="its trip count is unknown, so one iteration is counted")
     return replace(work, flops=trips * (work.flops or 0), traffic_bytes=trips * work.traffic_bytes)

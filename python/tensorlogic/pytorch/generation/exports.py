@@ -1,6 +1,7 @@
 """A sharded plan in the terms of vLLM and of Transformers, or why it cannot be said in them."""
 
 import shlex
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -21,16 +22,16 @@ def loading(model: Any, plan: Plan, options: list[str]) -> list[str]:
     lines = []
     for name, say in (("vLLM", _vllm), ("Transformers", _transformers)):
         try:
-            _require_even_shares(plan)
             lines.append(say(model, plan, options))
         except _InexpressibleError as reason:
             lines.append(f"{name} cannot run this plan: {reason}.")
     return lines
 
 
-def _require_even_shares(plan: Plan) -> None:
+def _require_even_shares(plan: Plan, padded: int | None = None) -> None:
+    """An axis whose extent is `padded` need not divide."""
     for division in plan._native.divisions():
-        if division.is_major and len(set(division.shares)) > 1:
+        if division.is_major and len(set(division.shares)) > 1 and sum(division.shares) != padded:
             shares = "/".join(map(str, division.shares))
             raise _InexpressibleError(
                 f"it needs equal shares, and here {division.factor} go {shares}"
@@ -40,7 +41,9 @@ def _require_even_shares(plan: Plan) -> None:
 def _vllm(model: Any, plan: Plan, _options: list[str]) -> str:
     stages, graph = plan.stages(), plan._job.placed
     size = len(stages[0].devices)
-    heads = getattr(model.config.get_text_config(decoder=True), "num_attention_heads", size)
+    config = model.config.get_text_config(decoder=True)
+    _require_even_shares(plan, padded=getattr(config, "vocab_size", None))
+    heads = getattr(config, "num_attention_heads", size)
     if heads % size:
         raise _InexpressibleError(f"{heads} heads do not divide among {size} cards")
     cuts = [d for d in plan._native.divisions() if "scaled_dot" in graph.node(d.node).operator]
@@ -58,8 +61,7 @@ def _vllm(model: Any, plan: Plan, _options: list[str]) -> str:
 
 
 def _transformers(model: Any, plan: Plan, options: list[str]) -> str:
-    from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
-
+    _require_even_shares(plan)
     if len(plan.stages()) > 1:
         raise _InexpressibleError("a tp_plan is for one group of cards")
     for collective in plan.collectives():
@@ -78,7 +80,8 @@ def _transformers(model: Any, plan: Plan, options: list[str]) -> str:
             style = _style(model, path, module, held.get(names[weight], WHOLE))
             if styles.setdefault(pattern_of(path), style) != style:
                 raise _InexpressibleError(f"its layers differ in {text.name(pattern_of(path))}")
-    if "replicate" not in ALL_PARALLEL_STYLES:
+    known = import_module("transformers.distributed.tensor_parallel").ALL_PARALLEL_STYLES
+    if "replicate" not in known:
         # In these versions a plan replaces the model's own, so what it leaves out stays whole.
         styles = {path: style for path, style in styles.items() if style != "replicate"}
     given = ", ".join([*options, f"distributed_config=DistributedConfig(tp_plan={styles!r})"])

@@ -119,6 +119,15 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
             && search.budget.max_stages.is_none();
         let units = (contiguous && !is_plain).then(|| Units::new(problem)).transpose()?;
         staging::search(&mut best, strategy, units.as_ref())?;
+        // Any pipeline that fits is a schedule too, and its stages may have been mended otherwise.
+        if objective == Objective::Latency
+            && !is_plain
+            && best.found.is_none()
+            && !best.is_settled()
+            && let Ok(Ok((pipeline, _))) = run(search, &Strategy::Throughput { contiguous: true })
+        {
+            best.offer_as_it_is(pipeline);
+        }
         best.is_cut_short |= !search.is_thorough();
         stopped = Some(best.stop());
         ties::settle(&mut best, strategy, units.as_ref())?;
