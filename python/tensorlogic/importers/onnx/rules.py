@@ -213,7 +213,7 @@ def _layer_norm(context: Context, node: ir.Node, usual: Usual) -> None:
 @_rule(*_LIKE, domain=_MICROSOFT)
 def _like_standard(context: Context, node: ir.Node, _usual: Usual) -> None:
     plain = registry.get("", _LIKE[node.op_type], 21)
-    if plain is None or node.attributes.get_int("channels_last", 0):
+    if plain is None or node.attributes.get_int("channels_last", 0) != 0:
         return _give(context, node.outputs[0], None, node.inputs[0])
     node.meta[CORRECTED] = True
     plain(context, node)
@@ -222,9 +222,9 @@ def _like_standard(context: Context, node: ir.Node, _usual: Usual) -> None:
 @_rule("QLinearReduceMean", domain=_MICROSOFT)
 def _quantized_mean(context: Context, node: ir.Node, _usual: Usual) -> None:
     dims = _dims(node.inputs[0])
-    keeps: int = node.attributes.get_int("keepdims", 1)
     if dims:
         axes = {axis % len(dims) for axis in node.attributes.get_ints("axes", range(len(dims)))}
+        keeps = node.attributes.get_int("keepdims", 1) != 0
         dims = [1 if at in axes else dim for at, dim in enumerate(dims) if keeps or at not in axes]
     _give(context, node.outputs[0], dims, node.inputs[0])
 
