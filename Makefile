@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WHEEL := $$(ls target/wheel/*.whl)
 SOURCES := pyproject.toml Cargo.toml Cargo.lock \
 	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.html' -o -name Cargo.toml)
 
@@ -17,11 +18,13 @@ test: $(VENV)/.built $(VENV)/.extra-test
 test-torch: $(VENV)/.built $(VENV)/.extra-test-torch
 	$(BIN)/pytest -k torch $(ARGS)
 
-# It holds the dependencies to their lowest versions, so give it a VENV of its own.
-test-lowest: | $(BIN)/python
+# It holds the dependencies to their lowest versions, so give it a VENV of its own. It leaves out
+# slow tests that only the native module decides.
+test-lowest: target/wheel/.built | $(BIN)/python
 	$(BIN)/python .ci/floors.py > $(VENV)/floors.txt
-	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt ".[test-torch]"
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps "$(WHEEL)"
+	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt "$(WHEEL)[test-torch]"
+	$(BIN)/pytest -k "not (fuzz_planning or searches or optimality or layouts or stubs)" $(ARGS)
 
 # The types of the PyTorch modules need PyTorch.
 lint: $(VENV)/.built $(VENV)/.extra-test-torch $(VENV)/.extra-lint
@@ -38,11 +41,17 @@ bench: $(VENV)/.built $(VENV)/.extra-bench
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The wheel is installed as a user would install it, so the tests see what ships.
-$(VENV)/.built: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet .
+# One wheel serves every environment. It is installed as a user would, so the tests see what ships.
+target/wheel/.built: $(SOURCES) | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(@D) .
+	touch $@
+
+$(VENV)/.built: target/wheel/.built | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps "$(WHEEL)"
+	$(BIN)/python -m pip install --quiet "$(WHEEL)"
 	touch $@
 
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
-	$(BIN)/python -m pip install --quiet ".[$*]"
+	$(BIN)/python -m pip install --quiet "$(WHEEL)[$*]"
 	touch $@
