@@ -184,22 +184,24 @@ import re, sys, numpy, tensorlogic as tl
 from pathlib import Path
 from generators import layered
 read = lambda key: int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-edges = layered().shuffled()
+edges = layered(){ids}
 Path("/proc/self/clear_refs").write_text("5")
 before = read("VmRSS")
-timing = tl.analyze_timing(tl.Graph.from_edges(edges.src, edges.dst, cost=edges.cost))
-timing.order, timing.level, timing.slack
+{work}
 print(read("VmHWM") - before)
 """
+WORK = {
+    "Build and timing": "t = tl.analyze_timing(edges.graph()); t.order, t.level, t.slack",
+    "Build and checked latency plan": "tl.plan(edges.graph(), '8xT4', effort=0, threads=1)",
+}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_memory(row):
-    command = [sys.executable, "-c", MEMORY]
-    kibibytes = int(subprocess.check_output(command, cwd=Path(__file__).parent))
-    row(
-        {
-            "Task": "Build and timing, ids shuffled",
-            "Peak memory added": f"{kibibytes * 1.024e-3:.0f} MB",
-        }
-    )
+@pytest.mark.parametrize("task", WORK)
+def test_memory(row, task):
+    cells = {"Peak memory added": task}
+    for name, ids in (("Ids in order", ""), ("Shuffled", ".shuffled()")):
+        command = [sys.executable, "-c", MEMORY.format(ids=ids, work=WORK[task])]
+        kibibytes = int(subprocess.check_output(command, cwd=Path(__file__).parent))
+        cells[name] = f"{kibibytes * 1.024e-3:.0f} MB"
+    row(cells)

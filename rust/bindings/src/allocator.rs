@@ -20,6 +20,18 @@ fn advise(block: *mut u8, size: usize) -> *mut u8 {
     block
 }
 
+/// glibc keeps freed blocks of up to 32 MiB, so a search's tables would stay beside the checker's.
+fn give_back(block: *mut u8, size: usize) {
+    /// A multiple of any system's page, so that no page that a neighbour shares is dropped.
+    const PAGES: usize = 1 << 20;
+    if size >= 12 << 20 {
+        let lead = block.addr().next_multiple_of(PAGES) - block.addr();
+        let length = (size - lead) / PAGES * PAGES;
+        // SAFETY: these pages lie within the block, whose bytes are never read again.
+        unsafe { libc::madvise(block.wrapping_add(lead).cast(), length, libc::MADV_DONTNEED) };
+    }
+}
+
 // SAFETY: each method passes its caller's guarantees on to the system's allocator.
 unsafe impl GlobalAlloc for HugePages {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
@@ -35,6 +47,7 @@ unsafe impl GlobalAlloc for HugePages {
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        give_back(block, layout.size());
         unsafe { System.dealloc(block, layout) }
     }
 }

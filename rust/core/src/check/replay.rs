@@ -112,7 +112,7 @@ impl<'a> Checker<'a> {
             revision,
             plan,
             meter: Meter::new(graph, cluster, runtime)?,
-            buffers: Table::default(),
+            buffers: Table::with_capacity(graph.num_tensors()),
             totals: cluster.per_device(Totals::default()),
             tallies: cluster.ids().map(tally).collect(),
             holds: FxHashMap::default(),

@@ -57,7 +57,7 @@ impl Problem<'_> {
             emit,
             router: Router::new(self),
             action: Action::default(),
-            slots: Table::default(),
+            slots: Table::with_capacity(self.flows.len()),
             vacant: Vec::new(),
             originals: Table::filled(self.flows.len(), BufferId(0)),
             unsent: Vec::new(),

@@ -59,7 +59,7 @@ impl Simulator {
             devices: problem.cluster.per_device(Nanos::ZERO),
             others: FxHashMap::default(),
             finish: Table::filled(problem.len(), Nanos::ZERO),
-            buffers: Table::default(),
+            buffers: Table::with_capacity(problem.flows.len()),
             ledgers: problem.cluster.ids().map(ledger).collect(),
             has_stage: problem.cluster.per_device(false),
             latency: Nanos::ZERO,

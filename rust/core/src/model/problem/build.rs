@@ -40,13 +40,13 @@ impl<'a> Problem<'a> {
             demand: task_demand(graph, cluster, &meter, &rules)?,
             meter,
             leader,
-            after: Lists::default(),
+            after: Lists::with_capacity(graph.num_nodes(), 0),
             flows: Table::with_capacity(graph.num_tensors()),
             num_inputs: 0,
-            makes: Lists::default(),
-            reads: Lists::default(),
+            makes: Lists::with_capacity(graph.num_nodes(), graph.num_tensors()),
+            reads: Lists::with_capacity(graph.num_nodes(), graph.earlier().items().len()),
             readers: Lists::default(),
-            glances: Lists::default(),
+            glances: Lists::with_capacity(graph.num_nodes(), 0),
             glance_counts: Column::default(),
             prices: Vec::new(),
             written_into: Column::default(),
@@ -121,6 +121,7 @@ impl<'a> Problem<'a> {
         for &(state, result) in &graph.execution().writes {
             flow_of[result].into_iter().for_each(|id| self.written_into.set(id, flow_of[state]));
         }
+        self.prices.reserve(self.flows.len() * self.cluster.links.len());
         for flow in &self.flows {
             for &link in &self.cluster.links {
                 self.prices.push(transfer_time(

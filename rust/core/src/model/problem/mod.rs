@@ -143,7 +143,8 @@ impl<'a> Problem<'a> {
                     self.after.span(task),
                 );
                 let flow = self.makes[task].first().map(|&flow| {
-                    (self.flows[flow].bytes, self.prices(flow)[0], self.readers.span(flow))
+                    let reader = self.readers.items().get(self.readers.span(flow).start);
+                    (self.flows[flow].bytes, self.prices(flow)[0], reader.map(|&t| devices[t]))
                 });
                 std::hint::black_box((own, flow, self.glances.span(task)));
             }

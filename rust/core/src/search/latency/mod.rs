@@ -23,9 +23,9 @@ use list::{Bias, Lister, Schedule};
 pub fn search(best: &mut Best) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
     search.control.enter("list scheduling")?;
-    let tails = Tails::new(problem);
+    let (tails, lister) =
+        rayon::join(|| Tails::new(problem), || Lister::new(search, search.is_thorough()));
     best.raise_bound(bounds::latency(problem, &tails).0);
-    let lister = Lister::new(search, search.is_thorough());
     let first = |is_backward, bias, room: &_| {
         lister.schedule(is_backward, lister.by_rank(is_backward), bias, 1, room)
     };

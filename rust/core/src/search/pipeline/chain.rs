@@ -6,6 +6,7 @@
 use crate::model::{DeviceId, PerDevice};
 use crate::units::{Bytes, Nanos};
 use itertools::{EitherOrBoth, Itertools};
+use rayon::prelude::*;
 
 use super::cuts::{Cut, Cuts};
 use super::lines::{Lines, Pricing, Step};
@@ -108,6 +109,8 @@ impl Chain<'_> {
     /// The best chain whose value is below `limit`. Without `fits`, only resident bytes count.
     pub fn solve(&self, limit: u64, budget: usize, mut fits: Option<&mut StageFits>) -> Outcome {
         const MOST_ENTRIES: usize = 16_000_000;
+        /// Less than this is done before another thread has woken.
+        const STEPS_PER_THREAD: usize = 4_000;
         let Self { cuts, lines, speeds, .. } = *self;
         let (states, last) = (lines.unused.len(), cuts.len() - 1);
         let mut outcome =
@@ -172,17 +175,21 @@ impl Chain<'_> {
                     outcome.steps += starts.len();
                     if starts.iter().any(|start| improves(&table, start, next, time).is_some()) {
                         outcome.steps += cuts.open(from).len() + cuts.open(to).len();
-                        let (transfers, shared) = self.price(from, to, pricing, device);
-                        let (cost, resident) = (time + transfers, to.bytes - from.bytes + shared);
-                        let is_useful = starts
-                            .iter()
-                            .any(|start| improves(&table, start, next, cost).is_some());
-                        stages.extend(
-                            (is_useful && resident <= self.room[device])
-                                .then_some((next, cost, resident)),
-                        );
+                        stages.push((next, time, to.bytes - from.bytes));
                     }
                 }
+                let per_thread = 1 + STEPS_PER_THREAD / (1 + cuts.open(from).len());
+                stages.par_iter_mut().with_min_len(per_thread).for_each(
+                    |(next, cost, resident)| {
+                        let (transfers, shared) =
+                            self.price(from, &cuts.cuts[*next], pricing, device);
+                        (*cost, *resident) = (*cost + transfers, *resident + shared);
+                    },
+                );
+                stages.retain(|&(next, cost, resident)| {
+                    resident <= self.room[device]
+                        && starts.iter().any(|start| improves(&table, start, next, cost).is_some())
+                });
                 if let Some(fits) = fits.as_mut() {
                     let mut fits = |&(next, _, resident): &(usize, u64, Bytes)| {
                         let (fits, steps) = fits(at, next, device, resident);

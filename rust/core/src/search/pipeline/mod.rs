@@ -38,10 +38,13 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
     let mut pipeline = Pipeline::new(search, units, measure, &problem.capacity);
 
     search.control.enter("cutting one order")?;
+    let count = if search.is_thorough() { search.orders().len() } else { 1 };
+    let orders: Vec<_> =
+        search.orders()[..count].par_iter().map(|tasks| Order::new(units, tasks)).collect();
     if measure == Measure::Period {
-        pipeline.cut_plainly(best);
+        pipeline.cut_plainly(best, &orders);
     }
-    pipeline.cut_order(best, &search.orders()[0], false);
+    pipeline.cut_order(best, &orders[0], false);
     let mut is_proved = false;
     if measure == Measure::Period && search.is_thorough() {
         search.control.enter("trying every cut")?;
@@ -54,12 +57,17 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
     }
     if !is_proved && (search.is_thorough() || best.found.is_none()) {
         search.control.enter("cutting other orders")?;
-        search.orders()[1..].iter().for_each(|order| pipeline.cut_order(best, order, false));
+        let rest = search.orders()[count..].iter().map(|tasks| Order::new(units, tasks));
+        for order in orders.into_iter().skip(1).chain(rest) {
+            pipeline.cut_order(best, &order, false);
+        }
     }
     if !is_proved && pipeline.overflowed {
         search.control.enter("making room for activations")?;
         pipeline.spent = 0;
-        search.tight_orders().for_each(|order| pipeline.cut_order(best, order, true));
+        for tasks in search.tight_orders() {
+            pipeline.cut_order(best, &Order::new(units, tasks), true);
+        }
         if measure == Measure::Period && search.is_thorough() {
             pipeline.cut_anywhere(best, true);
         }
@@ -74,7 +82,7 @@ pub fn near_miss(best: &mut Best, units: &Units) {
         let room = best.search.problem.capacity.map(stretch);
         if best.found.is_none() && best.nearest.is_none() {
             let mut pipeline = Pipeline::new(best.search, units, Measure::Period, &room);
-            pipeline.cut_order(best, &best.search.orders()[0], false);
+            pipeline.cut_order(best, &Order::new(units, &best.search.orders()[0]), false);
             if best.nearest.is_none() {
                 pipeline.cut_anywhere(best, false);
             }
@@ -100,6 +108,18 @@ pub fn least_volume(
     let chain = Chain { search, graph, speeds: &speeds, cuts: &cuts, lines: &lines, measure, room };
     let stages = chain.solve(u64::MAX, 20 * graph.size() + budgets::CHAIN / 100, None).stages?;
     Some(cuts.stage_of(&stages).map(|&stage| stages[stage].1))
+}
+
+/// An order of the tasks, and the one of the units that is most like it.
+struct Order<'a> {
+    tasks: &'a [TaskId],
+    units: Vec<Vertex>,
+}
+
+impl<'a> Order<'a> {
+    fn new(units: &Units, tasks: &'a [TaskId]) -> Self {
+        Self { tasks, units: units.order_like(tasks) }
+    }
 }
 
 struct Pipeline<'a> {
@@ -146,13 +166,10 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Offers equal cuts and the best greedy ones, of each order and for each line of devices.
-    fn cut_plainly(&mut self, best: &mut Best) {
+    fn cut_plainly(&mut self, best: &mut Best, orders: &[Order]) {
         let Self { search, units, room, .. } = *self;
         let (problem, graph, lines) = (search.problem, &units.graph, Lines::orders(search));
-        let orders =
-            &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
-        let unit_orders: Vec<_> = orders.par_iter().map(|order| units.order_like(order)).collect();
-        let jobs = (0..orders.len()).cartesian_product(lines).collect_vec();
+        let jobs = orders.iter().cartesian_product(lines).collect_vec();
         let everything = graph
             .vertices()
             .map(|v| graph.demand.times(v).iter().copied().max().unwrap_or_default())
@@ -160,8 +177,8 @@ impl<'a> Pipeline<'a> {
         let least = bounds::round_bound(self.speeds.level());
         for is_greedy in [false, true] {
             let most = Nanos(best.value()).min(everything * 4 + Nanos(1));
-            let cut = |(at, line): &(usize, Vec<DeviceId>)| {
-                let plain = Plain { problem, graph, order: &unit_orders[*at], line, room };
+            let cut = |(order, line): &(&Order, Vec<DeviceId>)| {
+                let plain = Plain { problem, graph, order: &order.units, line, room };
                 let rounds = if search.control.is_stopped() { 0 } else { budgets::BISECTIONS };
                 let places = if is_greedy {
                     plain.bisect(least, most, rounds)
@@ -172,7 +189,7 @@ impl<'a> Pipeline<'a> {
                 let stages = line[..used].iter().map(|&device| (0, device)).collect_vec();
                 Some(Placement {
                     devices: units.assign(places, &stages),
-                    order: orders[*at].clone(),
+                    order: order.tasks.to_vec(),
                 })
             };
             for placement in jobs.par_iter().filter_map(cut).collect::<Vec<_>>() {
@@ -182,15 +199,14 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Cuts the units as `order` lists them, with more and more places to choose from.
-    fn cut_order(&mut self, best: &mut Best, order: &[TaskId], exact_memory: bool) {
+    fn cut_order(&mut self, best: &mut Best, order: &Order, exact_memory: bool) {
         let (problem, graph) = (self.search.problem, &self.units.graph);
-        let unit_order = self.units.order_like(order);
         let mut limits = vec![u64::MAX; self.lines.len()];
         let mut count = 8 * problem.cluster.len().max(8);
         loop {
             let cuts =
-                Cuts::prefixes(problem, graph, &self.speeds, &unit_order, self.measure, count);
-            let outcomes = self.solve(best, &cuts, order, exact_memory, &mut limits);
+                Cuts::prefixes(problem, graph, &self.speeds, &order.units, self.measure, count);
+            let outcomes = self.solve(best, &cuts, order.tasks, exact_memory, &mut limits);
             let steps = outcomes.iter().map(|outcome| outcome.steps).sum::<usize>();
             // The next level has about 16 times the pairs of cuts, which a better limit prunes.
             self.spent += steps + 50 * graph.size();
