@@ -90,6 +90,15 @@ def test_an_entry_of_a_matrix_is_an_edge_whatever_its_value(kind):
     assert (graph.node("2").index, graph.node(3).name) == (2, "3")
 
 
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.csc_array])
+@pytest.mark.parametrize("density", [0, 0.1, 1])
+def test_a_compressed_matrix_may_have_empty_rows_anywhere(kind, density):
+    for size in range(20):
+        dense = np.random.default_rng(size).random((size, size)) < density
+        for side in (np.triu(dense, 1), np.tril(dense, -1)):
+            np.testing.assert_equal(tl.load(kind(side)).edges(), np.nonzero(side))
+
+
 def test_the_padding_of_a_block_matrix_is_no_edge():
     blocks = sparse.bsr_array(np.triu(np.ones((4, 4)), 1), blocksize=(2, 2))
     np.testing.assert_equal(tl.load(blocks).edges(), np.triu_indices(4, 1))

@@ -112,16 +112,25 @@ def _from_matrix(matrix: Any, time_unit: str | None) -> Graph:
             f"The matrix has shape {matrix.shape}, but must be square: a row and a column for "
             "each node."
         )
-    entries, count = matrix.tocoo(copy=matrix.format == "bsr"), matrix.shape[0]
+    count = matrix.shape[0]
+    cost = None if time_unit is None else np.ones(count, np.int64)
+    graph = Graph.from_edges(*_entries(matrix), num_nodes=count, cost=cost, time_unit=time_unit)
+    graph._native.name_by_number()
+    return graph
+
+
+def _entries(matrix: Any) -> tuple[Any, Any]:
+    """The row and the column of each stored entry."""
+    if matrix.format in ("csr", "csc"):
+        # An entry's row is the number of rows that end before it. `tocoo` takes thrice as long.
+        ends = np.bincount(matrix.indptr[1:], minlength=1)[:-1]
+        outer, inner = np.cumsum(ends, out=ends), matrix.indices[: len(ends)]
+        return (outer, inner) if matrix.format == "csr" else (inner, outer)
+    entries = matrix.tocoo(copy=matrix.format == "bsr")
     if matrix.format == "bsr":
         # Its blocks are padded with them.
         entries.eliminate_zeros()
-    cost = None if time_unit is None else np.ones(count, np.int64)
-    graph = Graph.from_edges(
-        entries.row, entries.col, num_nodes=count, cost=cost, time_unit=time_unit
-    )
-    graph._native.name_by_number()
-    return graph
+    return entries.row, entries.col
 
 
 def from_npz(path: StrPath, time_unit: str | None) -> Graph:
