@@ -116,7 +116,7 @@ def later_plan_file(rng, folder):
         source = (V1 / "runtimes/merged.onnx", {"twice": True})
     stored = json.loads((V1 / path.relative_to(folder)).read_bytes())
     # Without its checksum and its revision, an edited file gets further.
-    for key in rng.choice([[], ["checksum"], ["checksum", "cost_model"]]):
+    for key in rng.choice([[], ["checksum", "cost_model"], ["checksum", "cost_model"]]):
         del stored[key]
     path.write_text(
         damaged_json(rng, stored) if rng.random() < 0.9 else json.dumps(stored), "utf-8"

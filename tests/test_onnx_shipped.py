@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import itertools
 import os
 import subprocess
 import sys
@@ -74,6 +75,26 @@ def test_a_quantized_unit_is_never_cut(devices, strategy):
     plan = tl.plan(tl.load(model), devices, strategy)
     assert np.ptp(plan.assignment.reshape(3, 4)[:, [0, 2, 3]], axis=1).tolist() == [0, 0, 0]
     assert len(plan.devices()) > 1
+
+
+@pytest.mark.parametrize("replicate", [False, True])
+@pytest.mark.parametrize("strategy", ["throughput", "latency", "min-transfer", "cost-based"])
+def test_the_bound_also_covers_plans_that_cut_a_quantized_unit(strategy, replicate):
+    text = """g (int8[4096,4096] q) => (int8[4096,4096] y, float[4096,4096] e) {
+        a = DequantizeLinear(q, s, z)  b = Softmax(a)  y = QuantizeLinear(b, s, z)
+        e = Cast<to = 1>(q)
+    }"""
+    graph = tl.load(models.parse(text, {"s": np.array(0.1, "f"), "z": np.array(0, "int8")}))
+    card = {"type": "gpu", "count": 2, "memory": "8 GiB", "flops": 1e9, "bandwidth": 1e12}
+    devices = {"device": [card], "link": [{"between": ["gpu", "gpu"], "bandwidth": 1e12}]}
+    replicate = replicate and strategy == "throughput"
+    plan = tl.plan(graph, devices, strategy, imbalance=None, replicate=replicate)
+    values = [
+        tl.evaluate(graph, devices, assignment, objective=plan.objective).value
+        for assignment in itertools.combinations_with_replacement([0, 1], 4)
+    ]
+    assert plan.lower_bound <= min(values)
+    assert plan.stopped != "proved" or plan.value <= min(values)
 
 
 def test_stages_keep_the_integer_kernels_of_the_whole_model(tmp_path):

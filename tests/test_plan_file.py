@@ -27,11 +27,11 @@ def test_a_plan_for_another_model_is_refused(diamond, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"value": 1}, "do not hold"),
         ({"lower_bound": 10**9}, "lower bound"),
         ({"assignment": [0, 0, 0, 0, 9]}, "device 9"),
         ({"order": [4, 3, 2, 1, 0]}, "depends on"),
         ({"contiguous": True}, "not a pipeline"),
+        ({"constraints": {"pins": [], "together": [], "pairs": [], "max_stages": 2}}, "max_stages"),
         ({"load_cap_ns": 1}, "over the cap"),
         ({"constraints": {"pins": [["t", ["gpu:1"]]], "together": [], "pairs": []}}, "pinned"),
         ({"constraints": {"pins": [], "together": [], "pairs": [[0, 1]]}}, "together"),
@@ -42,12 +42,37 @@ def test_a_plan_for_another_model_is_refused(diamond, tmp_path):
         ({"order": "none"}, "order"),
     ],
 )
-def test_an_edited_plan_file_is_refused(diamond, tmp_path, change, message):
+def test_a_false_claim_is_refused_even_with_a_valid_checksum(diamond, tmp_path, change, message):
     path = tmp_path / "plan.json"
     tl.plan(diamond, 2, "round-robin").save(path)
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    edited = json.loads(path.read_text()) | change
+    path.write_text(json.dumps(edited | {"checksum": checksum(json.dumps(edited))}))
     with pytest.raises(tl.TensorLogicError, match=message):
         tl.Plan.load(path, diamond)
+
+
+@pytest.mark.parametrize("removed", [[], ["checksum"], ["checksum", "dimensions", "cost_model"]])
+def test_an_edited_bound_never_opens_as_proved(tmp_path, removed):
+    path, graph = tmp_path / "plan.json", tl.Graph.from_edges([0, 0], [1, 2], cost=[2, 50, 50])
+    tl.evaluate(graph, 2, [0, 0, 0]).save(path)
+    edited = json.loads(path.read_text()) | {"lower_bound": 102, "stopped": "proved"}
+    path.write_text(json.dumps({key: edited[key] for key in edited if key not in removed}))
+    if "cost_model" in removed:
+        with pytest.warns(RuntimeWarning, match="cannot be verified"):
+            plan = tl.Plan.load(path, graph)
+        assert (plan.lower_bound, plan.stopped) == (52, "stalled")
+    else:
+        with pytest.raises(tl.InvalidPlanError, match="edited"):
+            tl.Plan.load(path, graph)
+
+
+@pytest.mark.parametrize("runtime", ["dataflow", "stages", "eager", "compiled"])
+def test_a_limit_on_stages_is_saved_with_the_bound_that_rests_on_it(tmp_path, runtime):
+    path, chain = tmp_path / "plan.json", tl.Graph.from_edges([0, 1, 2], [1, 2, 3], cost=[5] * 4)
+    tl.plan(chain, 4, "throughput", max_stages=2, runtime=runtime).save(path)
+    tl.Plan.load(path, chain).save(path)
+    stored = json.loads(path.read_text())
+    assert (stored["constraints"]["max_stages"], stored["value"]) == (2, 10)
 
 
 def test_an_altered_plan_fails_its_check(diamond):

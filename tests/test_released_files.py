@@ -13,6 +13,7 @@ import tensorlogic as tl
 V1 = Path(__file__).parent / "released/v1"
 # These have the keys that version 1 has gained.
 LATER = V1 / "runtimes"
+SECOND = V1 / "cost-model-2"
 
 
 def test_a_graph_opens_whole(tmp_path):
@@ -82,14 +83,30 @@ def test_a_placement_that_ignored_an_unread_input_still_opens():
     assert (plan.assignment.tolist(), plan.value) == ([0, 1], 10)
 
 
-@pytest.mark.parametrize(
-    "change", [{"value": 9}, {"latency_ns": 9}, {"peak_bytes": [108]}, {"lower_bound": 11}]
-)
-def test_an_edited_plan_of_the_first_cost_model_is_refused(change, tmp_path):
+@pytest.mark.parametrize("change", [{"value": 9}, {"peak_bytes": [1]}, {"lower_bound": 11}])
+def test_a_plan_with_no_checksum_is_scored_afresh(change, tmp_path):
     stored = json.loads((V1 / "corrected/output-weight.plan.json").read_bytes())
     (tmp_path / "plan.json").write_text(json.dumps(stored | change))
-    with pytest.raises(tl.InvalidPlanError):
-        open_corrected("output-weight", tmp_path / "plan.json")
+    with pytest.warns(RuntimeWarning):
+        plan = open_corrected("output-weight", tmp_path / "plan.json")
+    assert (plan.value, plan.lower_bound, plan.peak_bytes.tolist()) == (10, 10, [108])
+
+
+def test_a_bound_that_covered_only_whole_quantized_kernels_is_replaced():
+    graph = tl.load(SECOND / "quantized.onnx")
+    with pytest.warns(RuntimeWarning):
+        plan = tl.Plan.load(SECOND / "quantized.plan.json", graph)
+    parted = tl.evaluate(graph, plan.cluster, [0, 0, 1], objective="throughput")
+    assert plan.lower_bound <= parted.value < plan.value
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("graph", "name"), [("cached", "cached"), ("layers", "replicated")])
+def test_a_plan_whose_figures_hold_keeps_its_bound(graph, name):
+    path = SECOND / f"{name}.plan.json"
+    plan, stored = tl.Plan.load(path, tl.load(SECOND / f"{graph}.graph.json")), path.read_bytes()
+    for key in ("value", "lower_bound", "stopped"):
+        assert getattr(plan, key) == json.loads(stored)[key]
 
 
 def test_a_plan_that_ran_ahead_of_its_memory_opens_and_waits_for_room():

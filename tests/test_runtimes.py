@@ -178,10 +178,9 @@ def test_only_an_order_that_the_default_runtime_cannot_follow_falls_back(tmp_pat
     (tmp_path / "g.json").write_text(json.dumps(stored))
     g = tl.load(tmp_path / "g.json")
     assert tl.evaluate(g, 1, [0] * 3, order=[0, 1, 2]).runtime == "eager"
-    with pytest.warns(RuntimeWarning, match="program order"):
-        assert tl.evaluate(g, 1, [0] * 3, order=[0, 2, 1]).runtime == "dataflow"
     with pytest.raises(tl.InvalidPlanError, match="program order"):
-        tl.evaluate(g, 1, [0] * 3, order=[0, 2, 1], runtime="eager")
+        tl.evaluate(g, 1, [0] * 3, order=[0, 2, 1])
+    assert tl.evaluate(g, 1, [0] * 3, order=[0, 2, 1], runtime="dataflow").latency_ns == 3
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)

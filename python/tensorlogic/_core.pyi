@@ -6,11 +6,13 @@ from numpy.typing import NDArray
 
 from tensorlogic._records import Cost, Detail, Execution, Setting
 from tensorlogic.devices.device import DeviceSpec, Link
-from tensorlogic.planning.strategies import Options
+from tensorlogic.planning.options import Options
 
 __all__ = [
     "COST_MODEL",
     "MAX_DEVICES",
+    "MAX_EDGES",
+    "MAX_NODES",
     "Accuracy",
     "Alone",
     "Arena",
@@ -76,6 +78,8 @@ _Fields: TypeAlias = tuple[str | None, int | None, str | None, str | None]
 
 COST_MODEL: int
 MAX_DEVICES: int
+MAX_EDGES: int
+MAX_NODES: int
 
 def format_bytes(nbytes: int) -> str: ...
 def suggest(name: str, candidates: Sequence[str]) -> str: ...
@@ -182,6 +186,7 @@ class Graph:
     def find(self, name: str) -> tuple[list[int], list[int]]: ...
     def unknown(self) -> list[str]: ...
     def is_imported(self) -> bool: ...
+    def has_quantized_kernels(self) -> bool: ...
     def uncounted(self) -> list[str]: ...
     def caveats(self) -> list[tuple[str, str]]: ...
     def count_transfers(self, assignment: _Ints, inputs: dict[int, int]) -> int: ...
@@ -385,6 +390,7 @@ class Constraints:
         pins: Sequence[tuple[int | str, Sequence[int]]],
         groups: Sequence[Sequence[int | str]],
         pairs: _Ints,
+        max_stages: int | None,
     ) -> Self: ...
 
 @final
@@ -425,8 +431,6 @@ class Job:
         cluster: Cluster,
         constraints: Constraints,
         runtime: Runtime,
-        *,
-        first_revision: bool = False,
     ) -> Self: ...
     def resolve(self) -> Choices: ...
     def plan(

@@ -1,5 +1,7 @@
 """What a plan is made for."""
 
+from numbers import Integral
+
 import numpy as np
 
 from tensorlogic import _core
@@ -37,7 +39,7 @@ class Job:
         fused: Graph | None = None,
         *,
         runtime: str | None = None,
-        first_revision: bool = False,
+        max_stages: int | None = None,
     ) -> None:
         if not isinstance(constraints, Constraints | None):
             raise PlacementError("constraints must be a Constraints, as in Constraints(pins=...).")
@@ -52,14 +54,9 @@ class Job:
             constraints = constraints._renumbered(self.holders)
         own = self.graph._native.runtime()
         self.runtime = own if runtime is None else _core.Runtime.parse(str(runtime).strip())
-        bound = constraints._bind(self.cluster)
-        self.native = _core.Job(
-            self.placed._native,
-            self.cluster._native,
-            bound,
-            self.runtime,
-            first_revision=first_revision,
-        )
+        self.max_stages = None if max_stages is None else _stage_count(max_stages)
+        bound = constraints._bind(self.cluster, self.max_stages)
+        self.native = _core.Job(self.placed._native, self.cluster._native, bound, self.runtime)
 
     def per_node(self, values: IntArray) -> IntArray:
         """The values of the nodes that were placed, for the caller's nodes."""
@@ -70,3 +67,9 @@ class Job:
             return order
         canonical = np.array(self.graph._native.order())
         return canonical[np.argsort(np.argsort(order)[self.holders[canonical]], kind="stable")]
+
+
+def _stage_count(value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise PlacementError(f"max_stages must be a whole number, 1 or more, not {value!r}.")
+    return min(int(value), 2**32)

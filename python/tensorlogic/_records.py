@@ -66,8 +66,6 @@ class Detail(NamedTuple):
     factors: Sequence[Factor] = ()
     # What more its weights take on a processor, where the runtime widens them.
     widened_bytes: int = 0
-    # The FLOPs, traffic and resident bytes that the first cost model had, if they were others.
-    uncorrected: tuple[int | None, int | None, int] | None = None
 
 
 class Setting(NamedTuple):

@@ -72,10 +72,10 @@ class Constraints:
         )
         return result
 
-    def _bind(self, cluster: Cluster) -> _core.Constraints:
+    def _bind(self, cluster: Cluster, max_stages: int | None) -> _core.Constraints:
         select = {place: cluster._select(place) for _, places in self._pins for place in places}
         pins = [(target, [i for p in places for i in select[p]]) for target, places in self._pins]
-        return _core.Constraints(cluster._native, pins, self._groups, self._pairs)
+        return _core.Constraints(cluster._native, pins, self._groups, self._pairs, max_stages)
 
     def __repr__(self) -> str:
         pins, groups = len(self._pins), len(self._groups) + len(self._pairs)

@@ -76,5 +76,10 @@ def fused_job(job: Job) -> Job:
     """The same job, with whatever its devices and constraints let fuse."""
     native = _core.fuse(job.graph._native, ALL_PASSES, job.native, pins_only=False).graph
     return Job(
-        job.graph, job.cluster, job.constraints, Graph._wrap(native), runtime=job.runtime.name
+        job.graph,
+        job.cluster,
+        job.constraints,
+        Graph._wrap(native),
+        runtime=job.runtime.name,
+        max_stages=job.max_stages,
     )

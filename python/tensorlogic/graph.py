@@ -39,8 +39,6 @@ class Graph:
         self._native = _core.Graph()
         # Shared with snapshots, in which this graph's handles stay valid.
         self._lineage = object()
-        # Whether the importer found sizes or costs that the first release had wrong or lacked.
-        self._has_corrections = False
 
     @classmethod
     def _wrap(cls, native: _core.Graph) -> Self:
@@ -69,7 +67,7 @@ class Graph:
 
     def _snapshot(self) -> Self:
         graph = self._wrap(self._native.copy())
-        graph._lineage, graph._has_corrections = self._lineage, self._has_corrections
+        graph._lineage = self._lineage
         return graph
 
     @classmethod

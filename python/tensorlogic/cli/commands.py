@@ -14,7 +14,8 @@ from tensorlogic.devices import Cluster
 from tensorlogic.fusion import fused_job
 from tensorlogic.importers import load_with_devices
 from tensorlogic.planning.file import encode
-from tensorlogic.planning.strategies import Options, PlacementStrategy, search
+from tensorlogic.planning.options import Options
+from tensorlogic.planning.strategies import PlacementStrategy, search
 from tensorlogic.report import analyses, hardware
 
 Dims = dict[str, int]
@@ -153,12 +154,11 @@ def plan(
         hub.answer(model, given, output, as_json, report)
         return
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
-    job = Job(graph, cluster or own_cluster or "local", constraints, runtime=runtime)
+    chosen = cluster or own_cluster or "local"
+    job = Job(graph, chosen, constraints, runtime=runtime, max_stages=max_stages)
     with showing_progress() as progress:
         job = fused_job(job) if fuse else job
-        steering = Options(
-            not no_contiguous, imbalance, effort, seed, None, max_stages, shard, replicate
-        )
+        steering = Options(not no_contiguous, imbalance, effort, seed, None, shard, replicate)
         result = search(job, strategy, steering, progress)
     for path, write in [
         (output, result.save),

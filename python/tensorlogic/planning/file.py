@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 FORMAT, VERSION = "tensorlogic-plan", 1
 
 
-class StoredConstraints(msgspec.Struct):
+class StoredConstraints(msgspec.Struct, omit_defaults=True):
     pins: list[tuple[int | str, list[str]]]
     together: list[list[int | str]]
     pairs: list[Annotated[list[Amount], msgspec.Meta(min_length=2, max_length=2)]]
+    max_stages: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class PlanFile(msgspec.Struct, omit_defaults=True):
@@ -60,8 +61,7 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     kept_bytes: dict[str, list[Amount]] = {}
     values: dict[str, Any] = {}
     cost_model: Annotated[int, msgspec.Meta(ge=1)] = 1
-    # Once the cost model has been corrected, the figures can no longer show that the file is for
-    # another graph, or was edited. These two can.
+    # Hashes that show a file to be for other sizes, or edited. Cost model 1 wrote neither.
     dimensions: str | None = None
     checksum: str | None = None
 
@@ -111,7 +111,7 @@ def encode(plan: Plan) -> bytes:
         absorbed=claims.absorbed,
         devices=plan.cluster._hardware,
         constraints=StoredConstraints(
-            constraints._pins, constraints._groups, constraints._pairs.tolist()
+            constraints._pins, constraints._groups, constraints._pairs.tolist(), job.max_stages
         ),
         fusion_groups=_core.fusion_groups(graph),
         assignment=plan._native.assignment()[numbering.holders].tolist(),

@@ -1,11 +1,11 @@
 """Opening a plan file: its decisions stand, and every figure is worked out afresh.
 
 A plan that was valid under the cost model that made it is never refused. One for another model or
-other dimensions is, and so is one that was edited.
+other dimensions is, and so is one that was edited. The checker cannot verify a lower bound, so the
+stored one is kept only if the checksum vouches for it and no figure has changed.
 """
 
 import warnings
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import msgspec
@@ -15,11 +15,13 @@ from tensorlogic import _core
 from tensorlogic._files import StrPath
 from tensorlogic._job import Job, Numbering
 from tensorlogic._numbers import IntArray
-from tensorlogic.constraints import Constraints, Target
-from tensorlogic.devices import Cluster, naming, released
-from tensorlogic.errors import FormatError, InvalidPlanError
+from tensorlogic.constraints import Constraints
+from tensorlogic.devices import Cluster
+from tensorlogic.errors import DoesNotFitError, FormatError, InvalidPlanError
 from tensorlogic.graph import Graph, require_graph
 from tensorlogic.planning.file import PlanFile, checksum, parse
+from tensorlogic.planning.migrations import migrate_plan
+from tensorlogic.planning.options import Options
 
 
 class Opened(NamedTuple):
@@ -31,91 +33,89 @@ class Opened(NamedTuple):
 
 def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
     stored = parse(text, path)
-    if stored.values != require_graph(graph)._values:
-        raise InvalidPlanError(
-            f"'{path}' is for other fixed inputs. Load the model with values={stored.values}."
-        )
-    if stored.fingerprint != graph._native.fingerprint():
-        raise InvalidPlanError(f"'{path}' is a plan for another model. Plan this one again.")
+    _require_unedited(stored, text, path)
+    _require_same_model(stored, require_graph(graph), path)
+    graph = graph._measured(stored.measured_ns, stored.noise, stored.kept_bytes)
+    is_bound_trusted = migrate_plan(stored, graph)
+    job, native = _evaluate(stored, graph, path)
+    claims, changes = _claims(stored), _changes(stored, native)
+    if changes or not is_bound_trusted:
+        bound = native.claims().lower_bound
+        if not changes and bound < stored.lower_bound:
+            bound = max(bound, _searched_bound(stored, job))
+        claims = _afresh(claims, native, bound)
+        _warn_of_changes(stored, claims, changes, path)
+    return Opened(job, native.claiming(claims), stored.strategy, stored.shard)
+
+
+def _require_unedited(stored: PlanFile, text: str, path: StrPath) -> None:
     if stored.cost_model > _core.COST_MODEL:
         raise FormatError(
             f"'{path}' was made by cost model {stored.cost_model}, and this release knows those up "
             f"to {_core.COST_MODEL}. Open it with the release that wrote it, or a later one."
         )
-    naming.warn_of_cards(stored.devices)
-    graph = graph._measured(stored.measured_ns, stored.noise, stored.kept_bytes)
-    if stored.cost_model == _core.COST_MODEL:
-        return _as_stated(stored, graph, path, first_revision=False)
-    if stored.checksum is None:
-        stored = (
-            stored if _is_beyond_checking(stored, graph) else _first_revision(stored, graph, path)
-        )
-        stored.devices = released.corrected(stored.devices)
-    elif stored.checksum != checksum(text):
-        raise InvalidPlanError(f"'{path}' has been edited since it was written. Plan it again.")
-    elif stored.dimensions != graph._native.dimensions():
-        raise InvalidPlanError(f"'{path}' is for other sizes or costs. {_way_out(stored)}.")
-    return _corrected(stored, graph, path)
-
-
-def _as_stated(stored: PlanFile, graph: Graph, path: StrPath, first_revision: bool) -> Opened:
-    """The plan, whose figures and claims must all hold."""
-    job, native = _evaluate(stored, graph, path, first_revision)
-    if changes := _changes(stored, native):
+    has_checksum = stored.checksum is not None or stored.cost_model > 1
+    if has_checksum and stored.checksum != checksum(text):
         raise InvalidPlanError(
-            f"The figures in '{path}' do not hold for this graph, which changes {changes}. "
-            f"{_way_out(stored)}."
+            f"'{path}' has been edited since it was written. Plan again, or score your own "
+            "placement with evaluate."
         )
-    return Opened(job, native.claiming(_claims(stored)), stored.strategy, stored.shard)
 
 
-def _is_beyond_checking(stored: PlanFile, graph: Graph) -> bool:
-    """Whether the importer now finds other sizes for the same call, so no old figure can hold."""
-    is_same_call = stored.dims == dict(graph._setting.dims)
-    has_same_shapes = all(stored.shapes.get(name) == shape for name, shape in graph._setting.shapes)
-    return graph._has_corrections and is_same_call and has_same_shapes
+def _require_same_model(stored: PlanFile, graph: Graph, path: StrPath) -> None:
+    if stored.values != graph._values:
+        raise InvalidPlanError(
+            f"'{path}' is for other fixed inputs. Load the model with values={stored.values}."
+        )
+    if stored.fingerprint != graph._native.fingerprint():
+        raise InvalidPlanError(f"'{path}' is a plan for another model. Plan this one again.")
+    if stored.dimensions is None:
+        has_same_sizes = stored.dims == dict(graph._setting.dims) and all(
+            stored.shapes.get(name) == shape for name, shape in graph._setting.shapes
+        )
+    else:
+        has_same_sizes = stored.dimensions == graph._native.dimensions()
+    if not has_same_sizes:
+        raise InvalidPlanError(f"'{path}' is for other sizes or costs. {_way_out(stored)}.")
 
 
-def _first_revision(stored: PlanFile, graph: Graph, path: StrPath) -> PlanFile:
-    """Checks a file that has no checksum by the rules that made it, and gives what it holds."""
+def _searched_bound(stored: PlanFile, job: Job) -> int:
+    """What a new search proves. That of `min-transfer` would be for another cap on load."""
+    if stored.objective == "min-transfer" or stored.fits is False:
+        return 0
+    options = Options(stored.contiguous, shard=stored.shard, replicate=bool(stored.replicas))
     try:
-        _as_stated(stored, graph, path, first_revision=True)
-    except InvalidPlanError:
-        # Those rules let a placement ignore an input that nothing uses, and so the groups it joins.
-        unused = [graph.tensor(s.index).name for s in graph._native.sources() if not s.is_used]
-
-        def is_used(target: Target) -> bool:
-            return not any(target == name or fnmatchcase(name, str(target)) for name in unused)
-
-        rules = stored.constraints
-        rules.pins = [pin for pin in rules.pins if is_used(pin[0])]
-        rules.together = [kept for group in rules.together if (kept := [*filter(is_used, group)])]
-        _as_stated(stored, graph, path, first_revision=True)
-    return stored
+        fresh = job.native.plan(_core.Strategy.parse(stored.objective), options, None)
+    except DoesNotFitError:
+        return 0
+    return fresh.claims().lower_bound
 
 
-def _corrected(stored: PlanFile, graph: Graph, path: StrPath) -> Opened:
-    """The plan under today's cost model. Its claims stand only while its figures do."""
-    job, native = _evaluate(stored, graph, path, first_revision=False)
-    claims = _claims(stored)
-    if changes := _changes(stored, native):
-        lost = " It no longer fits." if claims.fits and not native.is_within_memory() else ""
-        warnings.warn(
-            f"'{path}' was made by an earlier cost model. Corrections have changed "
-            f"{changes}.{lost} Planning again may give a better plan.",
-            RuntimeWarning,
-            stacklevel=4,
+def _afresh(stored: _core.Claims, native: _core.Plan, lower_bound: int) -> _core.Claims:
+    """The stored promises that still hold, with a new bound."""
+    cap = stored.load_cap_ns
+    return _core.Claims(
+        lower_bound=lower_bound,
+        stopped=_core.Stop.Proved if lower_bound == native.value() else _core.Stop.Stalled,
+        fits=native.is_within_memory(),
+        contiguous=stored.contiguous,
+        load_cap_ns=cap if cap is not None and native.usage().busy_ns.max() <= cap else None,
+        absorbed=stored.absorbed,
+    )
+
+
+def _warn_of_changes(stored: PlanFile, claims: _core.Claims, changes: str, path: StrPath) -> None:
+    if changes:
+        lost = " It no longer fits." if stored.fits is not False and not claims.fits else ""
+        message = f"Under today's cost model, '{path}' changes {changes}.{lost}"
+    elif claims.lower_bound < stored.lower_bound:
+        message = (
+            f"The lower bound in '{path}' cannot be verified, so {claims.lower_bound} takes the "
+            f"place of {stored.lower_bound}."
         )
-        afresh, cap = native.claims(), claims.load_cap_ns
-        claims = _core.Claims(
-            lower_bound=afresh.lower_bound,
-            stopped=afresh.stopped,
-            fits=native.is_within_memory(),
-            contiguous=claims.contiguous,
-            load_cap_ns=cap if cap is not None and native.usage().busy_ns.max() <= cap else None,
-            absorbed=claims.absorbed,
-        )
-    return Opened(job, native.claiming(claims), stored.strategy, stored.shard)
+    else:
+        return
+    warnings.warn(f"{message} Planning again may give a better plan.", RuntimeWarning, 4)
 
 
 def _changes(stored: PlanFile, native: _core.Plan) -> str:
@@ -148,9 +148,7 @@ def _way_out(stored: PlanFile) -> str:
     return f"Load the model with dims={stored.dims}" if stored.dims else "Plan it again"
 
 
-def _evaluate(
-    stored: PlanFile, graph: Graph, path: StrPath, first_revision: bool
-) -> tuple[Job, _core.Plan]:
+def _evaluate(stored: PlanFile, graph: Graph, path: StrPath) -> tuple[Job, _core.Plan]:
     try:
         cluster = Cluster._of(stored.devices)
     except (ValueError, OverflowError) as error:
@@ -173,7 +171,7 @@ def _evaluate(
         constraints,
         None if groups else fused,
         runtime=stored.runtime,
-        first_revision=first_revision,
+        max_stages=stored.constraints.max_stages,
     )
     objective = _core.Objective.parse(stored.objective)
     if stored.sharding is None:

@@ -1,6 +1,5 @@
 """Scoring a placement that was made elsewhere."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
@@ -28,8 +27,8 @@ def evaluate(
 ) -> Plan:
     """The plan that runs each node on its device, in `order` or else as its runtime would.
 
-    `runtime` has the default that it has for `plan`, unless that cannot follow `order`. Then it is
-    `dataflow`, with a warning.
+    `runtime` has the default that it has for `plan`. `eager` and `compiled` follow only program
+    order.
 
     `objective` is `latency`, `throughput` or `min-transfer`. A placement that does not fit is
     scored all the same; one that breaks a dependency or a constraint raises `InvalidPlanError`.
@@ -40,15 +39,6 @@ def evaluate(
     """
     job = Job(graph, devices, constraints, runtime=runtime)
     steps = None if order is None else integers(order, "The order", PlacementError)
-    is_bound = job.runtime in (_core.Runtime.Eager, _core.Runtime.Compiled) and runtime is None
-    if is_bound and steps is not None and steps.tolist() != graph._native.order():
-        warnings.warn(
-            f"The {job.runtime.name} runtime keeps program order, so this order is scored for "
-            "dataflow. Pass runtime='dataflow' to ask for that.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        job = Job(graph, job.cluster, constraints, runtime="dataflow")
     if isinstance(assignment, Sequence) and assignment and isinstance(assignment[0], Device | str):
         positions = {device: job.cluster._position(device) for device in dict.fromkeys(assignment)}
         assignment = [positions[device] for device in assignment]

@@ -1,20 +1,18 @@
 """The strategies, and `plan`."""
 
-import math
 from collections.abc import Callable
 from enum import StrEnum
-from numbers import Integral, Real
-from typing import NamedTuple
 
 import numpy as np
 
 from tensorlogic import _core
 from tensorlogic._job import Job
-from tensorlogic._numbers import IntArray, amount, thread_count
+from tensorlogic._numbers import IntArray
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Device, Devices
 from tensorlogic.errors import PlacementError
 from tensorlogic.graph import Graph
+from tensorlogic.planning.options import Options
 from tensorlogic.planning.result import Plan
 
 Custom = Callable[[Graph, int, list[Device]], Device | str]
@@ -29,31 +27,6 @@ class PlacementStrategy(StrEnum):
     MIN_TRANSFER = "min-transfer"
     LATENCY = "latency"
     THROUGHPUT = "throughput"
-
-
-class Options(NamedTuple):
-    """The arguments of `plan` that steer a search."""
-
-    contiguous: bool
-    imbalance: float | None
-    effort: float
-    seed: int
-    threads: int | None = None
-    max_stages: int | None = None
-    shard: bool = False
-    replicate: bool = False
-
-    def checked(self) -> "Options":
-        return Options(
-            bool(self.contiguous),
-            None if self.imbalance is None else _scale(self.imbalance, "imbalance"),
-            _scale(self.effort, "effort"),
-            amount(self.seed, "seed", PlacementError),
-            thread_count(self.threads),
-            None if self.max_stages is None else _stage_count(self.max_stages),
-            bool(self.shard),
-            bool(self.replicate),
-        )
 
 
 def plan(
@@ -94,8 +67,8 @@ def plan(
     >>> best.latency_ns, best.gap
     (6, 0.0)
     """
-    job = Job(graph, devices, constraints, runtime=runtime)
-    options = Options(contiguous, imbalance, effort, seed, threads, max_stages, shard, replicate)
+    job = Job(graph, devices, constraints, runtime=runtime, max_stages=max_stages)
+    options = Options(contiguous, imbalance, effort, seed, threads, shard, replicate)
     return search(job, strategy, options, progress)
 
 
@@ -113,18 +86,6 @@ def _strategy(name: object) -> str:
     except ValueError:
         known = ", ".join(PlacementStrategy)
         raise PlacementError(f"Unknown strategy {name!r}. Use one of: {known}.") from None
-
-
-def _scale(value: object, what: str) -> float:
-    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise PlacementError(f"{what} must be a finite number, 0 or more, not {value!r}.")
-    return min(float(value), 1e9)
-
-
-def _stage_count(value: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise PlacementError(f"max_stages must be a whole number, 1 or more, not {value!r}.")
-    return min(int(value), 2**32)
 
 
 def _ask(choose: Custom, job: Job) -> IntArray:

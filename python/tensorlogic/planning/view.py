@@ -23,6 +23,8 @@ def view_of(plan: Plan) -> PlanView:
         placed=placed,
         gaps=gaps_in(graph),
         assumes_fusion=placed._native.is_imported() and bool(_core.fusion_groups(placed._native)),
+        has_quantized_kernels=placed._native.has_quantized_kernels(),
+        max_stages=plan._job.max_stages,
         strategy=plan.strategy,
         objective=plan.objective,
         volume_unit=native.volume_unit(),

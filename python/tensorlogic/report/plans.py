@@ -182,6 +182,13 @@ def notes(plan: PlanView) -> list[str]:
     if plan.claims.contiguous and plan.gap > 0:
         hope = "; more effort may improve it" * (plan.claims.stopped == _core.Stop.Budget)
         notes.append(f"This pipeline is not proved to be the best{hope}.")
+    if plan.has_quantized_kernels and plan.gap > 0 and plan.strategy != "given":
+        notes.append(
+            "Where they fit, quantized operators stay with their quantizers, so that ONNX Runtime "
+            "can fuse them. The lower bound also covers plans that separate them."
+        )
+    if plan.max_stages is not None:
+        notes.append(f"The plan and its lower bound are for max_stages={plan.max_stages}.")
     if absorbed:
         notes.append(
             f"Groups absorbed {text.plural(absorbed, 'node')} lying between their members, so "

@@ -45,6 +45,8 @@ class PlanView:
     gaps: Gaps
     # Whether the figures assume fusions that the model's own runtime may not make.
     assumes_fusion: bool
+    has_quantized_kernels: bool
+    max_stages: int | None
     strategy: str
     objective: str
     runtime: str

@@ -150,6 +150,7 @@ impl Constraints {
         pins: Vec<(Name, Vec<u32>)>,
         groups: Vec<Vec<Name>>,
         pairs: Ints,
+        max_stages: Option<usize>,
     ) -> Result<Self> {
         let pins = pins.into_iter().map(|(name, devices)| Pin {
             target: name.into(),
@@ -161,6 +162,7 @@ impl Constraints {
             pins: pins.collect(),
             groups: groups.collect(),
             paired: pairs,
+            max_stages,
             matched: None,
         }))
     }

@@ -379,6 +379,10 @@ impl Graph {
         self.get().is_imported()
     }
 
+    fn has_quantized_kernels(&self) -> bool {
+        !self.get().execution().units.is_empty()
+    }
+
     /// The operator of each node that has no FLOP rule.
     fn uncounted(&self) -> Vec<String> {
         let graph = self.get();

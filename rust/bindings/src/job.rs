@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use tensorlogic_core::constraints::{self, Rules};
 use tensorlogic_core::graph::{NodeId, Snapshot, TensorId};
 use tensorlogic_core::job;
-use tensorlogic_core::model::{DeviceId, Revision, Sharding};
+use tensorlogic_core::model::{DeviceId, Sharding};
 use tensorlogic_core::search::{self, Budget};
 use tensorlogic_core::units::Bytes;
 
@@ -25,10 +25,9 @@ pub struct Job {
     cluster: Py<Cluster>,
     constraints: constraints::Constraints,
     runtime: Runtime,
-    revision: Revision,
 }
 
-/// A `tensorlogic.planning.strategies.Options`.
+/// A `tensorlogic.planning.options.Options`.
 #[derive(FromPyObject)]
 struct Options {
     contiguous: bool,
@@ -36,7 +35,6 @@ struct Options {
     effort: f64,
     seed: u64,
     threads: Option<usize>,
-    max_stages: Option<usize>,
     shard: bool,
     replicate: bool,
 }
@@ -62,7 +60,6 @@ impl Job {
             cluster: &self.cluster.get().0,
             constraints: &self.constraints,
             runtime: self.runtime.into(),
-            revision: self.revision,
         }
     }
 }
@@ -70,24 +67,19 @@ impl Job {
 #[pymethods]
 impl Job {
     #[new]
-    #[pyo3(signature = (graph, cluster, constraints, runtime, *, first_revision=false))]
     fn new(
         py: Python,
         graph: &Graph,
         cluster: Py<Cluster>,
         constraints: &Constraints,
         runtime: Runtime,
-        first_revision: bool,
     ) -> Result<Self> {
-        let (graph, revision) = match first_revision {
-            true => (Arc::new(Snapshot::new(graph.get().without_state()?)?), Revision::First),
-            false => (graph.snapshot(py)?, Revision::Current),
-        };
+        let graph = graph.snapshot(py)?;
         let constraints = match constraints.0.patterns().next() {
             Some(_) => watch(py, None, |control| constraints.0.matching(&graph, control))?,
             None => constraints.0.clone(),
         };
-        Ok(Self { graph, cluster, constraints, runtime, revision })
+        Ok(Self { graph, cluster, constraints, runtime })
     }
 
     fn resolve(&self, py: Python) -> Result<Choices> {
@@ -106,8 +98,7 @@ impl Job {
         options: Options,
         progress: Option<Bound<PyAny>>,
     ) -> Result<Plan> {
-        let Options { contiguous, imbalance, effort, seed, threads, max_stages, shard, replicate } =
-            options;
+        let Options { contiguous, imbalance, effort, seed, threads, shard, replicate } = options;
         let strategy = match strategy.extract() {
             Ok(Strategy::Single) => search::Strategy::Single,
             Ok(Strategy::RoundRobin) => search::Strategy::RoundRobin,
@@ -120,7 +111,7 @@ impl Job {
                 search::Strategy::Given(ids(&given, "the assignment", DeviceId)?.into())
             }
         };
-        let (job, budget) = (this.get().get(), Budget { effort, seed, threads, max_stages });
+        let (job, budget) = (this.get().get(), Budget { effort, seed, threads });
         let plan = watch(this.py(), progress.as_ref(), |control| match (shard, replicate) {
             (true, true) => job.shard_or_replicate(&strategy, budget, control),
             (true, false) => job.plan_or_shard(&strategy, budget, control),

@@ -27,7 +27,11 @@ mod _core {
     #[pymodule_export]
     const MAX_DEVICES: usize = tensorlogic_core::limits::MAX_DEVICES;
     #[pymodule_export]
-    const COST_MODEL: usize = tensorlogic_core::model::Revision::Current as usize;
+    const COST_MODEL: u32 = tensorlogic_core::model::COST_MODEL;
+    #[pymodule_export]
+    const MAX_NODES: usize = tensorlogic_core::limits::MAX_NODES;
+    #[pymodule_export]
+    const MAX_EDGES: usize = tensorlogic_core::limits::MAX_EDGES;
 
     #[pymodule_export]
     use crate::{

@@ -47,7 +47,6 @@ pub struct Detail {
     kernel: Option<Kernel>,
     factors: Vec<Factor>,
     widened_bytes: u64,
-    uncorrected: Option<(Option<u64>, Option<u64>, u64)>,
 }
 
 /// A `tensorlogic._records.Factor`.
@@ -109,11 +108,9 @@ impl Detail {
             in_place: self.in_place,
             widened_bytes: Bytes(self.widened_bytes),
             factors: self.factors.into_iter().map(Factor::into).collect(),
-            uncorrected: self
-                .uncorrected
-                .map(|(flops, traffic, resident)| (flops, traffic.map(Bytes), Bytes(resident))),
             kernel: self.kernel.map(Kernel::convert).transpose()?,
             role: self.role.as_deref().map(str::parse).transpose()?,
+            ..graph::Detail::default()
         };
         Ok((detail != graph::Detail::default()).then(|| Arc::new(detail)))
     }

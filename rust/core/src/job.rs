@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::check::{Checker, check_arenas, check_order};
+use crate::check::{Checker, check_arenas, check_order, check_stages};
 use crate::constraints::{Constraints, Requirements};
 use crate::control::{Control, with_threads};
 use crate::graph::{Graph, NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
-    Cluster, DeviceId, Exchange, Group, Lifetime, Pace, PerDevice, Placement, Problem, Revision,
-    Sharding, TimeSource, weight_holders,
+    Cluster, DeviceId, Exchange, Group, Lifetime, Pace, PerDevice, Placement, Problem, Sharding,
+    TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::search::{self, Budget, Search, Strategy};
@@ -26,7 +26,6 @@ pub struct Job<'a> {
     pub cluster: &'a Cluster,
     pub constraints: &'a Constraints,
     pub runtime: Runtime,
-    pub revision: Revision,
 }
 
 impl<'a> Job<'a> {
@@ -37,14 +36,23 @@ impl<'a> Job<'a> {
             check_order(self.graph, self.cluster, assignment, self.graph.order())?;
         }
         let is_given = matches!(strategy, Strategy::Given(_));
-        if let Some(constraints) = &self.with_units()?.filter(|_| !is_given) {
-            // Room to fit comes before a unit's speed.
-            match (Job { constraints, ..self }).search(strategy, budget, control) {
-                Err(error) if matches!(error.kind, ErrorKind::DoesNotFit(_)) => {}
-                outcome => return outcome,
+        let Some(constraints) = &self.with_units()?.filter(|_| !is_given) else {
+            return self.search(strategy, budget, control);
+        };
+        // Keeping quantized kernels whole is a preference of ours, not a constraint of the user's.
+        // So it gives way to fitting in memory, and the bound comes from a search without it.
+        let preferred = (Job { constraints, ..self }).search(strategy, budget, control);
+        match (preferred, self.search(strategy, budget, control)) {
+            (Err(error), free) if matches!(error.kind, ErrorKind::DoesNotFit(_)) => free,
+            (Err(error), _) => Err(error),
+            (_, Err(error)) if !matches!(error.kind, ErrorKind::DoesNotFit(_)) => Err(error),
+            (Ok(plan), Ok(free)) if free.claims.load_cap_ns == plan.claims.load_cap_ns => {
+                Ok(plan.bounded_by(free.claims.lower_bound))
+            }
+            (Ok(plan), _) => {
+                Ok(plan.bounded_by(search::quick_bound(&self.problem()?, strategy.objective())))
             }
         }
-        self.search(strategy, budget, control)
     }
 
     /// The constraints that also keep the graph's units whole, if it has some and they allow it.
@@ -110,6 +118,7 @@ impl<'a> Job<'a> {
         let (needs, problem) = self.prepare()?;
         let (problem, checker) = (problem.with_replicas(&plan.replicas), Checker::new(self, plan)?);
         let placement = problem.placement(&plan.assignment, &plan.order);
+        self.check_stage_limit(&problem, &placement, plan)?;
         replay(checker, &problem, &placement, &problem.pace(&placement), control)?
             .finish(&needs, &plan.figures)
     }
@@ -149,13 +158,10 @@ impl<'a> Job<'a> {
             return Ok(groups.iter().map(stage).collect());
         }
         let (problem, placement) = self.placed(plan)?;
-        let (placement, stages) = problem.cut(&placement);
-        let nodes = |steps: Range<usize>| {
-            placement.order[steps].iter().map(|&task| problem.node(task)).collect()
-        };
         let group =
             |first| plan.replicas.iter().find(|g| g[0] == first).cloned().unwrap_or(vec![first]);
-        Ok(stages.into_iter().map(|stage| (group(stage.device), nodes(stage.steps))).collect())
+        let stages = stage_nodes(&problem, &placement).into_iter();
+        Ok(stages.map(|(device, nodes)| (group(device), nodes)).collect())
     }
 
     /// Sorted by tensor, then destination.
@@ -181,7 +187,7 @@ impl<'a> Job<'a> {
 
     /// The first device that holds each weight or constant.
     pub fn holders(self, plan: &Plan) -> FxHashMap<TensorId, DeviceId> {
-        let holders = weight_holders(self.graph, self.revision).into_iter();
+        let holders = weight_holders(self.graph).into_iter();
         let mut firsts = FxHashMap::default();
         for (weight, device) in holders.map(|(weight, node)| (weight, plan.assignment[node])) {
             firsts.entry(weight).and_modify(|first| *first = device.min(*first)).or_insert(device);
@@ -201,13 +207,13 @@ impl<'a> Job<'a> {
     }
 
     pub(crate) fn prepare(self) -> Result<(Requirements<'a>, Problem<'a>)> {
-        let Self { graph, cluster, constraints, runtime, revision } = self;
+        let Self { graph, cluster, constraints, runtime } = self;
         if graph.num_nodes() == 0 {
             bail!(EmptyGraph, "The graph has no nodes, so there is nothing to place.");
         }
         let needs = constraints.match_to(graph)?;
         let rules = needs.solve(graph, cluster, false)?;
-        Ok((needs, Problem::new(graph, cluster, rules, runtime, revision)?))
+        Ok((needs, Problem::new(graph, cluster, rules, runtime, constraints.max_stages)?))
     }
 
     /// The placement with all its figures, once the checker has agreed with them.
@@ -241,8 +247,28 @@ impl<'a> Job<'a> {
             group.iter().for_each(|&copy| figures.usage[copy] = figures.usage[group[0]]);
         }
         checker.finish(needs, &figures)?;
+        self.check_stage_limit(problem, placement, &draft)?;
         Ok(Plan { figures, ..draft })
     }
+
+    fn check_stage_limit(
+        self,
+        problem: &Problem,
+        placement: &Placement,
+        plan: &Plan,
+    ) -> Result<()> {
+        let Some(most) = self.constraints.max_stages else { return Ok(()) };
+        check_stages(self.graph, &plan.assignment, &stage_nodes(problem, placement), most)
+    }
+}
+
+/// The device and the nodes of each stage, in running order.
+fn stage_nodes(problem: &Problem, placement: &Placement) -> Vec<(DeviceId, Vec<NodeId>)> {
+    let (placement, stages) = problem.cut(placement);
+    let nodes = |steps: Range<usize>| {
+        placement.order[steps].iter().map(|&task| problem.node(task)).collect()
+    };
+    stages.into_iter().map(|stage| (stage.device, nodes(stage.steps))).collect()
 }
 
 /// Lowers the decisions again, and takes the checker through the program.

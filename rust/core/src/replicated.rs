@@ -31,7 +31,7 @@ impl Job<'_> {
         let found = with_threads(budget.threads, search::MOST_THREADS, || {
             replicas::search(&search, strategy)
         })??;
-        let lower_bound = replicas::bound(&problem).min(plan.claims.lower_bound);
+        let lower_bound = replicas::bound(&self.problem()?).min(plan.claims.lower_bound);
         let stages = self.stages(&plan)?;
         let size = (stages.iter().map(|(devices, _)| devices).unique().count(), stages.len());
         let is_better = |found: &replicas::Replicated| match found.size < size {

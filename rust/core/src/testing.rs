@@ -12,7 +12,7 @@ use crate::graph::{
 };
 use crate::job::Job;
 use crate::model::{
-    Cluster, Device, DeviceId, Efficiency, Link, Placement, Problem, Revision, Roofline, TaskId,
+    Cluster, Device, DeviceId, Efficiency, Link, Placement, Problem, Roofline, TaskId,
 };
 use crate::search::Rng;
 use crate::tables::Lists;
@@ -167,7 +167,7 @@ impl Case {
 
     pub fn job(&self) -> Job<'_> {
         let Self { graph, cluster, constraints, runtime } = self;
-        Job { graph, cluster, constraints, runtime: *runtime, revision: Revision::Current }
+        Job { graph, cluster, constraints, runtime: *runtime }
     }
 }
 

@@ -23,11 +23,9 @@ from tensorlogic.importers.onnx.branches import fix_inputs
 from tensorlogic.importers.onnx.convert import Converter
 from tensorlogic.importers.onnx.external import ExternalData
 from tensorlogic.importers.onnx.quantized import units
-from tensorlogic.importers.onnx.rules import CORRECTED
 from tensorlogic.importers.onnx.shapes import resolve_shapes
 from tensorlogic.importers.onnx.skimming import skim
 from tensorlogic.importers.onnx.structure import check_calls, sort_nodes
-from tensorlogic.importers.onnx.work import RECOSTED
 
 
 class Opened(NamedTuple):
@@ -60,7 +58,6 @@ def load_onnx(
         if graph.node(numbers[a]).outputs[0].kind == "activation"
     ]
     graph._native.set_execution(Execution(_core.Runtime.Stages, units=pairs))
-    graph._has_corrections = any(CORRECTED in n.meta or n.op_type in RECOSTED for n in nodes)
     return graph
 
 

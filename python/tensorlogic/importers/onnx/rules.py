@@ -16,8 +16,6 @@ from tensorlogic.importers.onnx.structure import known_shape
 
 Usual = Callable[[Context, ir.Node], None]
 Rule = Callable[[Context, ir.Node, Usual], None]
-# Marks a node whose results the library alone would have sized otherwise.
-CORRECTED = "tensorlogic.corrected"
 _RULES: dict[tuple[str, str], Rule] = {}
 _MICROSOFT = "com.microsoft"
 
@@ -58,7 +56,6 @@ def _infer(context: Context, node: ir.Node, rule: Rule | None, usual: Usual) -> 
                 _constant(operand) is None
                 and value_of(operand, dict(context.opset_imports)) is not None
             ):
-                node.meta[CORRECTED] = True
                 folded = _constant(operand)
                 if folded is not None and folded.dtype.kind == "i" and folded.ndim < 2:
                     context.set_symbolic_value(operand, folded.ravel().tolist())
@@ -91,8 +88,6 @@ def _dims(value: ir.Value | None) -> list[Any] | None:
 
 def _give(context: Context, value: ir.Value, dims: Any, like: ir.Value | None) -> None:
     """`None` stands for a shape or an extent that is not known. It has the type of `like`."""
-    if (node := value.producer()) is not None:
-        node.meta[CORRECTED] = True
     known = dims and [context.new_symbolic_dim() if dim is None else dim for dim in dims]
     shape = None if dims is None else ir.Shape(known)
     context.set_shape_and_dtype(value, shape, like.dtype if like else None)
@@ -215,7 +210,6 @@ def _like_standard(context: Context, node: ir.Node, _usual: Usual) -> None:
     plain = registry.get("", _LIKE[node.op_type], 21)
     if plain is None or node.attributes.get_int("channels_last", 0) != 0:
         return _give(context, node.outputs[0], None, node.inputs[0])
-    node.meta[CORRECTED] = True
     plain(context, node)
 
 

@@ -18,8 +18,6 @@ SHAPE_READERS = {"Shape", "Size"}
 _GATHERS = {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized", "Slice", "SequenceAt"}
 # The first of the operands that are tables of angles, of which only the rows in use are read.
 _ANGLES = {"RotaryEmbedding": 2, "GroupQueryAttention": 7}
-# The first release gave these other costs or sizes.
-RECOSTED = {*_ANGLES, "MoE", "QMoE", "SplitToSequence"}
 # Exporters write this for a loop that only its condition ends.
 _UNBOUNDED = 2**31 - 1
 

@@ -184,15 +184,12 @@ class Converter:
             return work.kernel._replace(masked_flops=masked_flops(work.flops, *lengths))
         return work.kernel
 
-    def _corrected(
+    def _as_run(
         self, detail: Detail, node: Node, calls: dict[str, str], reads: list[int], written: int
     ) -> Detail:
         """With the real cache, the weights as they are loaded, and the experts that are reached."""
-        first, name = (
-            (detail.flops, detail.traffic_bytes, detail.resident_bytes),
-            operator_name(node),
-        )
-        flops, traffic, cache = first
+        flops, traffic, cache = detail.flops, detail.traffic_bytes, detail.resident_bytes
+        name = operator_name(node)
         sizes = [self._sizes[tensor] or 0 for tensor in reads]
         self._top_k = (
             arguments(node.target, node.args, node.kwargs)["k"] if name == "topk" else self._top_k
@@ -213,11 +210,7 @@ class Converter:
         if cache:
             traffic = (sum(sizes) + written if traffic is None else traffic) + cache
         resident = cache + sum(self._unwidened.pop(tensor, 0) for tensor in reads)
-        if (flops, traffic, resident) == first:
-            return detail
-        return detail._replace(
-            flops=flops, traffic_bytes=traffic, resident_bytes=resident, uncorrected=first
-        )
+        return detail._replace(flops=flops, traffic_bytes=traffic, resident_bytes=resident)
 
     def _add_node(self, node: Node, calls: dict[str, str]) -> None:
         work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
@@ -249,7 +242,7 @@ class Converter:
             kernel=self._kernel(node, work),
             factors=work.factors if reads == direct else (),
         )
-        detail = self._corrected(detail, node, calls, direct, written)
+        detail = self._as_run(detail, node, calls, direct, written)
         index = self.graph._native.add_task(node.name, reads, detail, results=results)
         for result, base in zip(results, bases, strict=False):
             if is_in_place and base is not None:

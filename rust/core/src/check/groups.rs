@@ -28,6 +28,8 @@ pub fn check_groups(
         [0].into_iter().chain(ends).eq(starts) && groups.iter().all(|g| !g.steps.is_empty()),
         "The groups do not run the nodes in turn, each node once."
     );
+    let (count, most) = (groups.len(), needs.constraints.max_stages.unwrap_or(usize::MAX));
+    require!(count <= most, "The plan has {count} stages, but max_stages is {most}.");
     let mut group_of = Table::filled(graph.num_nodes(), 0);
     for (at, group) in groups.iter().enumerate() {
         graph.order()[group.steps.clone()].iter().for_each(|&node| group_of[node] = at);

@@ -5,7 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Checker;
 use crate::Result;
 use crate::graph::{NodeId, Runtime, TensorId};
-use crate::model::{Action, DeviceId, PerDevice, Revision};
+use crate::model::{Action, DeviceId, PerDevice};
 use crate::plan::Figures;
 use crate::tables::sort_by_key;
 use crate::units::{Bytes, Nanos};
@@ -106,9 +106,7 @@ impl Checker<'_> {
             held.extend(weights.map(|&tensor| (owners[tensor], place(node))));
         }
         let mut is_somewhere: FxHashSet<TensorId> = held.iter().map(|held| held.0).collect();
-        for output in
-            graph.outputs().filter(|&t| graph.is_static(t) && self.revision > Revision::First)
-        {
+        for output in graph.outputs().filter(|&t| graph.is_static(t)) {
             if is_somewhere.insert(owners[output]) {
                 held.insert((
                     owners[output],

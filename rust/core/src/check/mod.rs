@@ -81,3 +81,24 @@ pub fn check_steps(graph: &Snapshot, order: &[NodeId]) -> Result<()> {
     }
     Ok(())
 }
+
+/// Checks that these stages can run one after another, each on one device, and are few enough.
+pub fn check_stages(
+    graph: &Snapshot,
+    assignment: &PerNode<DeviceId>,
+    stages: &[(DeviceId, Vec<NodeId>)],
+    max_stages: usize,
+) -> Result<()> {
+    let order: Vec<_> = stages.iter().flat_map(|(_, nodes)| nodes).copied().collect();
+    check_steps(graph, &order)?;
+    for (device, nodes) in stages {
+        // Constants and arithmetic on shapes need no device.
+        for &node in nodes.iter().filter(|&&node| !graph.is_folded(node)) {
+            let name = || graph.node_name(node);
+            require!(assignment[node] == *device, "'{}' is not on its stage's device.", name());
+        }
+    }
+    let count = stages.len();
+    require!(count <= max_stages, "The plan has {count} stages, but max_stages is {max_stages}.");
+    Ok(())
+}

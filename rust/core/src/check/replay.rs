@@ -8,8 +8,7 @@ use super::pacing::OpenStage;
 use crate::graph::{NodeId, PerNode, Runtime, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
-    Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Resource, Revision, Work,
-    transfer_time,
+    Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Resource, Work, transfer_time,
 };
 use crate::plan::{Plan, Transfer};
 use crate::tables::{BLOCK, Column, Table};
@@ -65,7 +64,6 @@ pub struct Checker<'a> {
     pub(super) graph: &'a Snapshot,
     pub(super) cluster: &'a Cluster,
     pub(super) runtime: Runtime,
-    pub(super) revision: Revision,
     pub(super) plan: &'a Plan,
     pub(super) meter: Meter<'a>,
     pub(super) buffers: Table<BufferId, Option<Held>>,
@@ -95,9 +93,9 @@ pub struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     pub fn new(job: Job<'a>, plan: &'a Plan) -> Result<Self> {
-        let Job { graph, cluster, runtime, revision, .. } = job;
+        let Job { graph, cluster, runtime, .. } = job;
         check_order(graph, cluster, &plan.assignment, &plan.order)?;
-        let can_run_ahead = runtime == Runtime::Dataflow && revision > Revision::First;
+        let can_run_ahead = runtime == Runtime::Dataflow;
         let sizes = graph.tensors().map(|tensor| graph.known_bytes(tensor));
         let sizes = sizes.chain(graph.nodes().map(|node| graph.resident_bytes(node)));
         let everything = sizes.fold(Bytes::ZERO, Bytes::saturating_add);
@@ -109,7 +107,6 @@ impl<'a> Checker<'a> {
             graph,
             cluster,
             runtime,
-            revision,
             plan,
             meter: Meter::new(graph, cluster, runtime)?,
             buffers: Table::with_capacity(graph.num_tensors()),

@@ -34,6 +34,8 @@ pub struct Constraints {
     pub groups: Vec<Vec<Target>>,
     /// Groups of two nodes in bulk, end to end.
     pub paired: Vec<NodeId>,
+    /// The most stages that a plan may have, on all devices together.
+    pub max_stages: Option<usize>,
     /// What each pattern matches, once [`Self::matching`] has tied these to one graph.
     pub matched: Option<FxHashMap<String, Vec<Subject>>>,
 }

@@ -4,14 +4,15 @@ use itertools::Itertools;
 
 use crate::graph::TensorId;
 use crate::model::{DeviceId, Pace, Placement, Problem, weight_holders};
-use crate::search::{self, Budget, Failure, Obstacle, Search, Strategy};
+use crate::search::{self, Failure, Obstacle, Search, Strategy};
 use crate::tables::Table;
 use crate::units::Bytes;
 use crate::{Error, Stop, error};
 
 /// The error for a search that found nothing.
 pub fn misfit(mut failure: Failure, strategy: &Strategy) -> Error {
-    if let Some(most) = failure.best.search.budget.max_stages.filter(|_| failure.obstacle.is_none())
+    if let Some(most) =
+        failure.best.search.problem.max_stages.filter(|_| failure.obstacle.is_none())
     {
         return too_few_stages(&failure, strategy, most);
     }
@@ -66,9 +67,10 @@ fn too_balanced(failure: &Failure) -> Option<Error> {
 /// Searches again with more stages, to say how many would do.
 fn too_few_stages(failure: &Failure, strategy: &Strategy, most: usize) -> Error {
     let (search, problem) = (failure.best.search, failure.best.search.problem);
-    let within =
-        |max_stages| Search::new(problem, search.control, Budget { max_stages, ..search.budget });
-    let (mut too_few, mut enough) = match search::run(&within(None), strategy) {
+    let mut relaxed = problem.clone();
+    relaxed.max_stages = None;
+    let unlimited = Search::new(&relaxed, search.control, search.budget);
+    let (mut too_few, mut enough) = match search::run(&unlimited, strategy) {
         Ok(Ok((placement, _))) => (most, problem.cut(&placement).1.len()),
         Ok(Err(failure)) => return misfit(*failure, strategy),
         Err(error) => return error,
@@ -76,7 +78,8 @@ fn too_few_stages(failure: &Failure, strategy: &Strategy, most: usize) -> Error 
     while too_few + 1 < enough {
         // The least is usually near what was asked for.
         let middle = too_few.midpoint(enough).min(2 * too_few);
-        match search::run(&within(Some(middle)), strategy) {
+        relaxed.max_stages = Some(middle);
+        match search::run(&Search::new(&relaxed, search.control, search.budget), strategy) {
             Ok(Ok(_)) => enough = middle,
             _ => too_few = middle,
         }
@@ -145,8 +148,7 @@ fn overflow(problem: &Problem, placement: &Placement) -> String {
     let device = problem.cluster.ids().rev().max_by_key(excess).unwrap_or_default();
     let is_here = |&node: &_| placement.devices[problem.task_of[node]] == device;
 
-    let weights =
-        weight_holders(graph, problem.revision).into_iter().filter(|(_, node)| is_here(node));
+    let weights = weight_holders(graph).into_iter().filter(|(_, node)| is_here(node));
     let weights = weights.map(|(weight, _)| (graph.known_bytes(weight), weight)).dedup();
     let tensors = weights.chain(live_at_peak(problem, placement, device));
     let nodes = graph.nodes().filter(is_here);

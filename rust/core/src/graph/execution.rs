@@ -111,25 +111,4 @@ impl Graph {
         let outputs = self.outputs().filter(|&t| self.is_state(t)).map(|t| (t, NodeId(0)));
         writers.chain(readers).chain(outputs).unique_by(|&(state, _)| state).sorted().collect()
     }
-
-    /// The graph as the first cost model read it: state is a weight, which costs nothing to write,
-    /// and no mask spares any arithmetic.
-    pub fn without_state(&self) -> Result<Arc<Self>> {
-        let (mut graph, owners) = (self.unfused().clone(), self.storage_owners());
-        for tensor in self.tensors().filter(|&tensor| self.is_state(owners[tensor])) {
-            graph.kinds.set(tensor, TensorKind::Weight);
-        }
-        for node in graph.nodes() {
-            if let Some(detail) = graph.detail(node) {
-                let stated = (detail.flops, detail.traffic_bytes, detail.resident_bytes);
-                let (flops, traffic, resident_bytes) = detail.uncorrected.unwrap_or(stated);
-                let traffic_bytes = traffic.filter(|_| !detail.in_place);
-                let whole =
-                    Detail { flops, traffic_bytes, resident_bytes, kernel: None, ..detail.clone() };
-                graph.details.set(node, Some(Arc::new(whole)));
-            }
-        }
-        graph.set_execution(Execution::default())?;
-        Arc::new(graph).regrouped(&self.fusion_groups())
-    }
 }

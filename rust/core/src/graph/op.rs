@@ -151,10 +151,9 @@ pub struct Detail {
     /// How its work can be divided among devices.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub factors: Vec<super::Factor>,
-    /// Where they have been corrected: the FLOPs, the traffic and the resident bytes by which the
-    /// plans of the first cost model were made.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub uncorrected: Option<(Option<u64>, Option<Bytes>, Bytes)>,
+    /// Stored graphs may have this key, which nothing reads.
+    #[serde(skip_serializing)]
+    pub uncorrected: serde::de::IgnoredAny,
 }
 
 /// A node of a body. It runs wherever the node that holds the body runs.

@@ -5,7 +5,7 @@ pub mod order;
 
 use crate::Result;
 use crate::graph::{NodeId, PerTensor, Snapshot, TensorId};
-use crate::model::{Revision, weight_holders};
+use crate::model::weight_holders;
 use crate::tables::Table;
 use crate::units::Bytes;
 
@@ -73,9 +73,7 @@ impl Liveness {
 fn stored_bytes(graph: &Snapshot) -> PerTensor<Bytes> {
     let mut is_stored = graph.touched();
     graph.statics().for_each(|tensor| is_stored[tensor] = false);
-    weight_holders(graph, Revision::Current)
-        .into_iter()
-        .for_each(|(weight, _)| is_stored[weight] = true);
+    weight_holders(graph).into_iter().for_each(|(weight, _)| is_stored[weight] = true);
     let owns = |tensor: TensorId| is_stored[tensor] && graph.base(tensor).is_none();
     graph.tensors().map(|t| if owns(t) { graph.known_bytes(t) } else { Bytes::ZERO }).collect()
 }

@@ -49,12 +49,5 @@ pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};
 pub use weights::{Residency, weight_holders};
 
-/// The rules are corrected from time to time, and a plan file records which ones made it.
-///
-/// A file of the first revision has no checksum, so its figures are worked out by those rules
-/// again to tell whether it was edited. No later revision needs to be kept.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Revision {
-    First = 1,
-    Current = 2,
-}
+/// The revision of these rules, which a plan file records. Raise it when a figure or a bound changes.
+pub const COST_MODEL: u32 = 3;

@@ -188,7 +188,7 @@ impl Problem<'_> {
 
     /// The pace, and the simulation at that pace if finding it has made one.
     fn paced(&self, placement: &Placement) -> (Pace, Option<Simulation>) {
-        let can_run_ahead = self.runtime == Runtime::Dataflow && self.revision > Revision::First;
+        let can_run_ahead = self.runtime == Runtime::Dataflow;
         let pace =
             Pace { peaks_in_time: can_run_ahead && !self.times_are_given, ..Pace::default() };
         if !can_run_ahead || !self.memory_may_bind {

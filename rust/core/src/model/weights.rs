@@ -12,7 +12,7 @@ use crate::units::Bytes;
 ///
 /// Those are the nodes that read its elements. One that is only an output is held by the node that
 /// makes it, or else by the first node.
-pub fn weight_holders(graph: &Snapshot, revision: Revision) -> Vec<(TensorId, NodeId)> {
+pub fn weight_holders(graph: &Snapshot) -> Vec<(TensorId, NodeId)> {
     if graph.statics().next().is_none() {
         return Vec::new();
     }
@@ -22,8 +22,7 @@ pub fn weight_holders(graph: &Snapshot, revision: Revision) -> Vec<(TensorId, No
         holders.extend(weights.map(|&weight| (owners[weight], node)));
     }
     let mut is_held: FxHashSet<_> = holders.iter().map(|&(weight, _)| weight).collect();
-    let outputs = graph.outputs().filter(|_| revision > Revision::First);
-    for output in outputs.filter(|&t| graph.is_static(t) && is_held.insert(owners[t])) {
+    for output in graph.outputs().filter(|&t| graph.is_static(t) && is_held.insert(owners[t])) {
         let holder = graph.producer(output).or(graph.order().first().copied());
         holders.extend(holder.map(|node| (owners[output], node)));
     }

@@ -46,7 +46,7 @@ impl<'a> Search<'a> {
     /// How many stages the placement has beyond those that are allowed.
     pub fn spare_stages(&self, placement: &Placement) -> usize {
         let beyond = |most| self.problem.cut(placement).1.len().saturating_sub(most);
-        self.budget.max_stages.map_or(0, beyond)
+        self.problem.max_stages.map_or(0, beyond)
     }
 
     /// Each job draws from a stream of its own, so no result depends on which thread runs it.

@@ -76,12 +76,10 @@ pub struct Budget {
     pub seed: u64,
     /// By default, one per core.
     pub threads: Option<usize>,
-    /// The most stages that a plan may have, on all devices together.
-    pub max_stages: Option<usize>,
 }
 
 impl Budget {
-    pub const USUAL: Self = Self { effort: 1.0, seed: 0, threads: None, max_stages: None };
+    pub const USUAL: Self = Self { effort: 1.0, seed: 0, threads: None };
 }
 
 /// The best placement that was found and what is claimed for it, or why there is none.
@@ -116,7 +114,7 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
         }
         let is_plain = problem.runtime == Runtime::Dataflow
             && problem.times_are_given
-            && search.budget.max_stages.is_none();
+            && problem.max_stages.is_none();
         let units = (contiguous && !is_plain).then(|| Units::new(problem)).transpose()?;
         staging::search(&mut best, strategy, units.as_ref())?;
         // Any pipeline that fits is a schedule too, and its stages may have been mended otherwise.

@@ -16,7 +16,7 @@ use crate::units::Nanos;
 
 pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Result<()> {
     let (search, problem, objective) = (best.search, best.search.problem, best.objective);
-    let is_plain = problem.runtime == Runtime::Dataflow && search.budget.max_stages.is_none();
+    let is_plain = problem.runtime == Runtime::Dataflow && problem.max_stages.is_none();
     if is_plain || best.is_settled() || (best.found.is_some() && !search.is_thorough()) {
         return Ok(());
     }
@@ -28,7 +28,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
     starts.extend(best.longest.take().map(|(_, placement)| placement));
     if objective != Objective::MinTransfer && problem.runtime != Runtime::Dataflow {
         let (sketch, budget) = (sketch(problem), search.budget);
-        let budget = Budget { effort: budget.effort / 4.0, max_stages: None, ..budget };
+        let budget = Budget { effort: budget.effort / 4.0, ..budget };
         let search = Search::new(&sketch, search.control, budget);
         let mut sketched = Best::new(&search, objective);
         super::explore(&mut sketched, strategy)?;
@@ -89,6 +89,7 @@ fn try_everything(best: &mut Best, units: Option<&Units>) -> bool {
 fn sketch<'a>(problem: &Problem<'a>) -> Problem<'a> {
     let mut sketch = problem.clone();
     sketch.runtime = Runtime::Dataflow;
+    sketch.max_stages = None;
     let (meter, devices) = (&problem.meter, || problem.twins.iter().map(|twins| twins[0]));
     sketch.add_to_prices(|flow| {
         let each_end = devices().map(|d| meter.overhead(d) + meter.handover(flow.tensor, d));

@@ -82,7 +82,7 @@ fn rank(best: &Best, limit: u64, placement: &Placement) -> Rank {
     let shares = run.footprints.iter().zip(&problem.capacity);
     let fullest =
         shares.map(|(f, room)| f.peak().as_f64() / room.as_f64().max(1.0)).fold(0.0, f64::max);
-    let has_too_many = best.search.budget.max_stages.is_some_and(|most| stages.len() > most);
+    let has_too_many = problem.max_stages.is_some_and(|most| stages.len() > most);
     Rank {
         is_out: value > limit || has_too_many || !problem.excess(&run.footprints).is_zero(),
         is_at_the_brim: fullest > BRIM,

@@ -17,7 +17,7 @@ impl<'a> Problem<'a> {
         cluster: &'a Cluster,
         rules: Rules,
         runtime: Runtime,
-        revision: Revision,
+        max_stages: Option<usize>,
     ) -> Result<Self> {
         let meter = Meter::new(graph, cluster, runtime)?;
         let task_of = inverse(graph.order()).map(|&step| TaskId(step));
@@ -32,7 +32,7 @@ impl<'a> Problem<'a> {
             graph,
             cluster,
             runtime,
-            revision,
+            max_stages,
             capacity: cluster.devices.map(|device| device.capacity.unwrap_or(Bytes::MAX)),
             twins: Vec::new(),
             twins_of: Table::default(),
@@ -178,7 +178,7 @@ impl<'a> Problem<'a> {
     }
 
     fn add_weights(&mut self) -> Result<()> {
-        let holders = weight_holders(self.graph, self.revision).into_iter();
+        let holders = weight_holders(self.graph).into_iter();
         let reads =
             holders.map(|(weight, node)| (weight, self.task_of[node])).sorted().collect_vec();
         let weights =

@@ -65,7 +65,8 @@ pub struct Problem<'a> {
     pub graph: &'a Snapshot,
     pub cluster: &'a Cluster,
     pub runtime: Runtime,
-    pub revision: Revision,
+    /// The most stages that a placement may have, on all devices together.
+    pub max_stages: Option<usize>,
     pub meter: Meter<'a>,
     pub capacity: PerDevice<Bytes>,
     /// The devices in sets that no cost, link or constraint tells apart.

@@ -35,7 +35,7 @@ pub struct Lines {
 impl Lines {
     /// Any order. Twins need only be counted, but their combinations may still be too many.
     pub fn any_order(search: &Search, graph: &Hypergraph) -> Option<Self> {
-        let (problem, most) = (search.problem, search.budget.max_stages.unwrap_or(usize::MAX));
+        let (problem, most) = (search.problem, search.problem.max_stages.unwrap_or(usize::MAX));
         const MOST_STATES: usize = 2048;
         let twins = &problem.twins;
         let mut strides = vec![1];
@@ -73,7 +73,8 @@ impl Lines {
 
     /// The devices of each of those.
     pub fn orders(search: &Search) -> Vec<Vec<DeviceId>> {
-        let (twins, most) = (&search.problem.twins, search.budget.max_stages.unwrap_or(usize::MAX));
+        let (twins, most) =
+            (&search.problem.twins, search.problem.max_stages.unwrap_or(usize::MAX));
         let orders = match twins.len() {
             blocks @ ..=3 => (0..blocks).permutations(blocks).collect(),
             blocks => vec![(0..blocks).collect_vec(), (0..blocks).rev().collect()],

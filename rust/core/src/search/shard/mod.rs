@@ -62,7 +62,7 @@ impl<'a> Sharder<'a> {
     /// A pipeline takes the whole line. For latency, a further group only adds memory.
     fn along(&self, line: &[Vec<DeviceId>]) -> Result<Option<(u64, Sharding)>> {
         let problem = self.search.problem;
-        let most = self.search.budget.max_stages.map_or(line.len(), |most| most.min(line.len()));
+        let most = self.search.problem.max_stages.map_or(line.len(), |most| most.min(line.len()));
         let is_latency = self.objective == Objective::Latency;
         for line in (if is_latency { 1 } else { most }..=most).map(|count| &line[..count]) {
             let room = |group: &Vec<DeviceId>| -> f64 {
