@@ -24,6 +24,8 @@ class Card:
     generation: int = 4
     lanes: int = 16
     ours_mib: int = 0
+    capability: tuple = (8, 9)
+    cores: int = 5_000
 
 
 def supported(value):
@@ -62,8 +64,8 @@ def machine(monkeypatch):
                 None if card.island is None or link > 11 else 1
             ),
             "P2PStatus": p2p_status,
-            "CudaComputeCapability": lambda _: (8, 9),
-            "NumGpuCores": lambda _: 5_000,
+            "CudaComputeCapability": lambda card: card.capability,
+            "NumGpuCores": lambda card: card.cores,
             "MaxClockInfo": lambda _, clock: {
                 pynvml.NVML_CLOCK_SM: 2_000,
                 pynvml.NVML_CLOCK_MEM: 8_000,
@@ -114,10 +116,11 @@ def test_only_visible_cards_count_and_are_numbered_as_cuda_does(machine, visible
     assert [(spec.id, spec.memory_bytes // GIB) for spec in found] == list(enumerate(free))
 
 
-def test_the_fastest_card_comes_first_unless_the_order_is_that_of_the_bus(machine):
+def test_cards_that_differ_are_numbered_only_in_the_order_of_the_bus(machine):
     cards = Card("Tesla T4"), Card("NVIDIA L40S", uuid="GPU-1")
-    with pytest.warns(RuntimeWarning, match="PCI_BUS_ID"):
-        assert machine(*cards).devices[0].preset == "L40S"
+    for ordered in (cards, cards[::-1]):
+        with pytest.raises(tl.PlacementError, match="PCI_BUS_ID"):
+            machine(*ordered)
     assert machine(*cards, device_order="PCI_BUS_ID").devices[0].preset == "T4"
 
 
@@ -135,6 +138,13 @@ def test_a_card_with_no_preset_is_estimated_and_the_summary_says_so(machine):
     plan = tl.plan(g, tl.Cluster._of(hardware))
     assert plan.time_source == "inferred"
     assert "no preset for gpu:0" in plan.summary()
+
+
+@pytest.mark.filterwarnings("ignore:.*has no preset")
+def test_the_tensor_cores_of_a_card_with_no_preset_are_those_of_its_generation(machine):
+    """An H800 has the cores of an H100, whose data sheet gives 989 TFLOP/s at about this clock."""
+    card = machine(Card("NVIDIA H800", capability=(9, 0), cores=16_896)).devices[0]
+    assert card.flops["float16"] == pytest.approx(989e12, rel=0.05)
 
 
 @pytest.mark.filterwarnings("error")
@@ -176,15 +186,20 @@ def test_a_card_that_cannot_be_used_is_left_out_with_the_reason(machine, card, w
     with pytest.warns(RuntimeWarning, match=f"gpu:0 .* is left out: .*{why}"):
         found = machine(card, Card("Tesla T4", uuid="GPU-1")).devices
     assert [spec.name for spec in found] == ["gpu:1", "cpu:0"]
+    with pytest.raises(tl.PlacementError, match=f"cannot describe.*{why}"):
+        machine(card)
 
 
-def test_a_broken_driver_is_a_warning(machine, monkeypatch):
+def test_a_broken_driver_is_not_taken_for_a_machine_with_no_cards(machine, monkeypatch):
     def fail():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        raise pynvml.NVMLError(code)
 
     monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    with pytest.warns(RuntimeWarning, match="Driver Not Loaded"):
-        assert tl.Cluster("local").devices == (tl.Device.cpu(),)
+    code = pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+    assert tl.Cluster("local").devices == (tl.Device.cpu(),)
+    code = pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH
+    with pytest.raises(tl.PlacementError, match="driver fails"):
+        tl.Cluster("local")
 
 
 @pytest.mark.parametrize(

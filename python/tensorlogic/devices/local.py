@@ -8,24 +8,29 @@ from typing import Any
 from tensorlogic.devices import host, presets
 from tensorlogic.devices.device import Hardware, Link
 from tensorlogic.devices.file import read_device
-from tensorlogic.devices.nvml import Card, find_cards
+from tensorlogic.devices.nvml import Card, cannot_describe, find_cards
+from tensorlogic.errors import PlacementError
 
 # GB/s one way, for each NVLink of a card whose preset does not say.
 _NVLINK_GB = 25
-_WAY_OUT = "To use it, describe it in a device file."
+# The relative error that is assumed of the times on a card with no preset.
+_ESTIMATE_ERROR = 0.5
 
 
 def local() -> Hardware:
-    cards = {}
-    hides_all = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
-    for id, card in enumerate([] if hides_all else _visible(find_cards())):
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hides_all = names is not None and names.strip() in ("", "-1")
+    visible = [] if hides_all else _visible(find_cards(), names)
+    cards = {id: card for id, card in enumerate(visible) if not card.obstacle}
+    for id, card in enumerate(visible):
+        name = f"gpu:{id} ({card.name})"
+        if card.obstacle and not cards:
+            raise cannot_describe(f"{name} cannot be planned for, as {card.obstacle}")
         if card.obstacle:
-            _warn(f"gpu:{id} ({card.name}) is left out: {card.obstacle}. {_WAY_OUT}")
-            continue
-        cards[id] = card
-        if not card.preset.name:
+            _warn(f"{name} is left out: {card.obstacle}. To use it, describe it in a device file.")
+        elif not card.preset.name:
             _warn(
-                f"gpu:{id} ({card.name}) has no preset, so its speed is estimated. "
+                f"{name} has no preset, so its speed is estimated. "
                 "`tensorlogic calibrate` measures it."
             )
     specs = [replace(read_device(_entry(card)), id=id) for id, card in cards.items()]
@@ -39,27 +44,28 @@ def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def _visible(cards: list[Card]) -> list[Card]:
-    """As CUDA numbers them."""
-    by_bus = cards
-    if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        cards = sorted(cards, key=lambda card: -card.preset.tflops["float32"])
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(cards)))))
+def _visible(cards: list[Card], names: str | None) -> list[Card]:
+    """As CUDA numbers them, given `CUDA_VISIBLE_DEVICES`."""
+    entries = [*map(str, range(len(cards)))] if names is None else names.split(",")
+    is_order_known = (
+        os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({c.name for c in cards}) < 2
+    )
     chosen: list[Card] = []
-    for name in (name.strip() for name in names.split(",")):
+    for name in (name.strip() for name in entries):
         if name.startswith("MIG-"):
-            _warn(f"{name} is left out: MIG divides its card. {_WAY_OUT}")
+            raise cannot_describe(f"{name} is a part of a card that MIG divides")
+        if name.isdecimal() and not is_order_known:
+            raise PlacementError(
+                "This machine's cards differ, and CUDA does not say how it numbers such cards, so "
+                "a plan might name the wrong ones. Set CUDA_DEVICE_ORDER=PCI_BUS_ID, here and "
+                "wherever the plan runs."
+            )
         by_uuid = [card for card in cards if name.startswith("GPU-") and card.uuid.startswith(name)]
         named = cards[int(name) :][:1] if name.isdecimal() else by_uuid
         # CUDA reads no further than the first entry that names no card.
         if len(named) != 1 or named[0] in chosen:
             break
         chosen += named
-    if chosen and cards != by_bus and "GPU-" not in names:
-        _warn(
-            "The cards differ, and are taken to be numbered fastest first, as CUDA guesses. "
-            "To be sure, set CUDA_DEVICE_ORDER=PCI_BUS_ID."
-        )
     return chosen
 
 
@@ -68,7 +74,7 @@ def _entry(card: Card) -> dict[str, Any]:
     rates = (
         {"preset": preset.name}
         if preset.name
-        else preset.entry() | {"efficiency": preset.efficiency()}
+        else preset.entry() | {"efficiency": preset.efficiency() | {"error": _ESTIMATE_ERROR}}
     )
     return rates | {"memory": card.free_bytes, "headroom": min(card.free_bytes, presets.HEADROOM)}
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -11,11 +10,24 @@ from msgspec.structs import replace
 
 from tensorlogic.devices import presets
 from tensorlogic.devices.presets import Preset
+from tensorlogic.errors import PlacementError
 
 # Words that make a card another product than the one whose name it otherwise has.
 _VARIANTS = {"PCIE", "NVL", "TI", "SUPER", "LAPTOP", "MAX", "ADA", "D"}
 # Per lane, in the third generation. Each later one doubles it.
 _LANE_GB = 1.0
+# A card of each generation, by the compute capability at which that begins.
+_GENERATIONS = {
+    (0, 0): "P100-PCIe",
+    (7, 0): "V100",
+    (7, 5): "T4",
+    (8, 0): "A100-80GB",
+    (8, 6): "RTX3090",
+    (8, 9): "RTX4090",
+    (9, 0): "H100",
+    (10, 0): "B200",
+    (12, 0): "RTX5090",
+}
 
 
 @dataclass
@@ -33,6 +45,13 @@ class Card:
     obstacle: str | None = None
 
 
+def cannot_describe(cause: str) -> PlacementError:
+    return PlacementError(
+        f"'local' cannot describe this machine: {cause}. Name the devices by their presets or in a "
+        "device file. For the processor alone, give 'cpu'."
+    )
+
+
 def find_cards() -> list[Card]:
     """In the order of the bus, whether or not CUDA may use them."""
     import pynvml
@@ -40,9 +59,13 @@ def find_cards() -> list[Card]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            warnings.warn(f"No card is used, as NVIDIA's driver fails: {error}.", RuntimeWarning, 2)
-        return []
+        # An image that was built for CUDA has the library even on a machine with no card.
+        if error.value in (
+            pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+            pynvml.NVML_ERROR_DRIVER_NOT_LOADED,
+        ):
+            return []
+        raise cannot_describe(f"NVIDIA's driver fails with '{error}'") from None
     try:
         count = _ask("Count") or 0
         handles = [_ask("HandleByIndex", index) for index in range(count)]
@@ -105,22 +128,22 @@ def _recognise(name: str) -> Preset | None:
 
 
 def _estimate(handle: object) -> Preset:
-    """From its cores, clocks and memory bus, and else as a modest card."""
-    modest, capability = presets.find("T4"), _ask("CudaComputeCapability", handle) or (7, 0)
+    """A card of its generation, scaled by its own cores, clocks and memory bus."""
+    capability = tuple(_ask("CudaComputeCapability", handle) or (7, 5))
+    like = presets.find(_GENERATIONS[max(first for first in _GENERATIONS if first <= capability)])
     cores, megahertz = _ask("NumGpuCores", handle), _ask("MaxClockInfo", handle, _CORE_CLOCK)
-    bits, memory_megahertz = (
-        _ask("MemoryBusWidth", handle),
-        _ask("MaxClockInfo", handle, _MEMORY_CLOCK),
-    )
-    single = 2 * cores * megahertz / 1e6 if cores and megahertz else modest.tflops["float32"]
-    # Tensor cores at least double the rate.
-    halves = ["float16"] * (capability[0] >= 7) + ["bfloat16"] * (capability[0] >= 8)
+    bits = _ask("MemoryBusWidth", handle)
+    memory_megahertz = _ask("MaxClockInfo", handle, _MEMORY_CLOCK)
+    float32_tflops = 2 * cores * megahertz / 1e6 if cores and megahertz else like.tflops["float32"]
+    scale = float32_tflops / like.tflops["float32"]
+    bandwidth = like.bandwidth
+    if bits and memory_megahertz:
+        bandwidth = 2 * bits / 8 * memory_megahertz / 1e3
     return replace(
-        modest,
+        like,
         name="",
-        like="A40",
-        tflops={"float32": single} | dict.fromkeys(halves, 2 * single),
-        bandwidth=2 * bits / 8 * memory_megahertz / 1e3
-        if bits and memory_megahertz
-        else modest.bandwidth,
+        like=like.name,
+        tflops={dtype: round(scale * rate, 3) for dtype, rate in like.tflops.items()},
+        tf32=like.tf32 and scale * like.tf32,
+        bandwidth=bandwidth,
     )
