@@ -161,17 +161,16 @@ def test_other_names_of_a_card_are_understood(spec):
     assert tl.Cluster(spec) == tl.Cluster("H100")
 
 
-@pytest.mark.parametrize(
-    "devices",
-    [
-        "h200:0,h200:1",
-        ["h200", "h200"],
-        {"device": [{"type": "h200", "memory": 1, "flops": 1, "bandwidth": 1}]},
-    ],
-)
-def test_a_type_that_names_a_card_still_works_and_warns(devices):
-    with pytest.warns(RuntimeWarning, match="use the preset: '(2x)?H200'"):
-        assert tl.Cluster(devices).devices[0] == tl.Device("h200")
+@pytest.mark.parametrize("devices", ["h200:0,h200:1", "h200:0", ["h200", "h200"]])
+def test_a_card_is_never_a_bare_device(devices):
+    with pytest.raises(tl.PlacementError, match=r"unlimited memory.*'(2x)?H200'"):
+        tl.Cluster(devices)
+
+
+def test_an_mi300x_holds_nearly_192_gib():
+    graph = tl.Graph()
+    graph.task(resident_bytes=190 * 2**30)
+    assert tl.plan(graph, "MI300X").fits
 
 
 @pytest.mark.parametrize("spec", ["T4", "2x2xH100+L4+cpu", "3xcore", "local"])

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from operator import length_hint
 from typing import Any, SupportsIndex, Union
 
 import numpy as np
@@ -33,8 +35,6 @@ class Cluster:
 
     def __init__(self, devices: Devices) -> None:
         self._adopt(_resolve(devices))
-        if not isinstance(devices, Cluster):
-            naming.warn_of_cards(self._hardware)
 
     def save(self, path: StrPath) -> None:
         """Writes a device file, with every figure spelt out."""
@@ -101,8 +101,10 @@ def _resolve(devices: Devices) -> Hardware:
     if isinstance(devices, Mapping):
         return read_description(devices)
     if isinstance(devices, Iterable):
+        check_count(max(1, length_hint(devices)))
+        names = islice(devices, _core.MAX_DEVICES + 1)
         # A `torch.device` has a type too, and prints as we name devices.
-        return naming.bare([str(name) if hasattr(name, "type") else name for name in devices])
+        return naming.bare([str(name) if hasattr(name, "type") else name for name in names])
     if isinstance(devices, SupportsIndex) and not isinstance(devices, bool):
         return naming.bare(["gpu"] * check_count(int(devices)))
     raise PlacementError(f"{devices!r} does not describe devices. Try '2xT4+cpu', or a count.")

@@ -1,13 +1,12 @@
 """Devices as people name them: `2xT4+cpu`, `2x8xH100`, `local`, or a list of bare ones."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tensorlogic.devices import host, presets, released
+from tensorlogic.devices import host, presets
 from tensorlogic.devices.device import Device, DeviceSpec, Hardware, parse_selector
 from tensorlogic.devices.file import check_count, read_description, read_file
 from tensorlogic.devices.local import local
@@ -26,6 +25,7 @@ def parse(text: str) -> Hardware:
     if re.search(f"(^|,){_TIMES}", text) and "," in text:
         raise PlacementError(f"Join presets with +, as in '{text.replace(',', '+')}'.")
     if ":" in text or "," in text or not text:
+        check_count(max(1, text.count(",")))
         names = [name for name in text.split(",") if name.strip()]
         _refuse_counts(names)
         return bare(names)
@@ -41,20 +41,22 @@ def parse(text: str) -> Hardware:
 def _expand(text: str) -> list[dict[str, Any]]:
     """The entries of a device file. Terms that give no count of machines are on the first."""
     entries: list[dict[str, Any]] = []
-    used = 0
+    used = total = 0
+    check_count(1 + text.count("+"))
     for term in text.split("+"):
         match = re.fullmatch(f"(?:{_TIMES})??(?:{_TIMES})?(?!{_TIMES})(.*)", term, re.DOTALL)
         machines, count, name = (
             (match[1], int(match[2] or 1), match[4]) if match else (None, 1, term)
         )
         entry = {"preset": _find(name.strip()), "count": count}
+        total += int(machines or 1) * count
+        check_count(total)
         if machines is None:
             entries.append(entry)
             continue
         check_count(int(machines) * count)
         entries += [entry | {"machine": used + machine} for machine in range(int(machines))]
         used += int(machines)
-    check_count(sum(entry["count"] for entry in entries))
     cores = [entry for entry in entries if entry["preset"] == "core"]
     for entry in cores:
         entry["memory"] = host.memory() // max(1, sum(core["count"] for core in cores))
@@ -82,14 +84,14 @@ def _cards_meant_by(kind: str) -> list[str]:
 
 
 def _refuse_counts(names: list[str]) -> None:
-    """`A100:8` and `A100,A100` mean real cards, but `a100:0,a100:1` may name bare devices."""
+    """`A100:8` and `A100,A100` count real cards, so the error can give the right spelling."""
     selectors = [parse_selector(name) for name in names]
     for kind, count in Counter(kind for kind, _ in selectors).items():
         ids = [id for other, id in selectors if other == kind]
-        if (meant := _cards_meant_by(kind)) and (None in ids or (count == 1 and ids[0])):
+        if meant := _cards_meant_by(kind):
             raise PlacementError(
                 f"'{','.join(names)}' would be bare devices, with unlimited memory. For real cards "
-                f"write {_spellings(ids[0] or count, meant)}. "
+                f"write {_spellings(count if count > 1 else ids[0] or 1, meant)}. "
                 "Join presets with +, as in '2xT4+cpu'."
             )
 
@@ -100,24 +102,11 @@ def bare(names: Sequence[str | Device]) -> Hardware:
     specs = []
     for name in names:
         kind, id = parse_selector(name)
-        # Later presets were once plain words, and programs may use them so.
-        if kind != "cpu" and presets.preset_key(kind) in map(
-            presets.preset_key, released.MEMORY_GIB
-        ):
-            raise PlacementError(f"'{name}' is a preset. Join presets with +, as in '2xT4+cpu'.")
+        if meant := _cards_meant_by(kind):
+            raise PlacementError(
+                f"'{name}' would be a bare device, with unlimited memory. For the real card write "
+                f"{_spellings(1, meant)}. Join presets with +, as in '2xT4+cpu'."
+            )
         specs.append(DeviceSpec(kind, counts[kind] if id is None else id, kind == "cpu"))
         counts[kind] += 1
     return Hardware.bare(specs)
-
-
-def warn_of_cards(hardware: Hardware) -> None:
-    """A type is only a word, even if it is the name of a card."""
-    for kind, count in Counter(spec.type for spec in hardware.devices if not spec.preset).items():
-        if meant := _cards_meant_by(kind):
-            warnings.warn(
-                f"'{kind}' is only a type of device here, without the card's memory or speed. For "
-                f"those, use the preset: {_spellings(count, meant)}, or "
-                f'preset = "{meant[0]}" in a file.',
-                RuntimeWarning,
-                stacklevel=3,
-            )
