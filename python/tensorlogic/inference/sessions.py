@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tensorlogic._extras import needing
+from tensorlogic.devices import host
 from tensorlogic.devices.device import parse_selector
 from tensorlogic.errors import PlacementError, RunError
 
@@ -23,7 +24,7 @@ _SLOWER = {"cpu": {"SkipLayerNormFusion"}}
 
 @dataclass(frozen=True)
 class Site:
-    """Where a session runs. With no `threads`, it uses every core."""
+    """Where a session runs. With no `threads`, it uses every core that this process may."""
 
     device: str
     threads: int | None = None
@@ -71,7 +72,7 @@ class Session:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = site.threads or 0, 4
+        options.intra_op_num_threads, options.log_severity_level = site.threads or host.cores(), 4
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # A stage that waits must leave its cores to the others.

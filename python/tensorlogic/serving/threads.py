@@ -4,7 +4,6 @@ A device runs one batch's stages in the plan's order. While the next of them wai
 device, it works on a later batch. The copies of a stage take batches in turn.
 """
 
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Collection
@@ -14,6 +13,7 @@ from itertools import compress
 from pathlib import Path
 from queue import PriorityQueue
 
+from tensorlogic.devices import host
 from tensorlogic.errors import RunError
 from tensorlogic.inference.batches import Batch
 from tensorlogic.inference.sessions import Session, Site
@@ -29,8 +29,7 @@ def site_of(stage: Stage, device: str, neighbours: Collection[str], rehearse: bo
     on_cpu = {other for other in neighbours if rehearse or other.startswith("cpu:")}
     if device not in on_cpu:
         return Site(device, 1)
-    share = max(1, (os.cpu_count() or 1) // len(on_cpu)) if len(on_cpu) > 1 else None
-    return Site("cpu:0", 1 if stage.is_core else share)
+    return Site("cpu:0", 1 if stage.is_core else max(1, host.cores() // len(on_cpu)))
 
 
 def suppliers(manifest: Split) -> list[dict[int, list[str]]]:
