@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import zipfile
 
+import numpy as np
 import onnx_models as models
 import pytest
 
@@ -10,6 +12,7 @@ import tensorlogic as tl
 
 CAPPED = """
 import resource, psutil, numpy as np, tensorlogic as tl
+from scipy import sparse
 cap = psutil.Process().memory_info().vms + 2**29
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 g = tl.Graph()
@@ -33,7 +36,13 @@ MANY_LINKS = """{
     [
         ("tl.Graph.from_edges([0], [4 * 10**9])", "past the limits"),
         ("tl.Graph.from_edges([], [], num_nodes=2**62)", "past the limits"),
-        ("tl.Graph.from_edges([0], [9 * 10**7])", "more memory than there is"),
+        ("tl.Graph.from_edges(range(10**12), range(10**12))", "past the limit"),
+        ("tl.Graph.from_edges([0], [1], cost=np.broadcast_to(1, 10**10))", "past the limit"),
+        ("tl.load(sparse.coo_array((10**12, 10**12)), time_unit='s')", "past the limits"),
+        ("tl.Cluster(f'gpu:{i}' for i in range(10**12))", "1024 devices"),
+        ("tl.Cluster('1000x1xT4+' * 10**6 + 'cpu')", "1024 devices"),
+        ("tl.Cluster('gpu,' * 10**7)", "1024 devices"),
+        ("tl.Graph.from_edges([], [], num_nodes=9 * 10**7)", "more memory than there is"),
         ("tl.Cluster({'device': [{'preset': 'T4', 'count': 10**9}]})", "1024 devices"),
         ("tl.Cluster('1000000000xT4')", "1024 devices"),
         ("tl.Cluster(10**9)", "1024 devices"),
@@ -44,8 +53,11 @@ MANY_LINKS = """{
         ("[g.task(cost={f'gpu:{i}': 1}) for i in range(10**6)]", "at most 2048 devices"),
         ("g.add_dependency([g.task()] * 10**5, [g.task()] * 10**5)", "at most 1000000000 edges"),
         ("g.add_dependency([g.task()] * 10**5, [g.task()] * 9000)", "more memory than there is"),
-        ("tl.plan(tl.Graph.from_edges([0], [4 * 10**6]), 2)", "more memory than there is"),
-        (f"tl.plan(tl.Graph.from_edges([0], [10**5]), {MANY_LINKS})", "2016 of link"),
+        (
+            "tl.plan(tl.Graph.from_edges([], [], num_nodes=4 * 10**6), 2)",
+            "more memory than there is",
+        ),
+        (f"tl.plan(tl.Graph.from_edges([], [], num_nodes=10**5), {MANY_LINKS})", "2016 of link"),
     ],
     ids=lambda text: text[:50],
 )
@@ -54,6 +66,15 @@ def test_the_refusal_needs_little_memory(call, message):
     done = subprocess.run(program, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert message in done.stdout
+
+
+@pytest.mark.parametrize(("rows", "message"), [(10**15, "past the limit"), (10**9, "cut off")])
+def test_the_headers_of_an_archive_are_read_before_its_arrays(tmp_path, rows, message):
+    with zipfile.ZipFile(tmp_path / "g.npz", "w") as archive, archive.open("src.npy", "w") as file:
+        header = {"descr": "<i8", "fortran_order": False, "shape": (rows,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(tl.FormatError, match=message):
+        tl.load(tmp_path / "g.npz")
 
 
 def nested_calls(depth, calls):

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import networkx as nx
 import numpy as np
@@ -104,11 +105,6 @@ def test_the_padding_of_a_block_matrix_is_no_edge():
     np.testing.assert_equal(tl.load(blocks).edges(), np.triu_indices(4, 1))
 
 
-def test_a_size_on_an_edge_is_warned_of():
-    with pytest.warns(RuntimeWarning, match="read only from nodes"):
-        tl.load(nx.DiGraph([("a", "b", {"nbytes": 5})]))
-
-
 def test_keys_become_names_and_a_missing_cost_is_one():
     source = nx.DiGraph([((0, 1), 7), (7, "end")])
     source.nodes[7]["cost"] = 5
@@ -191,13 +187,15 @@ def test_a_workflow_of_the_older_schema_has_its_files_within_its_tasks(tmp_path)
     assert (plan.latency_ns, plan.transfer_bytes) == (5_500_000_000, 1000)
 
 
-def test_a_task_with_no_time_is_warned_of(tmp_path):
-    (tmp_path / "w.json").write_text(workflow([{"id": "a"}, {"id": "b"}], runs=[("a", 2)]))
-    with pytest.warns(RuntimeWarning, match="1 of 2 tasks .* 'b'"):
-        assert tl.analyze_timing(tl.load(tmp_path / "w.json")).cost.tolist() == [2e9, 1e9]
+def test_a_task_with_no_time_is_refused_unless_unit_costs_are_asked_for(cli):
+    Path("w.json").write_text(
+        workflow([{"id": "a"}, {"id": "b", "parents": ["a"]}], runs=[("a", 5)])
+    )
+    assert "--field cost=none" in cli("analyze", "w.json", status=2).stderr
+    figures = json.loads(cli("analyze", "w.json", "--field", "cost=none", "--json").stdout)
+    assert figures["critical_path_cost"] == 2e9
 
 
-@pytest.mark.filterwarnings("ignore:.*no runtimeInSeconds")
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -212,4 +210,4 @@ def test_a_task_with_no_time_is_warned_of(tmp_path):
 def test_a_bad_workflow_is_refused_with_the_place(text, message, tmp_path):
     (tmp_path / "w.json").write_text(text)
     with pytest.raises(tl.FormatError, match=message):
-        tl.load(tmp_path / "w.json")
+        tl.load(tmp_path / "w.json", fields={"cost": None})

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from tensorlogic._numbers import LIMIT, IntArray, integers
 from tensorlogic.errors import GraphError
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "µs": 10**3, "ns": 1}
+# A byte order mark and a zero-width space, which `str.strip` leaves.
+_INVISIBLE = "\ufeff\u200b"
 
 
 def scale_of(time_unit: str | None) -> int | None:
@@ -21,10 +24,19 @@ def scale_of(time_unit: str | None) -> int | None:
     return None if time_unit is None else _NANOSECONDS[time_unit]
 
 
+def require_within_limits(**arrays: Any) -> None:
+    """A range or a broadcast array takes no memory until it is converted, so count first."""
+    for what, values in arrays.items():
+        most = _core.MAX_EDGES if what in ("src", "dst") else _core.MAX_NODES
+        if (count := length_hint(values)) > most:
+            raise GraphError(f"{what} has {count:,} entries, past the limit of {most:,}.")
+
+
 def _are_names(ends: Any) -> bool:
     if getattr(getattr(ends, "dtype", None), "kind", "O") not in "OUST":
         return False
-    return not isinstance(next(iter(ends), 0), Real | list)
+    first = next((end for end in ends if not _is_blank(end)), None)
+    return len(ends) > 0 and not isinstance(first, Real | list)
 
 
 def _listed(keys: Any) -> list[Any]:
@@ -32,6 +44,33 @@ def _listed(keys: Any) -> list[Any]:
     if isinstance(keys, np.ndarray) and keys.dtype.kind == "S":
         keys = np.char.decode(keys, errors="backslashreplace")
     return keys.tolist() if hasattr(keys, "tolist") else list(keys)
+
+
+def _is_blank(key: Any) -> bool:
+    """Whether it is how Python, NumPy or pandas shows an empty cell."""
+    if isinstance(key, str):
+        return not unpadded(key)
+    is_nan = isinstance(key, float | np.floating) and key != key
+    return key is None or is_nan or type(key).__name__ in ("NAType", "NaTType")
+
+
+def unpadded(key: object) -> str:
+    return str(key).strip().strip(_INVISIBLE).strip()
+
+
+def _names(keys: list[Any], what: str) -> list[str]:
+    """Without the spaces that typing leaves around a name."""
+    if {*map(type, keys)} <= {str, int, tuple}:
+        names = [*map(unpadded, keys)]
+    else:
+        names = ["" if _is_blank(key) else unpadded(key) for key in keys]
+    if not all(names):
+        at = names.index("")
+        raise GraphError(
+            f"Entry {at} of {what} is {keys[at]!r}, which is not a name. Fill it in, or drop that "
+            "row. A task with no edges goes in names."
+        )
+    return names
 
 
 def numbered(
@@ -42,10 +81,11 @@ def numbered(
         if isinstance(own, str) or not np.iterable(own):
             raise GraphError(f"{what} must be a list or an array, not {own!r}. Put it in brackets.")
     src, dst = (list(ends) if hasattr(ends, "__next__") else ends for ends in (src, dst))
-    labels = None if names is None else [*map(str, _listed(names))]
+    labels = None if names is None else _names(_listed(names), "names")
     if labels is not None and len(set(labels)) < len(labels):
         raise GraphError(
-            f"Two nodes are named '{Counter(labels).most_common(1)[0][0]}'. Rename one."
+            f"Two nodes are named '{Counter(labels).most_common(1)[0][0]}', but for any spaces "
+            "around the name. Rename one, or merge them."
         )
     if not (_are_names(src) or _are_names(dst)):
         first, second = integers(src, "src"), integers(dst, "dst")
@@ -57,9 +97,9 @@ def numbered(
         return first, second, labels
     src, dst = _listed(src), _listed(dst)
     for what, ends in {"src": src, "dst": dst}.items():
-        for at in (at for at, end in enumerate(ends) if end is None or isinstance(end, float)):
+        for at in (at for at, end in enumerate(ends) if isinstance(end, float)):
             raise GraphError(f"Entry {at} of {what} is {ends[at]}, which is not a name.")
-    sources, targets = [*map(str, src)], [*map(str, dst)]
+    sources, targets = _names(src, "src"), _names(dst, "dst")
     if len(sources) != len(targets):
         raise GraphError(f"src has {len(sources)} entries and dst {len(targets)}; they must match.")
     if labels is None:

@@ -1,5 +1,6 @@
 """Reading users' files, and writing ours whole or not at all."""
 
+import math
 import os
 import platform
 import shutil
@@ -53,21 +54,41 @@ def read_text(path: StrPath) -> str:
     return text
 
 
-def read_arrays(path: StrPath) -> dict[str, Any]:
-    """An `.npz` file. Nothing in it is ever unpickled."""
+def read_arrays(path: StrPath, most_rows: int | None = None) -> dict[str, Any]:
+    """An `.npz` file. Nothing in it is ever unpickled, and no array is read before all headers."""
     try:
         with accessing(path), zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                _check_header(archive, entry, most_rows, path)
             return {
                 name.removesuffix(".npy"): np.lib.format.read_array(
                     archive.open(name), allow_pickle=False
                 )
                 for name in archive.namelist()
             }
+    except MemoryError:
+        raise FormatError(f"The arrays in '{path}' need more memory than there is.") from None
     except _DAMAGED as error:
         raise FormatError(
             f"'{path}' is not an .npz file of plain arrays ({error}). Pickles are never loaded: "
             "save numbers or strings with numpy.savez."
         ) from error
+
+
+def _check_header(
+    archive: zipfile.ZipFile, entry: zipfile.ZipInfo, most_rows: int | None, path: StrPath
+) -> None:
+    npy, name = np.lib.format, entry.filename.removesuffix(".npy")
+    with archive.open(entry) as file:
+        is_first_version = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = read(file)
+    if most_rows is not None and max(shape, default=0) > most_rows:
+        raise FormatError(
+            f"In '{path}', '{name}' has {max(shape):,} entries, past the limit of {most_rows:,}."
+        )
+    if not dtype.hasobject and math.prod(shape) * dtype.itemsize > entry.file_size:
+        raise FormatError(f"'{path}' is cut off: '{name}' is too short for its shape {shape}.")
 
 
 def decode(text: str, schema: type[T], path: StrPath, what: str) -> T:

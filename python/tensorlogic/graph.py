@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tensorlogic import _core, _edges
+from tensorlogic import _core, _edges, _series
 from tensorlogic import _text as text
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath, write_whole
@@ -92,6 +92,7 @@ class Graph:
         `cost` has shape (nodes,) or (nodes, devices). Node `i` makes one tensor of `nbytes[i]`.
         With `edge_cost` or `edge_bytes` instead, each edge is a tensor with that transfer time or
         that size. Times are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`.
+        A pandas Series is matched by its index.
 
         >>> g = Graph.from_edges(["load"], ["fit"], cost=[0.5, 2], time_unit="s")
         >>> g.node(1).name, g.edges()
@@ -100,10 +101,17 @@ class Graph:
         if nbytes is not None and (edge_cost is not None or edge_bytes is not None):
             other = "edge_bytes" if edge_cost is None else "edge_cost"
             raise GraphError(f"Give nbytes (a tensor per node) or {other} (per edge), not both.")
-        scale, (sources, targets, labels) = (
-            _edges.scale_of(time_unit),
-            _edges.numbered(src, dst, names),
-        )
+        _edges.require_within_limits(src=src, dst=dst, names=names, cost=cost, nbytes=nbytes)
+        _edges.require_within_limits(edge_cost=edge_cost, edge_bytes=edge_bytes)
+        scale = _edges.scale_of(time_unit)
+        dst = _series.by_edge(dst, "dst", src, dst)
+        sources, targets, labels = _edges.numbered(src, dst, names)
+        if labels is not None and names is None:
+            labels = _series.with_isolated_nodes(labels, cost, nbytes)
+        cost = _series.by_node(cost, "cost", labels, names)
+        nbytes = _series.by_node(nbytes, "nbytes", labels, names)
+        edge_cost = _series.by_edge(edge_cost, "edge_cost", src, dst)
+        edge_bytes = _series.by_edge(edge_bytes, "edge_bytes", src, dst)
         count = None if labels is None else len(labels)
         native = _core.Graph.from_edges(
             sources,

@@ -12,7 +12,8 @@ from tensorlogic.cli.progress import showing_progress
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
 from tensorlogic.fusion import fused_job
-from tensorlogic.importers import load_with_devices
+from tensorlogic.importers import LoadOptions, load_with_devices
+from tensorlogic.importers.fields import Fields
 from tensorlogic.planning.file import encode
 from tensorlogic.planning.options import Options
 from tensorlogic.planning.strategies import PlacementStrategy, search
@@ -34,13 +35,15 @@ def analyze(
     profiles: tuple[str, ...],
     values: dict[str, Any],
     time_unit: str | None,
+    fields: Fields,
     device: str | None,
     as_json: bool,
     report: str | None,
 ) -> None:
     """Show MODEL's size, critical path, parallelism and memory, with advice."""
     options.protect(report, model, device, *profiles)
-    graph = load_with_devices(model, dims, shapes, profiles, values, time_unit)[0]
+    loading = LoadOptions(dims, shapes, profiles, values, time_unit, fields)
+    graph = load_with_devices(model, loading)[0]
     if device is None and profiles and graph._setting.measured:
         device = graph._setting.measured[0][0]
     result = overview.analyze(graph, device=device)
@@ -115,6 +118,7 @@ def plan(
     profiles: tuple[str, ...],
     values: dict[str, Any],
     time_unit: str | None,
+    fields: Fields,
     fuse: bool,
     strategy: str,
     runtime: str | None,
@@ -144,9 +148,8 @@ def plan(
     given = {name: value for name, value in workload.items() if value is not None}
     if not hub.names_a_model(model):
         hub.refuse(set(workload), "is for a Transformers model, such as hf://owner/repo")
-        graph, own_cluster, own = load_with_devices(
-            model, dims, shapes, profiles, values, time_unit
-        )
+        loading = LoadOptions(dims, shapes, profiles, values, time_unit, fields)
+        graph, own_cluster, own = load_with_devices(model, loading)
     elif (traced := hub.forward_pass(model, given)) is not None:
         graph, own_cluster, own = traced, None, None
     else:

@@ -67,7 +67,7 @@ def forward_pass(model: str, load: dict[str, Any]) -> Graph | None:
         return None
     refuse({"generate", "quantization", "cache_dtype"}, "is for a model that generates")
     refuse({"dims", "shapes", "profiles", "values"}, "is for an ONNX model")
-    refuse({"time_unit"}, "is for a task graph")
+    refuse({"time_unit", "fields"}, "is for a task graph")
     limit = models.length_limit(built) or 1024
     if (tokens := load.get("prompt", min(limit, 1024))) > limit and models.length_limit(built):
         raise click.UsageError(f"--prompt {tokens} is past the model's limit of {limit:,} tokens.")

@@ -81,7 +81,20 @@ def imbalance(_context: click.Context, _option: click.Parameter, text: str) -> f
     return None if text.lower() == "none" else float(click.FLOAT(text))
 
 
+def _fields(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, Any]:
+    pairs = (_split(text, r".+", "cost=duration") for text in texts)
+    return _once_each([(field, None if name.lower() == "none" else name) for field, name in pairs])
+
+
 def model(command: Command) -> Command:
+    command = click.option(
+        "--field",
+        "fields",
+        multiple=True,
+        callback=_fields,
+        metavar="FIELD=NAME",
+        help="Which array of a task graph is which, as in cost=duration. 'none' reads nothing.",
+    )(command)
     command = click.option(
         "--time-unit",
         type=click.Choice(["s", "ms", "us", "ns"], False),

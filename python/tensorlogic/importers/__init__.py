@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Union, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Union, cast
 
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
 from tensorlogic._numbers import amount, extents
 from tensorlogic.errors import FormatError, ShapeError
 from tensorlogic.graph import Graph
+from tensorlogic.importers.fields import Fields, checked_fields
 from tensorlogic.importers.json_files import Loaded, load_json
 from tensorlogic.importers.profiles import Profile
 from tensorlogic.importers.tasks import from_library, from_npz
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
-__all__ = ["Model", "load", "load_with_devices", "load_workload", "local_path"]
+__all__ = ["LoadOptions", "Model", "load", "load_with_devices", "load_workload", "local_path"]
 
 Model = Union[StrPath, "ModelProto"]
 Profiles = Profile | StrPath | Iterable[Profile | StrPath]
@@ -31,6 +32,7 @@ _WAYS_OUT = {
     "dims": "It has no named dimensions. Give whole shapes instead, if it has tensors.",
     "shapes": "It has only sizes.",
     "time_unit": "That is for the costs of a task graph.",
+    "fields": "That is for the attributes of a task graph.",
 }
 
 
@@ -42,6 +44,7 @@ def load(
     profile: Profiles = (),
     values: Mapping[str, Any] | None = None,
     time_unit: str | None = None,
+    fields: Fields | None = None,
 ) -> Graph:
     """Reads a model or a task graph.
 
@@ -52,20 +55,27 @@ def load(
     External weight data is not read or downloaded, unless a shape depends on it.
 
     A task graph is `.json`, `.npz`, a networkx or rustworkx digraph, or a sparse matrix. Its times
-    are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`.
+    are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`. `fields` says which
+    attribute is which, as in `{"cost": "minutes", "nbytes": "output"}`; `None` reads none.
     """
-    given = (dims or {}, shapes or {}, profile or (), values or {}, time_unit)
-    return load_with_devices(cast(Model, source), *given)[0]
+    options = LoadOptions(dims or {}, shapes or {}, profile or (), values or {}, time_unit, fields)
+    return load_with_devices(cast(Model, source), options)[0]
 
 
-def load_with_devices(
-    source: Model,
-    dims: Mapping[str, int],
-    shapes: Mapping[str, Iterable[int]],
-    profiles: Profiles,
-    values: Mapping[str, Any],
-    time_unit: str | None,
-) -> Loaded:
+class LoadOptions(NamedTuple):
+    """The arguments of `load`."""
+
+    dims: Mapping[str, int]
+    shapes: Mapping[str, Iterable[int]]
+    profiles: Profiles
+    values: Mapping[str, Any]
+    time_unit: str | None
+    fields: Fields | None
+
+
+def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
+    dims, shapes, profiles, values, time_unit, _ = options
+    fields = checked_fields(options.fields)
     sizes = {name: amount(size, f"Dimension '{name}'", ShapeError) for name, size in dims.items()}
     known = {name: extents(shape, name) for name, shape in shapes.items()}
     listed = [profiles] if isinstance(profiles, Profile | str | os.PathLike) else profiles
@@ -80,15 +90,15 @@ def load_with_devices(
 
     if path is not None and suffix == ".json":
         refuse(f"'{path}'", profile=taken, values=values, dims=sizes)
-        return load_json(local_path(path), known, time_unit)
+        return load_json(local_path(path), known, fields, time_unit)
     if path is not None and suffix == ".npz":
-        tasks: Graph | None = from_npz(local_path(path), time_unit)
+        tasks: Graph | None = from_npz(local_path(path), fields, time_unit)
     else:
-        tasks = from_library(source, time_unit)
+        tasks = from_library(source, fields, time_unit)
     if tasks is not None:
         refuse("A task graph", profile=taken, values=values, dims=sizes, shapes=known)
         return tasks, None, None
-    refuse("A model", time_unit=time_unit)
+    refuse("A model", time_unit=time_unit, fields=fields)
     if suffix == ".pt2" or type(source).__module__.startswith("torch.export"):
         if sizes or known or taken or values:
             raise ShapeError(

@@ -11,6 +11,7 @@ from tensorlogic.devices import Cluster
 from tensorlogic.errors import FormatError, ShapeError, TensorLogicError
 from tensorlogic.graph import Graph, match_names
 from tensorlogic.handles import Tensor
+from tensorlogic.importers.fields import Fields
 from tensorlogic.importers.logic import parse_logic_graph
 from tensorlogic.importers.workflow import parse_workflow
 from tensorlogic.importers.workload import parse_workload
@@ -26,17 +27,21 @@ class _Kind(_files.Envelope):
     graph: msgspec.Raw = msgspec.Raw()
 
 
-def load_json(path: StrPath, shapes: Mapping[str, list[int]], time_unit: str | None) -> Loaded:
-    graph, cluster, constraints = _parse(_files.read_text(path), path, time_unit)
+def load_json(
+    path: StrPath, shapes: Mapping[str, list[int]], fields: Fields, time_unit: str | None
+) -> Loaded:
+    graph, cluster, constraints = _parse(_files.read_text(path), path, fields, time_unit)
     return _with_shapes(graph, shapes) if shapes else graph, cluster, constraints
 
 
-def _parse(text: str, path: StrPath, time_unit: str | None) -> Loaded:
+def _parse(text: str, path: StrPath, fields: Fields, time_unit: str | None) -> Loaded:
     kind = _files.decode(text, _Kind, path, "graph file")
     if time_unit not in (None, "s" if kind.workflow else None):
         raise FormatError(f"'{path}' has its own unit of time. Leave time_unit out.")
     if kind.workflow:
-        return parse_workflow(text, path), None, None
+        return parse_workflow(text, path, fields), None, None
+    if fields:
+        raise FormatError(f"'{path}' names its own fields. Leave fields out.")
     if kind.model_type is not None and not kind.graph and kind.format is None:
         raise FormatError(f"'{path}' is a Transformers config. Give its folder to plan.")
     if kind.maxFPGAs is not None:

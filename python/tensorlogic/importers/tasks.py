@@ -1,17 +1,27 @@
 """Task graphs from networkx, rustworkx, SciPy and `.npz` files. None of them is imported here."""
 
-import warnings
+import inspect
 from collections.abc import Mapping, Sequence
-from itertools import chain, islice
-from numbers import Real
+from enum import Enum
+from itertools import chain
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
+from tensorlogic import _core
 from tensorlogic._files import StrPath, read_arrays
-from tensorlogic._numbers import amount
 from tensorlogic.errors import FormatError, GraphError
 from tensorlogic.graph import Graph
+from tensorlogic.importers.fields import (
+    ABSENT,
+    USUAL,
+    AttributedGraph,
+    Columns,
+    Fields,
+    spelled,
+    task_graph,
+)
 
 _KEYS = (
     "src",
@@ -24,17 +34,21 @@ _KEYS = (
     "names",
     "time_unit",
 )
+# The objects of these modules are values, not records of a task.
+_VALUE_MODULES = {"builtins", "collections", "datetime", "numpy", "pandas", "pathlib", "uuid"}
 
 
-def from_library(source: object, time_unit: str | None) -> Graph | None:
+def from_library(source: object, fields: Fields, time_unit: str | None) -> Graph | None:
     """`None` if the object is of none of these libraries."""
     packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "networkx" in packages:
-        return _from_networkx(source, time_unit)
+        return task_graph(_from_networkx(source), fields, time_unit)
     if "rustworkx" in packages or type(source).__name__ in ("PyDiGraph", "PyGraph"):
-        return _from_rustworkx(source, time_unit)
+        return task_graph(_from_rustworkx(source), fields, time_unit)
     if "scipy" in packages and hasattr(source, "tocoo"):
-        return _from_matrix(source, time_unit)
+        graph = task_graph(_from_matrix(source, fields), fields, time_unit)
+        graph._native.name_by_number()
+        return graph
     return None
 
 
@@ -46,101 +60,149 @@ def _require_directed(is_directed: bool, source: object, instead: str) -> None:
         )
 
 
-def _from_networkx(source: Any, time_unit: str | None) -> Graph:
+def _from_networkx(source: Any) -> AttributedGraph:
     _require_directed(source.is_directed(), source, "DiGraph")
-    keys, attributes = list(source), [own for _, own in source.nodes(data=True)]
+    keys, on_nodes = list(source), [own for _, own in source.nodes(data=True)]
     numbers, successors = dict(zip(keys, range(len(keys)), strict=True)), dict(source.adjacency())
     lists = [successors[key] for key in keys]
-    for key, _, own in islice(source.edges(data=True), 1):
-        if "nbytes" in own:
-            message = (
-                f"The edge from '{key}' has nbytes, which is read only from nodes. For a size "
-            )
-            warnings.warn(f"{message}on each edge, use Graph.from_edges.", RuntimeWarning, 4)
     src = np.repeat(np.arange(len(keys)), np.fromiter(map(len, lists), np.int64, len(keys)))
     dst = np.fromiter(map(numbers.__getitem__, chain.from_iterable(lists)), np.int64, len(src))
-    return _with_attributes(src, dst, keys, attributes, time_unit)
+    on_edges = [*chain.from_iterable(own.values() for own in lists)]
+    if source.is_multigraph():
+        counts = [*map(len, on_edges)]
+        src, dst = np.repeat(src, counts), np.repeat(dst, counts)
+        on_edges = [own for parallel in on_edges for own in parallel.values()]
+    # GraphML's defaults are kept beside the graph.
+    nodes = {**_payload_columns(keys), **_columns(on_nodes, source.graph.get("node_default"))}
+    edges = _columns(on_edges, source.graph.get("edge_default"))
+    return AttributedGraph(src, dst, len(keys), keys, nodes, edges)
 
 
-def _from_rustworkx(source: Any, time_unit: str | None) -> Graph:
+def _from_rustworkx(source: Any) -> AttributedGraph:
     """A node's key is its payload, or the `name` in that, or else its index."""
     _require_directed(hasattr(source, "in_degree"), source, "PyDiGraph")
     indices, payloads = np.asarray(source.node_indices(), np.int64), source.nodes()
-    attributes = [own if isinstance(own, Mapping) else {} for own in payloads]
-    keys = [
-        own.get("name", index)
-        if isinstance(own, Mapping)
-        else own
-        if isinstance(own, str | int | tuple)
-        else index
-        for index, own in zip(indices.tolist(), payloads, strict=True)
-    ]
+    nodes = _payload_columns([{"payload": p} if isinstance(p, float) else p for p in payloads])
+    keys = [own if isinstance(own, str | int | tuple) else ABSENT for own in payloads]
+    keys = [*nodes.get("name", keys)]
+    keys = [at if key is ABSENT else key for at, key in zip(indices.tolist(), keys, strict=True)]
     keys = keys if len({*map(str, keys)}) == len(keys) else indices.tolist()
     # Removing a node leaves a gap among the indices.
     src, dst = np.searchsorted(indices, np.asarray(source.edge_list(), np.int64).reshape(-1, 2)).T
-    return _with_attributes(src, dst, keys, attributes, time_unit)
+    weighted = [{"weight": own} if isinstance(own, Number) else own for own in source.edges()]
+    return AttributedGraph(src, dst, len(keys), keys, nodes, _payload_columns(weighted))
 
 
-def _with_attributes(
-    src: Any,
-    dst: Any,
-    keys: list[Any],
-    attributes: Sequence[Mapping[str, Any]],
-    time_unit: str | None,
-) -> Graph:
-    costs = [own.get("cost", 1) for own in attributes]
-    if time_unit is None and not all(type(cost) is int for cost in costs):
-        # Files such as GraphML give whole numbers as floats.
-        costs = [int(c) if isinstance(c, float) and c.is_integer() else c for c in costs]
-    for key, cost in zip(keys, costs, strict=True):
-        if type(cost) not in (int, float) and (
-            isinstance(cost, bool | np.timedelta64) or not isinstance(cost, Real)
-        ):
-            raise GraphError(f"The cost of '{key}' must be a number, not {cost!r}.")
-    sizes = [own.get("nbytes", 0) for own in attributes]
-    if not all(type(size) is int and size >= 0 for size in sizes):
-        sizes = [
-            amount(size, f"The nbytes of '{key}'") for key, size in zip(keys, sizes, strict=True)
-        ]
-    return Graph.from_edges(src, dst, cost=costs, nbytes=sizes, names=keys, time_unit=time_unit)
+def _columns(rows: Sequence[Mapping[Any, Any]], defaults: Any = None) -> Columns:
+    """The attributes of an object that is itself an attribute count too."""
+    defaults = defaults if isinstance(defaults, Mapping) and rows else {}
+    columns: dict[str, Sequence[Any]] = {}
+    for name in dict.fromkeys(chain(chain.from_iterable(filter(None, rows)), defaults)):
+        default = defaults.get(name, ABSENT)
+        columns[str(name)] = [row.get(name, default) for row in rows]
+    for values in list(columns.values()):
+        columns = {**_payload_columns(values, nested=True), **columns}
+    return _merge_spellings(columns)
 
 
-def _from_matrix(matrix: Any, time_unit: str | None) -> Graph:
-    """Every stored entry is an edge, whatever its value."""
+def _payload_columns(payloads: Sequence[Any], nested: bool = False) -> Columns:
+    """The keys of those that are dicts, and the attributes of those that are objects."""
+    kinds = {*map(type, payloads)}
+    records = {kind for kind in kinds if issubclass(kind, Mapping) or _has_attributes(kind)}
+    if not records:
+        return {}
+    names = {kind: _declared(kind) for kind in records}
+
+    def attributes(payload: Any) -> Mapping[Any, Any]:
+        if type(payload) not in records:
+            return {}
+        if isinstance(payload, Mapping):
+            return payload
+        own = chain(getattr(payload, "__dict__", ()), names[type(payload)])
+        return {name: getattr(payload, name, ABSENT) for name in own if not name.startswith("_")}
+
+    rows = [*map(attributes, payloads)]
+    if nested:
+        # Objects may refer to each other without end, so only their plain values are read.
+        rows = [{k: v for k, v in row.items() if isinstance(v, Number | str)} for row in rows]
+    return _columns(rows)
+
+
+def _has_attributes(kind: type) -> bool:
+    is_record = hasattr(kind, "_fields") or not issubclass(kind, Number | str | tuple | Enum)
+    return is_record and kind.__module__.partition(".")[0] not in _VALUE_MODULES
+
+
+def _declared(kind: type) -> list[str]:
+    """A class's slots, tuple fields and constants, and those properties that may be a field."""
+    members = inspect.getmembers_static(kind, lambda member: not inspect.isroutine(member))
+    return [n for n, member in members if not isinstance(member, property) or n.lower() in USUAL]
+
+
+def _merge_spellings(columns: dict[str, Sequence[Any]]) -> Columns:
+    """`Cost` on some nodes and `cost` on the others are one attribute."""
+    first_spelling: dict[str, str] = {}
+    for name in list(columns):
+        first = first_spelling.setdefault(name.strip().lower(), name)
+        pairs = [*zip(columns[first], columns[name], strict=True)] if first != name else []
+        if pairs and all(a is ABSENT or b is ABSENT for a, b in pairs):
+            columns[first] = [b if a is ABSENT else a for a, b in pairs]
+            del columns[name]
+    return columns
+
+
+def _from_matrix(matrix: Any, fields: Fields) -> AttributedGraph:
+    """Every stored entry is an edge. The entries' values are the edges' attribute `data`."""
     if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
         raise GraphError(
             f"The matrix has shape {matrix.shape}, but must be square: a row and a column for "
             "each node."
         )
     count = matrix.shape[0]
-    cost = None if time_unit is None else np.ones(count, np.int64)
-    graph = Graph.from_edges(*_entries(matrix), num_nodes=count, cost=cost, time_unit=time_unit)
-    graph._native.name_by_number()
-    return graph
+    if count > _core.MAX_NODES or matrix.nnz > _core.MAX_EDGES:
+        raise GraphError(
+            f"The matrix has {count:,} rows and {matrix.nnz:,} entries, past the limits of "
+            f"{_core.MAX_NODES:,} nodes and {_core.MAX_EDGES:,} edges."
+        )
+    src, dst, values = _entries(matrix)
+    # A pattern of ones says nothing of time, and neither do negative or complex values.
+    may_be_times = values.dtype.kind in "iuf" and len(values) > 0
+    may_be_times = may_be_times and values.min() >= 0 and not (values == 1).all()
+    is_read = "data" in fields.values() or (may_be_times and "cost" not in fields)
+    return AttributedGraph(src, dst, count, None, {}, {"data": values.tolist()} if is_read else {})
 
 
-def _entries(matrix: Any) -> tuple[Any, Any]:
-    """The row and the column of each stored entry."""
+def _entries(matrix: Any) -> tuple[Any, Any, Any]:
+    """The row, the column and the value of each stored entry."""
     if matrix.format in ("csr", "csc"):
         # An entry's row is the number of rows that end before it. `tocoo` takes thrice as long.
         ends = np.bincount(matrix.indptr[1:], minlength=1)[:-1]
         outer, inner = np.cumsum(ends, out=ends), matrix.indices[: len(ends)]
-        return (outer, inner) if matrix.format == "csr" else (inner, outer)
+        values = matrix.data[: len(ends)]
+        return (outer, inner, values) if matrix.format == "csr" else (inner, outer, values)
     entries = matrix.tocoo(copy=matrix.format == "bsr")
     if matrix.format == "bsr":
         # Its blocks are padded with them.
         entries.eliminate_zeros()
-    return entries.row, entries.col
+    return entries.row, entries.col, entries.data
 
 
-def from_npz(path: StrPath, time_unit: str | None) -> Graph:
-    arrays: dict[str, Any] = read_arrays(path)
+def from_npz(path: StrPath, fields: Fields, time_unit: str | None) -> Graph:
+    arrays: dict[str, Any] = read_arrays(path, most_rows=_core.MAX_EDGES)
     if "format" in arrays and "shape" in arrays:
         raise FormatError(
             f"'{path}' holds a sparse matrix. Give scipy.sparse.load_npz(path) to load."
         )
+    for name in (name for name in fields.values() if name is not None and name not in arrays):
+        raise FormatError(f"'{path}' has no array '{name}'. It has: {', '.join(arrays)}.")
+    keys = {"names" if field == "name" else field: name for field, name in fields.items()}
+    renamed = {key: arrays[name] for key, name in keys.items() if name is not None}
+    arrays = {n: x for n, x in arrays.items() if n not in keys and n not in keys.values()} | renamed
     for key in (key for key in arrays if key not in _KEYS):
-        raise FormatError(f"'{path}' has an array '{key}', which is none of: {', '.join(_KEYS)}.")
+        raise FormatError(
+            f"'{path}' has an array '{key}', which is none of: {', '.join(_KEYS)}. Say which it "
+            f"is, as in {spelled('cost', key)}, or leave it out."
+        )
     for key in (key for key in ("src", "dst") if key not in arrays):
         raise FormatError(
             f"'{path}' lacks '{key}'. Save it as numpy.savez(path, src=..., dst=...)."

@@ -3,7 +3,6 @@
 A file is a tensor, so one that several tasks read is sent to each device once.
 """
 
-import warnings
 from typing import Annotated
 
 import msgspec
@@ -12,6 +11,7 @@ from tensorlogic import _core, _files
 from tensorlogic._records import Cost, Detail
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
+from tensorlogic.importers.fields import Fields, spelled
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 Bytes = Annotated[float, msgspec.Meta(ge=0, le=9e18)]
@@ -53,18 +53,18 @@ class _Instance(msgspec.Struct):
     workflow: _Workflow
 
 
-def parse_workflow(text: str, path: _files.StrPath) -> Graph:
+def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
     workflow = _files.decode(text, _Instance, path, "WfFormat workflow").workflow
     tasks, sizes = _tasks(workflow, path)
     if not tasks:
         raise FormatError(f"'{path}' has no tasks, under workflow.specification or workflow.")
+    if fields not in ({}, {"cost": None}):
+        raise FormatError(f"WfFormat names its own fields. It takes only {spelled('cost', None)}.")
     untimed = [name for name, t in tasks.items() if t.runtime is t.runtime_in_seconds is None]
-    if untimed:
-        warnings.warn(
+    if untimed and not fields:
+        raise FormatError(
             f"In '{path}', {len(untimed):,} of {len(tasks):,} tasks have no runtimeInSeconds, such "
-            f"as '{untimed[0]}'. Each is taken to last a second.",
-            RuntimeWarning,
-            stacklevel=2,
+            f"as '{untimed[0]}'. Add it, or give {spelled('cost', None)} for a second each."
         )
     graph, numbers = Graph(), {name: at for at, name in enumerate(tasks)}
     native, tensors = graph._native, dict[str, int]()
@@ -93,7 +93,7 @@ def parse_workflow(text: str, path: _files.StrPath) -> Graph:
             results=[
                 tensors[file] for file in dict.fromkeys(task.output_files) if makers[file] == name
             ],
-            costs=[Cost(round(1e9 * (1 if seconds is None else seconds)))],
+            costs=[Cost(round(1e9 * (1 if fields or seconds is None else seconds)))],
         )
     pairs = {(parent, name): None for name, task in tasks.items() for parent in task.parents}
     pairs |= {(name, child): None for name, task in tasks.items() for child in task.children}

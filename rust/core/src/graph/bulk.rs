@@ -1,5 +1,7 @@
 //! A task graph from arrays of edges, built with a few passes over flat memory.
 
+use fixedbitset::FixedBitSet;
+
 use super::*;
 use crate::limits::{MAX_DEVICES, MAX_EDGES, MAX_NODES, unaffordable};
 use crate::tables::sort_by_key;
@@ -50,6 +52,27 @@ fn check_amounts(
 }
 
 impl EdgeList<'_> {
+    /// Numbers that leave most positions unused are more likely ids than positions.
+    fn require_dense_numbers(&self, nodes: usize) -> Result<()> {
+        let (mut is_used, mut used) = (FixedBitSet::with_capacity(nodes), 0);
+        for &end in self.src.iter().chain(self.dst) {
+            used += usize::from(!is_used.put((end as usize).min(nodes - 1)));
+            if 2 * used >= nodes {
+                return Ok(());
+            }
+        }
+        if nodes > 0 {
+            bail!(
+                Graph,
+                "The edges mention {used} nodes, but their numbers go up to {}. If those are ids, \
+                 convert them to str to use them as names. If they are positions among {nodes} \
+                 nodes, give num_nodes={nodes}.",
+                nodes - 1
+            );
+        }
+        Ok(())
+    }
+
     /// Checks every array, before anything is allocated, and returns the number of nodes.
     fn validate(&self) -> Result<usize> {
         let (src, dst) = (self.src, self.dst);
@@ -84,6 +107,9 @@ impl EdgeList<'_> {
                  Number the nodes from 0 without gaps.",
                 src.len()
             );
+        }
+        if self.num_nodes.or(rows).or(sizes).is_none() {
+            self.require_dense_numbers(nodes)?;
         }
         // The graph and its timing analysis, which is the least that anyone does with one.
         if let Some(size) = unaffordable(nodes * (56 + 8 * width) + src.len() * 8) {

@@ -1,0 +1,207 @@
+"""Times and sizes are read where people put them, and never guessed."""
+
+import random
+from collections import namedtuple
+from dataclasses import dataclass
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+import pytest
+import rustworkx as rx
+from scipy import sparse
+
+import tensorlogic as tl
+
+TIMES = {"fetch": 5, "train": 40, "report": 2}
+
+
+def path_ns(graph):
+    return tl.analyze_timing(graph).critical_path_cost
+
+
+def chain(**attributes):
+    tasks = nx.path_graph(TIMES, nx.DiGraph)
+    for name, values in attributes.items():
+        nx.set_node_attributes(tasks, values, name)
+    return tasks
+
+
+@pytest.mark.parametrize("name", ["cost", "duration", "Weight", "TIME", "runtime"])
+def test_a_time_is_read_under_any_usual_name(name):
+    assert path_ns(tl.load(chain(**{name: TIMES}, layer=3), time_unit="s")) == 47e9
+
+
+def test_one_attribute_may_have_several_spellings():
+    assert path_ns(tl.load(chain(Time={"fetch": 5}, time={"train": 40, "report": 2}))) == 47
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    duration: int
+
+
+class Slotted:
+    __slots__ = ("_seconds", "name")
+
+    def __init__(self, name, seconds):
+        self.name, self._seconds = name, seconds
+
+    @property
+    def runtime(self):
+        return self._seconds
+
+
+@pytest.mark.parametrize("kind", [Job, Slotted, namedtuple("Row", "name time")])
+def test_a_time_may_be_an_attribute_of_a_payload(kind):
+    payloads = [kind(*row) for row in TIMES.items()]
+    theirs = rx.PyDiGraph()
+    theirs.add_nodes_from(payloads)
+    theirs.add_edges_from_no_data([(0, 1), (1, 2)])
+    as_keys, as_values = (
+        nx.path_graph(payloads, nx.DiGraph),
+        chain(job={p.name: p for p in payloads}),
+    )
+    assert [path_ns(tl.load(source)) for source in (theirs, as_keys, as_values)] == [47] * 3
+    assert tl.load(theirs).node(1).name == "train"
+
+
+def test_graphml_defaults_apply_to_nodes_and_edges():
+    tasks = nx.parse_graphml("""<graphml xmlns="http://graphml.graphdrawing.org/xmlns">
+    <key id="c" for="node" attr.name="cost" attr.type="int"><default>10</default></key>
+    <key id="n" for="edge" attr.name="bytes" attr.type="int"><default>64</default></key>
+    <graph edgedefault="directed"><node id="a"/><node id="b"><data key="c">3</data></node>
+    <edge source="a" target="b"/></graph></graphml>""")
+    plan = tl.evaluate(tl.load(tasks), 2, [0, 1])
+    assert (plan.latency_ns, plan.transfer_bytes) == (13, 64)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_times_on_edges_alone_give_the_longest_path(seed):
+    rng, tasks = random.Random(seed), nx.MultiDiGraph() if seed % 2 else nx.DiGraph()
+    tasks.add_nodes_from(range(12))
+    for _ in range(30):
+        tasks.add_edge(*sorted(rng.sample(range(12), 2)), weight=rng.randint(0, 50))
+    expected = nx.dag_longest_path_length(tasks)
+    graph = tl.load(tasks)
+    assert path_ns(graph) == tl.plan(graph, 30).latency_ns == expected
+    theirs = rx.PyDiGraph()
+    theirs.extend_from_weighted_edge_list([*tasks.edges(data="weight")])
+    assert path_ns(tl.load(theirs)) == expected
+    if not tasks.is_multigraph():
+        matrix = nx.to_scipy_sparse_array(tasks)
+        assert path_ns(tl.load(matrix, fields={"edge_cost": "data"})) == expected
+
+
+def test_beside_times_on_nodes_those_on_edges_are_transfers():
+    tasks = chain(duration=TIMES)
+    tasks.edges["fetch", "train"].update(weight=100, size=7)
+    together, apart = (tl.evaluate(tl.load(tasks), 2, own) for own in ([0, 0, 0], [0, 1, 1]))
+    assert (together.latency_ns, apart.latency_ns, apart.transfer_bytes) == (47, 147, 7)
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "expected"),
+    [
+        (chain(cost=1000, duration=TIMES), {"cost": "duration"}, 47),
+        (chain(minutes=TIMES), {"cost": "minutes"}, 47),
+        (chain(size=TIMES), {"cost": "size"}, 47),
+        (chain(layer=TIMES), {"cost": None}, 3),
+        (chain(took="12 s"), {"cost": None}, 3),
+        (nx.DiGraph([("a", "b", {"days": 9})]), {"edge_cost": "days"}, 9),
+        (nx.DiGraph([("a", "b", {"weight": 2, "time": 9})]), {"edge_cost": "time"}, 9),
+        (sparse.csr_array([[0, 9], [0, 0]]), {"cost": None}, 2),
+        (chain(cost=TIMES, size=0.5), {"nbytes": None}, 47),
+    ],
+)
+def test_what_is_ambiguous_is_refused_until_fields_settles_it(source, fields, expected):
+    with pytest.raises(tl.GraphError, match="fields="):
+        tl.load(source)
+    assert path_ns(tl.load(source, fields=fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "message"),
+    [
+        (chain(duration={"fetch": 5}), {}, "no 'duration' for 'train'"),
+        (chain(minutes=TIMES), {"cost": "minute"}, "Did you mean 'minutes'"),
+        (chain(), {"costs": "x"}, "Did you mean 'cost'"),
+        (chain(), ["cost"], "is a dict"),
+        (nx.DiGraph([("a", "b", {"weight": 0.5})]), {}, "time_unit.*edge from 'a' to 'b'"),
+        (nx.DiGraph([("a", "b"), (" b", "c")]), {}, "Two nodes are named 'b'"),
+    ],
+)
+def test_a_bad_field_is_refused_with_the_place(source, fields, message):
+    with pytest.raises(tl.GraphError, match=message):
+        tl.load(source, fields=fields)
+
+
+def test_a_graph_with_no_numbers_has_unit_costs():
+    assert path_ns(tl.load(chain(color="red", done=False, id=7))) == 3
+
+
+def test_the_command_says_which_array_is_which(cli):
+    np.savez("g.npz", src=[0], dst=[1], duration=[4, 5])
+    assert "--field cost=duration" in cli("analyze", "g.npz", status=2).stderr
+    assert "9 ns" in cli("analyze", "g.npz", "--field", "cost=duration").stdout
+
+
+EDGES = pd.DataFrame({"src": ["b", "a", "a"], "dst": ["d", "b", "c"], "nbytes": [1, 20, 300]})
+TASKS = pd.DataFrame({"name": [*"abcde"], "cost": [1, 2, 50, 3, 7]})
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"cost": TASKS.set_index("name").cost},
+        {"cost": TASKS.set_index("name").cost, "names": [*"edcba"]},
+        {"cost": TASKS.set_index("name")[["cost"]]},
+        {"cost": TASKS.cost, "names": TASKS.name},
+        {"cost": TASKS.cost, "names": [*"abcde"]},
+        {"cost": TASKS.cost.sort_values(), "names": TASKS.name},
+    ],
+)
+def test_a_series_is_matched_by_its_index(arguments):
+    graph = tl.Graph.from_edges(EDGES.src, EDGES.dst, **arguments)
+    costs = tl.analyze_timing(graph).cost
+    assert [costs[graph.node(name).index] for name in TASKS.name] == TASKS.cost.tolist()
+
+
+def test_a_series_is_matched_to_numbered_nodes_and_to_edges():
+    graph = tl.Graph.from_edges([0], [1], cost=pd.Series({2: 30, 0: 10, 1: 20}))
+    assert tl.analyze_timing(graph).cost.tolist() == [10, 20, 30]
+    for sizes in (EDGES.nbytes[::-1], EDGES[::-1].set_index(["src", "dst"]).nbytes):
+        graph = tl.Graph.from_edges(EDGES.src, EDGES.dst[::-1], edge_bytes=sizes, names=[*"abcd"])
+        assert tl.evaluate(graph, 2, [0, 0, 1, 0]).transfer_bytes == 300
+
+
+@pytest.mark.parametrize(
+    ("ends", "cost"),
+    [
+        ((EDGES.src, EDGES.dst), TASKS.cost[:4]),
+        ((EDGES.src, EDGES.dst), pd.Series({"a": 1, "b": 2, "c": 3, "x": 4})),
+        (([0], [1]), pd.Series({"a": 1, "b": 2})),
+    ],
+)
+def test_a_series_whose_index_does_not_match_is_refused(ends, cost):
+    with pytest.raises(tl.GraphError, match="index"):
+        tl.Graph.from_edges(*ends, cost=cost)
+
+
+@pytest.mark.parametrize("blank", [None, np.nan, pd.NA, pd.NaT, "", "  "])
+def test_a_blank_is_no_task(blank):
+    with pytest.raises(tl.GraphError, match="Entry 0 of dst"):
+        tl.Graph.from_edges(["a", "b"], [blank, "c"])
+    with pytest.raises(tl.GraphError, match="Entry 1 of names"):
+        tl.Graph.from_edges([0], [1], names=["a", blank])
+
+
+def test_spaces_around_a_name_are_no_part_of_it():
+    assert path_ns(tl.Graph.from_edges(["\ufeffa", "b", "c\xa0"], [" b", "c\t", "d"])) == 4
+
+
+def test_ids_are_not_taken_for_positions():
+    with pytest.raises(tl.GraphError, match="num_nodes=1031"):
+        tl.Graph.from_edges([1010, 1020], [1020, 1030])
+    assert tl.Graph.from_edges([1010], [1020], num_nodes=1031).num_nodes == 1031
