@@ -4,8 +4,10 @@ import json
 import os
 import random
 import sys
+from functools import partial
 from pathlib import Path
 
+import odd_modules
 import torch
 import torch.distributed as dist
 import transformers
@@ -95,6 +97,9 @@ def devices(ranks, how):
 
 
 def outcome(kind, how, ranks):
+    if kind == "odd":
+        shard = partial(pytorch.shard, devices=devices(ranks, "even"))
+        return {"answered": sum(odd_modules.compare(seed, shard) for seed in range(int(how)))}
     model, inputs = example("gpt2" if how == "other" and dist.get_rank() else kind)
     hardware = devices(ranks + (how == "more"), "even" if how in ("more", "line", "other") else how)
     if how == "line":

@@ -235,10 +235,10 @@ def test_real_models_split_two_to_four_ways(kind, name):
     assert set(mapping.values()) == {0, 1}
 
 
-def test_stages_warn_that_their_mode_cannot_change():
+def test_stages_refuse_to_change_their_mode():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout()), torch.ones(2, 8)
-    with pytest.warns(UserWarning, match="on the model, and then split"):
-        assert pytorch.split(model, (x,), devices="2xcore").eval().training
+    with pytest.raises(tl.GraphError, match="on the model, and then split"):
+        pytorch.split(model, (x,), devices="2xcore").eval()
     assert torch.equal(pytorch.split(model.eval(), (x,), devices="2xcore").eval()(x), model(x))
 
 
@@ -252,3 +252,74 @@ def test_common_slips_are_named(cli):
     command = [sys.executable, "-m", "tensorlogic", "plan", "weights.pt2"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+
+
+def vision_language(kind):
+    text = {"hidden_size": 64, "intermediate_size": 512, "num_hidden_layers": 4, "vocab_size": 100}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    ids = torch.tensor([[1, 99, 99, 99, 99, 5, 6, 7]])
+    if kind == "qwen2_vl":
+        text["rope_parameters"] = {
+            "rope_type": "default",
+            "mrope_section": [2, 3, 3],
+            "rope_theta": 1e4,
+        }
+        vision = {"depth": 2, "embed_dim": 16, "hidden_size": 64, "num_heads": 2}
+        options = {"image_token_id": 99, "vision_start_token_id": 1}
+        inputs = {
+            "pixel_values": torch.zeros(16, 1176),
+            "image_grid_thw": torch.tensor([[1, 4, 4]]),
+        }
+        inputs["mm_token_type_ids"] = (ids == 99).int()
+    else:
+        text["head_dim"] = 16
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+        options = {"mm_tokens_per_image": 4, "image_token_index": 99}
+        inputs = {"pixel_values": torch.zeros(1, 3, 28, 28), "token_type_ids": (ids == 99).long()}
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text, vision_config=vision, **options
+    )
+    return transformers.AutoModelForImageTextToText.from_config(config).eval(), inputs | {
+        "input_ids": ids
+    }
+
+
+@pytest.mark.parametrize("weights", ["cpu", "meta"])
+@pytest.mark.parametrize("kind", ["qwen2_vl", "gemma3"])
+def test_a_vision_language_model_is_mapped_for_a_real_image(kind, weights, capfd):
+    model, inputs = vision_language(kind)
+    with FlopCounterMode(display=False) as counter:
+        model(**inputs)
+    cards = gpus(2, 0.75 * weight_bytes(model) + inputs["pixel_values"].nbytes)
+    mapping = pytorch.device_map(model.to(weights), (), inputs, devices=cards)
+    accelerate.utils.check_device_map(model, mapping)
+    assert set(mapping.values()) == {0, 1}
+    assert mapping.plan.graph.weight_bytes == weight_bytes(model)
+    assert mapping.plan.graph.flops == pytest.approx(counter.get_total_flops(), rel=0.05)
+    assert "def forward" not in capfd.readouterr().err
+
+
+def test_the_work_within_vmap_counts_for_every_row():
+    class Mapped(nn.Linear):
+        def forward(self, x):
+            return torch.vmap(super().forward)(x)
+
+    graph = pytorch.from_module(Mapped(16, 32, bias=False), (torch.ones(10, 16),))
+    assert graph.flops == 2 * 10 * 16 * 32
+
+
+def test_an_offloaded_module_takes_the_time_to_copy_its_weights():
+    with torch.device("meta"):
+        model, x = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(8))), torch.ones(1, 8192)
+    with pytest.warns(RuntimeWarning, match="offloaded"):
+        mapping = pytorch.device_map(model, (x,), devices=gpus(1, weight_bytes(model) / 2, "cpu"))
+    offloaded = sum(weight_bytes(model[int(at)]) for at, to in mapping.items() if to == "cpu")
+    # A T4's PCIe link carries at most 16 bytes a nanosecond.
+    assert offloaded / 16 < mapping.plan.latency_ns < offloaded / 4
+
+
+def test_a_training_step_is_not_planned_as_a_forward_pass():
+    model, (ids,) = llama()
+    with pytest.raises(tl.GraphError, match="gradients"):
+        pytorch.device_map(model.train(), (ids,), {"labels": ids}, devices="T4")

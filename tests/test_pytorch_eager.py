@@ -12,7 +12,6 @@ from torch.distributed.pipelining import pipeline  # noqa: E402
 
 from tensorlogic import pytorch  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings("error:The model cannot run without")
 SMALL = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 96, "num_attention_heads": 4}
 
 
@@ -78,13 +77,16 @@ def test_a_mask_that_only_the_trace_builds_takes_no_memory_and_is_not_sent():
     assert max(plan.transfer_bytes, *plan.peak_bytes) < length**2 / 8
 
 
-def test_a_model_that_needs_its_values_gets_a_warning():
-    class Nosy(torch.nn.Module):
-        def forward(self, x):
-            return x if not torch.compiler.is_exporting() and x.sum() > 0 else x + 1
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "bloom"])
+def test_a_model_that_needs_its_values_is_not_taken_to_need_less_memory(kind):
+    def look(_module, _args, hidden):
+        if not torch.compiler.is_exporting():
+            assert not hidden.isnan().any()
 
-    with pytest.warns(RuntimeWarning, match="freed at its last use"):
-        assert pytorch.from_module(Nosy(), (torch.ones(4),)).num_nodes == 1
+    model, ids = hub_model(kind), torch.randint(1, 99, (2, 64))
+    model.get_input_embeddings().register_forward_hook(look)
+    real, plan = real_peak(model, ids), tl.plan(pytorch.from_module(model, (ids,)), "T4")
+    assert real <= activations(plan) <= 4 * real
 
 
 class Step(torch.nn.Module):

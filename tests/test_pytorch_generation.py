@@ -198,9 +198,7 @@ def test_modules_that_are_loaded_in_float32_count_as_such():
     )
 
 
-def test_training_and_an_unapplied_quantization_are_warned_of():
-    with pytest.warns(RuntimeWarning, match="Gradients"):
-        pytorch.from_module(meta_model("llama").train(), (IDS,), {"labels": IDS})
+def test_an_unapplied_quantization_is_warned_of():
     with pytest.warns(RuntimeWarning, match="config is quantized"):
         pytorch.from_module(
             meta_model("llama", quantization_config={"quant_method": "awq"}), (IDS,)

@@ -20,7 +20,7 @@ KINDS = ["llama", "gpt2", "gpt_neox", "phi3", "olmo2", "t5", "bert", "vit"]
 JOBS = {
     2: [*(f"{kind}:even" for kind in [*KINDS, "mixtral", "counting"]), "llama:more", "bert:far"],
     3: [*(f"{kind}:{seed}" for seed, kind in enumerate(KINDS)), "gemma:even", "gpt2:idle"],
-    4: ["llama:line", "counting:other"],
+    4: ["llama:line", "counting:other", "odd:12"],
 }
 
 
@@ -52,6 +52,10 @@ def test_ranks_hold_slices_and_give_the_whole_output(outcomes, job):
         assert rank["groups"] == [len(ranks)]
         assert rank["bytes"] == rank["planned"]
         assert rank["held"] < 0.8
+
+
+def test_odd_modules_give_their_own_outputs_on_every_rank(outcomes):
+    assert all(rank["answered"] > 12 for rank in outcomes["odd:12"])
 
 
 def test_every_kind_of_collective_is_run(outcomes):

@@ -1,25 +1,19 @@
 """An exported program, as what runs it sees it: what it stores, and how it is called."""
 
 import inspect
-import warnings
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Self
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves, tree_unflatten
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from tensorlogic.errors import GraphError, ShapeError
+from tensorlogic.importers.torch.work import storage_id, tensors_of
 from tensorlogic.pytorch.stage import Name
-from tensorlogic.pytorch.tracing import Args, Kwargs, as_tuple, export
-
-
-def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgram:
-    """Without mutation, a tensor can be copied at a cut and its views need not follow."""
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program: ExportedProgram = export(model, args, kwargs).run_decompositions({})
-    return program
+from tensorlogic.pytorch.strides import Strides
 
 
 def stored_in(program: ExportedProgram, function: str) -> dict[Node, Any]:
@@ -47,18 +41,53 @@ def needed_calls(program: ExportedProgram) -> list[Node]:
     return [node for node in program.graph.nodes if node in needed and node.op == "call_function"]
 
 
+class Arguments:
+    """One call's arguments, with each leaf under its path, such as `batch['ids']`."""
+
+    def __init__(
+        self, parameters: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.parameters, self.args, self.kwargs = parameters, args, kwargs
+        positional = [name for name in self.parameters if not name.startswith("*")]
+        names = [*positional, *(f"args[{at}]" for at in range(len(args)))]
+        paths = {
+            name: {name + keystr(path): leaf for path, leaf in tree_flatten_with_path(value)[0]}
+            for name, value in [*zip(names, args, strict=False), *kwargs.items()]
+        }
+        self.leaves = {path: leaf for own in paths.values() for path, leaf in own.items()}
+        # The order that the model's code can see: that of named parameters it cannot.
+        named = [name for name in (name.lstrip("*") for name in self.parameters) if name in paths]
+        self.order = [path for name in dict.fromkeys([*named, *paths]) for path in paths[name]]
+
+
+def parameters_of(model: torch.nn.Module) -> list[str]:
+    """Their names, with a star before those that take only a keyword."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    return [
+        f"*{p.name}" if p.kind == p.KEYWORD_ONLY else p.name
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+
 class Signature:
     """Takes arguments as the model does, and gives results in the model's structure."""
 
     def __init__(
-        self, program: ExportedProgram, model: torch.nn.Module, args: Args, kwargs: Kwargs
+        self,
+        program: ExportedProgram,
+        example: Arguments,
+        takes_any_order: bool,
+        layouts: dict[str, Strides],
     ) -> None:
-        parameters = inspect.signature(model.forward).parameters.values()
-        self._positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        example = self._by_name(as_tuple(args), dict(kwargs or {}))
-        self._keys, self._example = list(example), [*map(_form, tree_leaves([*example.values()]))]
+        """`layouts` has those that inputs must have, by path. An offset of -1 stands for any."""
+        self._parameters = example.parameters
+        self._order = None if takes_any_order else example.order
+        self._forms = {path: _form(leaf) for path, leaf in example.leaves.items()}
+        self._layouts = layouts
         signature = program.graph_signature
-        self._inputs = [s.arg.name for s in signature.input_specs if s.kind == InputKind.USER_INPUT]
+        inputs = [s.arg.name for s in signature.input_specs if s.kind == InputKind.USER_INPUT]
+        self._placeholders = dict(zip(example.leaves, inputs, strict=True))
         placeholders = {
             spec.target or spec.arg.name: spec.arg.name for spec in signature.input_specs
         }
@@ -72,26 +101,89 @@ class Signature:
             elif spec.target in placeholders:
                 self.updates[placeholders[spec.target]] = value.name
 
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-        keys = [*self._positional, *range(len(args))]
-        return dict(zip(keys, args, strict=False)) | kwargs
-
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        given = self._by_name(args, kwargs)
-        if given.keys() != set(self._keys):
-            raise GraphError(f"The model was split for the arguments {self._keys}, not {[*given]}.")
-        leaves = tree_leaves([given[key] for key in self._keys])
-        if (forms := [*map(_form, leaves)]) != self._example:
-            raise ShapeError(
-                f"The model was split for {self._example}, not {forms}. Split it again."
+        """Each input by its placeholder, if the trace holds for them."""
+        given = Arguments(self._parameters, args, kwargs)
+        if given.leaves.keys() != self._forms.keys():
+            raise GraphError(
+                f"The model was split for the inputs {_listed(self._forms)}, not "
+                f"{_listed(given.leaves)}."
             )
-        return dict(zip(self._inputs, leaves, strict=True))
+        if self._order not in (None, given.order):
+            raise GraphError(
+                "The model's code depends on the order of its inputs' keys, and was split for the "
+                f"order {_listed(self._order)}. Give them in that order, or split it again."
+            )
+        for path, leaf in given.leaves.items():
+            if _form(leaf) != self._forms[path]:
+                raise ShapeError(
+                    f"The model was split for {path} = {self._forms[path]}, not {_form(leaf)}. "
+                    "Split it again."
+                )
+        for path, traced in self._layouts.items():
+            own = Strides.of(given.leaves[path])
+            if own.strides != traced.strides or traced.offset not in (-1, own.offset):
+                raise ShapeError(
+                    f"The model reads strides, and {path} lies in memory unlike its example. "
+                    "Give both as .clone(memory_format=torch.contiguous_format)."
+                )
+        if self.updates:
+            self._require_unshared(given.leaves)
+        return {self._placeholders[path]: leaf for path, leaf in given.leaves.items()}
 
-    def results(self, values: dict[str, Any]) -> Any:
-        leaves = [values[output] if isinstance(output, Name) else output for output in self.outputs]
+    def _require_unshared(self, leaves: dict[str, Any]) -> None:
+        """The trace does not pass a change of one input on to another that shares its memory."""
+        tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+        for changed in (path for path in tensors if self._placeholders[path] in self.updates):
+            for other in (path for path in tensors if path != changed):
+                if _overlap(tensors[changed], tensors[other]):
+                    raise GraphError(
+                        f"The model changes {changed} in place, which shares memory with {other}. "
+                        "Pass a clone of one of them."
+                    )
+
+    def finish(self, values: dict[str, Any], copies: dict[str, list[Any]]) -> Any:
+        """Writes each update into its `copies`, and gives the outputs in the model's structure."""
+        changed = {storage_id(tensor) for tensor in tensors_of(copies)}
+
+        def preserved(name: str) -> Any:
+            """A result may be a view of what is about to be overwritten."""
+            is_at_risk = any(storage_id(tensor) in changed for tensor in tensors_of(values[name]))
+            return values[name].clone() if is_at_risk else values[name]
+
+        leaves = [preserved(leaf) if isinstance(leaf, Name) else leaf for leaf in self.outputs]
+        updated = {name: preserved(self.updates[name]) for name in copies}
+        with torch.no_grad():
+            for name, new in updated.items():
+                for old in tensors_of(copies[name]):
+                    old.copy_(new)
         return tree_unflatten(leaves, self._structure)
 
 
-def _form(leaf: Any) -> Any:
+def _form(leaf: Any) -> str:
     """What the trace depends on."""
-    return (tuple(leaf.shape), leaf.dtype) if hasattr(leaf, "shape") else leaf
+    return f"{tuple(leaf.shape)} of {leaf.dtype}" if hasattr(leaf, "shape") else repr(leaf)
+
+
+def _listed(paths: Iterable[str]) -> str:
+    return f"({', '.join(paths)})"
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    (a_start, a_end), (b_start, b_end) = (
+        (t.storage_offset() * t.itemsize, Strides.of(t).end * t.itemsize) for t in (a, b)
+    )
+    return storage_id(a) == storage_id(b) and a_start < b_end and b_start < a_end
+
+
+class TracedModule(torch.nn.Module):
+    """Dropout and batch norm are part of the trace, so its mode cannot change."""
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:
+            call = "train" if mode else "eval"
+            raise GraphError(
+                f"{call}() cannot change a trace, whose dropout and batch norm stay as they were. "
+                f"Call {call}() on the model, and then split or shard it."
+            )
+        return self

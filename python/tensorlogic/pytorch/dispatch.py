@@ -2,13 +2,16 @@
 
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import torch
 
 from tensorlogic import _text as text
 from tensorlogic.constraints import Constraints, Target, Where
 from tensorlogic.devices import Cluster, Device, Devices
+from tensorlogic.devices.device import Hardware, Link
 from tensorlogic.errors import DoesNotFitError
+from tensorlogic.graph import Graph
 from tensorlogic.importers.torch.convert import Converter, identity
 from tensorlogic.planning import PlacementStrategy, Plan, plan
 from tensorlogic.pytorch.tracing import Args, Kwargs, convert
@@ -88,6 +91,14 @@ def _place(
 
     # Dispatch sends the inputs to the first accelerator, and runs offloaded modules there too.
     main = [device for device in cluster.devices if device.type != "cpu"] or list(cluster.devices)
+    given = cluster
+    if offload:
+        cluster = _offloading_to(min(main), given)
+        for name, first in _first_nodes(units).items():
+            weights = [*tensors_in(model.get_submodule(name)).values()]
+            copy = _add_weight_copy(graph, name, weights, min(main), given)
+            graph.add_dependency(copy, first)
+            together.append([anchors[name], copy])
     pins: dict[Target, Where] = {} if offload else dict.fromkeys(anchors.values(), main)
     if offload or any(START in tie for tie in ties):
         pins[anchors[START]] = min(main)
@@ -103,10 +114,14 @@ def _place(
     best = plan(graph, cluster, strategy, constraints=constraints, contiguous=False)
 
     places = {name: _spelled(best.device_of(anchors[name])) for name in units.names}
-    if offload and "cpu" in places.values() and len(set(places.values())) > 1:
+    if offload and set(places.values()) == {"cpu"}:
+        # With nothing on a card, accelerate runs the model on the processor.
+        on_host = Constraints(pins=[("*", "cpu")])
+        best = plan(traced.graph, given, strategy, constraints=on_host, contiguous=False)
+    elif offload and "cpu" in places.values():
         warnings.warn(
             "The model does not fit on the accelerators, so some modules are offloaded to the CPU. "
-            "accelerate copies their weights back for every batch, which the plan leaves out.",
+            "accelerate copies their weights back for every batch, which is slow.",
             RuntimeWarning,
             stacklevel=4,
         )
@@ -114,6 +129,40 @@ def _place(
     result = DeviceMap(places if len(used) > 1 else {"": used.pop()})
     result.plan = best
     return result
+
+
+def _offloading_to(card: Device, cluster: Cluster) -> Cluster:
+    """An offloaded module keeps its weights in the host's memory, but computes on the card."""
+    hardware, main = cluster._hardware, cluster.devices.index(card)
+    speed = hardware.devices[main]
+    rates = ("flops", "bandwidth", "launch_ns", "dispatch_ns", "efficiency")
+    borrowed = {name: getattr(speed, name) for name in rates}
+    specs = [replace(s, **borrowed) if s.type == "cpu" else s for s in hardware.devices]
+
+    def link(i: int, j: int) -> Link:
+        i, j = (main if specs[at].type == "cpu" else at for at in (i, j))
+        return Link() if i == j else hardware.link(i, j)
+
+    return Cluster._of(Hardware.joined(specs, link))
+
+
+def _first_nodes(units: Units) -> dict[str, int]:
+    return {unit: node for node, unit in reversed([*enumerate(units.of_node)]) if unit}
+
+
+def _add_weight_copy(
+    graph: Graph, unit: str, weights: list[torch.Tensor], card: Device, cluster: Cluster
+) -> int:
+    """A node that takes time only if the unit is offloaded."""
+    hardware, main = cluster._hardware, cluster.devices.index(card)
+    costs = dict.fromkeys(cluster.devices, 0)
+    for at, host in enumerate(cluster.devices):
+        if host.type == "cpu":
+            link = hardware.link(at, main)
+            # For each tensor, the host issues a copy and later frees it.
+            each_ns = link.latency_ns + 2 * hardware.devices[main].host_ns
+            costs[host] = sum(each_ns + round(1e9 * t.nbytes / link.rate) for t in weights)
+    return graph.task(f"{unit}.copy_weights", cost=costs, module=unit).index
 
 
 def _spelled(device: Device) -> int | str:

@@ -28,6 +28,24 @@ def record(
     traced.graph._native.set_execution(traced.execution._replace(holds=holds, skipped=skipped))
 
 
+def hold_until_modules_return(traced: Converter) -> None:
+    """For a model that cannot be watched: the longest that a local variable can hold each tensor.
+
+    That is until the innermost module call returns that has both its maker and its last reader.
+    """
+    final = len(traced.sources) - 1
+    ends = {call: node for node, calls in enumerate(traced.calls) for call in calls}
+    last_reader = {traced.owners[t]: n for n, reads in enumerate(traced.reads) for t in reads}
+    outputs = {traced.owners[tensor.index] for tensor in traced.graph.outputs}
+    holds = []
+    for tensor, maker in enumerate(traced.makers):
+        if maker is not None and traced.owners[tensor] == tensor and traced.sizes[tensor]:
+            around = traced.calls[last_reader.get(tensor, maker)]
+            end = min((ends[call] for call in traced.calls[maker] if call in around), default=final)
+            holds.append(Hold(maker, traced.sizes[tensor] or 0, None if tensor in outputs else end))
+    traced.graph._native.set_execution(traced.execution._replace(holds=holds))
+
+
 def _line_up(model: torch.nn.Module, traced: Converter, calls: list[Call]) -> list[int]:
     """Each call's node. They never go down."""
     modules = dict(model.named_modules(remove_duplicate=False))

@@ -9,8 +9,10 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
+
+from tensorlogic.pytorch.strides import for_any_strides
 
 
 class Name(str):
@@ -41,9 +43,8 @@ def _plain(arg: Any) -> Any:
 
 
 def _target(node: Node) -> Any:
-    # A tensor that has crossed a cut may not have the strides that it was traced with.
-    if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-        return "aten.reshape.default"
+    if (replacement := for_any_strides(node)) is not None:
+        return replacement
     if isinstance(node.target, torch._ops.HigherOrderOperator):
         return f"higher_order.{node.target.__name__}"
     return str(node.target) if isinstance(node.target, torch._ops.OpOverload) else node.target
@@ -69,7 +70,9 @@ class Stage(torch.nn.Module):
         self._sent = [name for name, is_sent in outputs.items() if is_sent]
         self.register_buffer("_place", torch.empty(0, device=device), persistent=False)
         for name, value in held.items():
-            if isinstance(value, torch.nn.Parameter | torch.nn.Module):
+            if isinstance(value, GraphModule):
+                setattr(self, name, Body(value, device))
+            elif isinstance(value, torch.nn.Parameter):
                 setattr(self, name, value)
             else:
                 self.register_buffer(name, value)
@@ -121,3 +124,23 @@ class Stage(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{len(self._calls)} operations on {self.device}"
+
+
+class Body(Stage):
+    """A branch of `torch.cond`, or another operator's body. It follows its holder's device."""
+
+    def __init__(self, traced: GraphModule, device: torch.device) -> None:
+        graph = traced.graph
+        self._results = _plain(graph.output_node().args[0])
+        super().__init__(
+            [node for node in graph.nodes if node.op == "call_function"],
+            [node.name for node in graph.find_nodes(op="placeholder")],
+            {node.name: False for node in graph.output_node().all_input_nodes},
+            {node.name: getattr(traced, node.target) for node in graph.find_nodes(op="get_attr")},
+            device,
+        )
+
+    def forward(self, *inputs: Any) -> Any:
+        values = dict(zip(self.outputs, super().forward(*inputs), strict=True))
+        results = map_aggregate(self._results, lambda r: values[r] if isinstance(r, Name) else r)
+        return tuple(results) if isinstance(results, list) else results

@@ -1,16 +1,17 @@
 """`split`: a module of stages that is called like the original."""
 
 import warnings
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tensorlogic.devices import Cluster, Device, Devices
-from tensorlogic.importers.torch.convert import Converter, identity
+from tensorlogic.importers.torch.convert import Converter, exact_identity
 from tensorlogic.planning import PlacementStrategy, Plan, plan
-from tensorlogic.pytorch.calling import Signature, functional, needed_calls, stored_in
+from tensorlogic.pytorch.calling import Signature, TracedModule, needed_calls, stored_in
+from tensorlogic.pytorch.faithful import functional
 from tensorlogic.pytorch.stage import Stage
 from tensorlogic.pytorch.tracing import Args, Kwargs
 
@@ -29,10 +30,9 @@ def split(
     on the CPU, with a warning.
     """
     cluster = Cluster(devices)
-    program = functional(model, args, kwargs)
-    traced = Converter(program)
+    program, signature = functional(model, args, kwargs)
+    traced = Converter(program, tied_by=exact_identity)
     best = plan(traced.graph, cluster, strategy)
-    signature = Signature(program, model, args, kwargs)
     return SplitModule(signature, best, _cut(program, traced, best), model.training)
 
 
@@ -94,14 +94,14 @@ def _moved(value: Any, device: torch.device, moved: dict[Any, Any]) -> Any:
     """Tied weights stay tied on each device."""
     if not isinstance(value, torch.Tensor):
         return value
-    if (key := (identity(value), device)) not in moved:
+    if (key := (exact_identity(value), device)) not in moved:
         copy = value.detach().to(device)
         is_parameter = isinstance(value, torch.nn.Parameter)
         moved[key] = torch.nn.Parameter(copy, value.requires_grad) if is_parameter else copy.clone()
     return moved[key]
 
 
-class SplitModule(torch.nn.Module):
+class SplitModule(TracedModule):
     """Runs its `stages` in turn. `plan` is what was predicted for them."""
 
     def __init__(
@@ -110,17 +110,6 @@ class SplitModule(torch.nn.Module):
         super().__init__()
         self.training = training
         self.stages, self.plan, self._signature = torch.nn.ModuleList(stages), plan, signature
-
-    def train(self, mode: bool = True) -> Self:
-        """The mode is part of the trace, so it cannot change."""
-        if mode != self.training:
-            call = "train" if mode else "eval"
-            warnings.warn(
-                f"{call}() has no effect on stages, whose dropout and batch norm stay as traced. "
-                f"Call {call}() on the model, and then split it.",
-                stacklevel=2,
-            )
-        return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         values, updates = self._signature.bind(args, kwargs), self._signature.updates
@@ -133,9 +122,8 @@ class SplitModule(torch.nn.Module):
             )
             for name in (n for n in stage.inputs if last[n] is stage and n not in kept):
                 del values[name]
-        with torch.no_grad():
-            for name, new in updates.items():
-                copies = [values.get(name), *(getattr(stage, name, None) for stage in stages)]
-                for old in (copy for copy in copies if isinstance(copy, torch.Tensor)):
-                    old.copy_(values[new])
-        return self._signature.results(values)
+        copies = {
+            name: [values.get(name), *(getattr(stage, name, None) for stage in stages)]
+            for name in updates
+        }
+        return self._signature.finish(values, copies)

@@ -1,8 +1,10 @@
 """`torch.export`, with errors that say what to change."""
 
+import io
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -11,11 +13,12 @@ from torch.export import ExportedProgram
 from tensorlogic._numbers import amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
-from tensorlogic.importers.torch.convert import Converter
+from tensorlogic.importers.torch.convert import Converter, Program
 from tensorlogic.importers.torch.work import tensors_of
 from tensorlogic.pytorch.generation.rehearsal import real_caches
 from tensorlogic.pytorch.generation.weights import widening
-from tensorlogic.pytorch.lifetimes import record
+from tensorlogic.pytorch.lifetimes import hold_until_modules_return, record
+from tensorlogic.pytorch.recording import record_program
 from tensorlogic.pytorch.watching import watch
 
 Args = tuple[Any, ...] | list[Any] | torch.Tensor
@@ -48,21 +51,66 @@ def convert(
 ) -> Converter:
     """The trace, with the memory of an eager pass: on a CPU, or by default where the model is."""
     length = amount(cache_length or 0, "cache_length")
-    program = export(model, args, kwargs)
-    _warn_of_what_is_left_out(model, kwargs)
-    caches = real_caches(model, as_tuple(args), kwargs or {}, length) if length else None
-    traced = Converter(program, length, caches, widening(model))
+    args, kwargs = checked_call(model, args, kwargs)
+    _require_inference(model, kwargs)
     if on_cpu is None:
         on_cpu = all(t.is_cpu for t in [*model.parameters(), *tensors_of((args, kwargs))])
-    return watched(model, args, kwargs, traced, on_cpu)
+    program = _export_or_record(model, args, kwargs, on_cpu)
+    _warn_if_not_quantized(model)
+    caches = real_caches(model, args, kwargs, length) if length else None
+    traced = Converter(program, length, caches, widening(model))
+    return with_eager_memory(traced, model, args, kwargs, on_cpu)
 
 
-def _warn_of_what_is_left_out(model: torch.nn.Module, kwargs: Kwargs) -> None:
-    if model.training and (kwargs or {}).get("labels") is not None:
-        message = (
-            "This plans the forward pass alone. Gradients and optimiser state are not counted."
+def with_eager_memory(
+    traced: Converter,
+    model: torch.nn.Module,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    on_cpu: bool,
+) -> Converter:
+    if not traced.sources:
+        return traced
+    try:
+        with _without_cache(model):
+            calls, allocations = watch(model, args, kwargs, on_cpu)
+    except Exception:
+        # It passes on whatever the model's own code raises, as when that needs a tensor's values.
+        hold_until_modules_return(traced)
+    else:
+        record(model, traced, calls, allocations)
+    return traced
+
+
+def _export_or_record(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
+) -> Program:
+    try:
+        return export(model, args, kwargs)
+    except GraphError as error:
+        if kwargs.get("use_cache"):
+            raise
+        try:
+            with _without_cache(model):
+                return record_program(model, args, kwargs, on_cpu)
+        except Exception as second:
+            advice = ""
+            if any(t.is_meta and not t.is_floating_point() for t in tensors_of((args, kwargs))):
+                advice = " If it needs the values of integer inputs, give those on the CPU."
+            raise GraphError(
+                f"{error}\nNor does it run without its weights.{advice}\n{cause_of(second)}"
+            ) from error.__cause__
+
+
+def _require_inference(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
+    if model.training and kwargs.get("labels") is not None:
+        raise GraphError(
+            "The model is in training mode and has labels, but a plan counts no gradients and no "
+            "optimizer state. To plan the forward pass alone, call model.eval() first."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _warn_if_not_quantized(model: torch.nn.Module) -> None:
     has_scheme = getattr(getattr(model, "config", None), "quantization_config", None)
     if has_scheme and not getattr(model, "is_quantized", False):
         warnings.warn(
@@ -73,51 +121,36 @@ def _warn_of_what_is_left_out(model: torch.nn.Module, kwargs: Kwargs) -> None:
         )
 
 
-def watched(
-    model: torch.nn.Module, args: Args, kwargs: Kwargs, traced: Converter, on_cpu: bool
-) -> Converter:
-    try:
-        with _without_cache(model):
-            calls, allocations = watch(model, as_tuple(args), dict(kwargs or {}), on_cpu)
-    except Exception as error:
-        # It passes on whatever the model's own code raises.
-        warnings.warn(
-            "The model cannot run without its weights, so each tensor is taken to be freed at its "
-            f"last use. Eager PyTorch may hold several times as much. {_cause(error)}",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-    else:
-        if traced.sources:
-            record(model, traced, calls, allocations)
-    return traced
-
-
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
 
 
-def as_tuple(args: Args) -> tuple[Any, ...]:
-    if isinstance(args, Mapping):
-        raise GraphError("args holds the positional inputs. Pass named ones as (), kwargs.")
-    return tuple(args) if isinstance(args, tuple | list) else (args,)
-
-
-def export(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgram:
+def checked_call(
+    model: torch.nn.Module, args: Args, kwargs: Kwargs
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}.")
     if not isinstance(kwargs, Mapping | None):
         raise GraphError(f"kwargs holds the model's named inputs. Did you mean devices={kwargs!r}?")
-    given = as_tuple(args)
+    if isinstance(args, Mapping):
+        raise GraphError("args holds the positional inputs. Pass named ones as (), kwargs.")
+    return tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+
+
+def export(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgram:
+    call = checked_call(model, args, kwargs)
     try:
-        with _without_cache(model):
-            return torch.export.export(model, given, dict(kwargs or {}))
+        # When it fails, it prints the whole trace so far.
+        with _without_cache(model), redirect_stderr(io.StringIO()) as printed:
+            program = torch.export.export(model, *call)
     except Exception as error:
         # It passes on whatever the model's own code raises.
-        cause = _cause(error)
+        cause = cause_of(error)
         hints = (advice for sign, advice in _ADVICE.items() if sign in cause.lower())
         advice = next(hints, "Check that model(*args, **kwargs) runs, and returns only tensors.")
         raise GraphError(f"torch.export cannot trace the model. {advice}\n{cause}") from error
+    print(printed.getvalue(), end="", file=sys.stderr)
+    return program
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 import gc
 import weakref
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,18 +45,8 @@ def watch(
 ) -> tuple[list[Call], list[Allocation]]:
     """Raises whatever the model does when it is run without weights."""
     watcher = Watcher(model, on_cpu)
-    with ExitStack() as stack:
-        if gc.isenabled():
-            # What only the collector would free may stay for the whole pass.
-            gc.disable()
-            stack.callback(gc.enable)
-        stack.enter_context(without_weights(model, watcher.shadows))
-        args, kwargs = tree_map_only(torch.Tensor, watcher.shadows.stand_in, (args, kwargs))
-        stack.enter_context(register_module_forward_pre_hook(watcher.enter))
-        stack.enter_context(register_module_forward_hook(watcher.leave, always_call=True))
-        # In this mode an operator such as `linear` arrives whole, as it stands in the trace.
-        with torch.inference_mode(), KeepingLiterals(), watcher:
-            outputs = model(*args, **kwargs)
+    with watcher.watching(args, kwargs) as (args, kwargs):
+        outputs = model(*args, **kwargs)
         allocations = [Allocation(a.nbytes, a.first, a.last) for a in watcher.allocations]
         del outputs
     return watcher.calls, allocations
@@ -69,6 +60,22 @@ class Watcher(TorchDispatchMode):
         self.allocations: list[Allocation] = []
         self._known, self._modules = set(model.modules()), [model]
         self._live = self._depth = 0
+
+    @contextmanager
+    def watching(self, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
+        """Takes the model's weights away, and gives the stand-ins for its arguments."""
+        with ExitStack() as stack:
+            if gc.isenabled():
+                # What only the collector would free may stay for the whole pass.
+                gc.disable()
+                stack.callback(gc.enable)
+            stack.enter_context(without_weights(self._modules[0], self.shadows))
+            stand_ins = tree_map_only(torch.Tensor, self.shadows.stand_in, (args, kwargs))
+            stack.enter_context(register_module_forward_pre_hook(self.enter))
+            stack.enter_context(register_module_forward_hook(self.leave, always_call=True))
+            # In this mode an operator such as `linear` arrives whole, as it stands in the trace.
+            with torch.inference_mode(), KeepingLiterals(), self:
+                yield stand_ins
 
     def enter(self, module: torch.nn.Module, _args: Any) -> None:
         if module in self._known:

@@ -67,6 +67,9 @@ class Shadows:
         tags = {tag.name for tag in operator.tags}
         if is_known and tags & {"data_dependent_output", "dynamic_output_shape"}:
             return tree_map_only(torch.Tensor, self._shadowed, really())
+        if operator is torch.ops.aten.index.Tensor and not is_known:
+            # A mask that is known sizes the result, even if the tensor's own values are not.
+            args = (args[0], [part for index in args[1] for part in self._positions(index)])
         meta_args, meta_kwargs = map_arguments(self._on_meta, (args, kwargs))
         if not given and "device" in (argument.name for argument in operator._schema.arguments):
             meta_kwargs["device"] = META
@@ -86,6 +89,11 @@ class Shadows:
             for meta in made:
                 self._real.pop(meta.untyped_storage(), None)
         return result
+
+    def _positions(self, index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        is_mask = index is not None and index.dtype == torch.bool and index.ndim > 0
+        mask = self._value(index) if index is not None and is_mask else None
+        return (index,) if mask is None else mask.nonzero(as_tuple=True)
 
     def _on_meta(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not value.is_meta:

@@ -1,15 +1,16 @@
 """From an exported program to a graph: a node for each operator that gives a tensor."""
 
 import operator
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from math import prod
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule, Node
+from torch.export.graph_signature import ExportGraphSignature, InputKind
+from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -43,6 +44,34 @@ def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return storage_id(tensor), tensor.storage_offset(), tensor.shape
 
 
+def exact_identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal only if the elements are too, unlike those of a square weight and its transpose."""
+    return *identity(tensor), tensor.stride(), tensor.dtype, tensor.is_conj()
+
+
+class Program(Protocol):
+    """What is read of an `ExportedProgram`."""
+
+    @property
+    def graph(self) -> torch.fx.Graph: ...
+    @property
+    def graph_signature(self) -> ExportGraphSignature: ...
+    @property
+    def state_dict(self) -> Mapping[str, Any]: ...
+    @property
+    def constants(self) -> Mapping[str, Any]: ...
+
+
+def _without_vmap(program: Program) -> Program:
+    """Within `torch.vmap` a trace has batched tensors, whose shapes lack the mapped axes."""
+    is_mapped = any("vmap_increment_nesting" in operator_name(node) for node in program.graph.nodes)
+    if not (is_mapped and isinstance(program, ExportedProgram)):
+        return program
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        lowered: ExportedProgram = program.run_decompositions({})
+    return lowered
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
     if name.startswith("float8"):
@@ -55,16 +84,18 @@ class Converter:
     """With a `cache_length`, each attention node keeps its keys and values for that many tokens.
 
     If it is known what the model really keeps, `caches` has the bytes by module. `widened` has the
-    bytes that loading adds to a parameter, by name.
+    bytes that loading adds to a parameter, by name. Weights that are equal by `tied_by` are one.
     """
 
     def __init__(
         self,
-        program: ExportedProgram,
+        program: Program,
         cache_length: int = 0,
         caches: Mapping[str, int] | None = None,
         widened: Mapping[str, int] | None = None,
+        tied_by: Callable[[torch.Tensor], Hashable] = identity,
     ) -> None:
+        program, self._tied_by = _without_vmap(program), tied_by
         self._caches, self._widened, self._top_k = caches, widened or {}, 1
         self._keepers: dict[str, Node] = {}
         self._program, self._meter, self._cache_length = program, Meter(), cache_length
@@ -84,7 +115,7 @@ class Converter:
         self._causal = causal
         self._convert(self._program, {state for state, _ in self.execution.writes})
 
-    def _convert(self, program: ExportedProgram, states: set[int]) -> None:
+    def _convert(self, program: Program, states: set[int]) -> None:
         self.graph = Graph()
         # Per node of the graph: where it came from, its operands, and the module calls around it.
         self.sources: list[Node] = []
@@ -99,8 +130,9 @@ class Converter:
         self._kept = {node: (self._caches or {})[path] for path, node in self._keepers.items()}
         # What each of the program's nodes holds: a tensor, a list of them, or nothing.
         self.values: dict[Node, Any] = {}
-        self._owners: list[int] = []
-        self._sizes: list[int | None] = []
+        # Per tensor, the one whose storage it uses, and its size.
+        self.owners: list[int] = []
+        self.sizes: list[int | None] = []
         # Per storage, the result of its last change, and the nodes that have read it since.
         self._changed: dict[int, int] = {}
         self._readers: defaultdict[int, list[int]] = defaultdict(list)
@@ -110,16 +142,16 @@ class Converter:
         self._unwidened = {
             self.weights[n]: more for n, more in self._widened.items() if n in self.weights
         }
-        results = tree_leaves(self._add_body(program.graph_module, {}))
+        results = tree_leaves(self._add_body(program.graph, {}))
         self.graph._native.add_outputs([tensor for tensor in results if tensor is not None])
         # A program without mutation gives the new value of a buffer as an output.
         for spec, result in zip(program.graph_signature.output_specs, results, strict=False):
-            is_made = result is not None and self._owners[result] not in self.weights.values()
+            is_made = result is not None and self.owners[result] not in self.weights.values()
             if spec.target in self.weights and is_made and self.makers[result] is not None:
                 self._writes.append((self.weights[spec.target], result))
         self.execution = Execution(_core.Runtime.Eager, self._writes)
 
-    def _add_sources(self, program: ExportedProgram, states: set[int]) -> None:
+    def _add_sources(self, program: Program, states: set[int]) -> None:
         stored, tied = {**program.constants, **program.state_dict}, dict[Any, int]()
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -127,7 +159,7 @@ class Converter:
             if not isinstance(value, torch.Tensor):
                 continue
             if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER) and spec.target:
-                key = identity(stored[spec.target])
+                key = self._tied_by(stored[spec.target])
                 if key not in tied:
                     kind = "state" if len(self.makers) in states else "weight"
                     tied[key] = self._add_tensor(spec.target, kind, value)
@@ -143,19 +175,19 @@ class Converter:
         size = None if shape is None else prod(shape) * value.element_size()
         if base is not None and size is not None:
             # An expanded view streams no more than its base.
-            size = min(size, self._sizes[base] or size)
+            size = min(size, self.sizes[base] or size)
         tensor = self.graph._native.add_tensor(
             name, kind, dtype=dtype_name(value.dtype), shape=shape, nbytes=size, view_of=base
         )
-        self._owners.append(tensor if base is None else self._owners[base])
-        self._sizes.append(size)
+        self.owners.append(tensor if base is None else self.owners[base])
+        self.sizes.append(size)
         if shape is not None and not value.is_contiguous():
             self.strided.add(tensor)
         self.makers.append(len(self.sources) if kind == "activation" else None)
         return tensor
 
-    def _add_body(self, body: GraphModule, around: dict[str, str]) -> Any:
-        for node in body.graph.nodes:
+    def _add_body(self, body: torch.fx.Graph, around: dict[str, str]) -> Any:
+        for node in body.nodes:
             if node.op == "output":
                 return map_arg(node.args[0], self.values.get)
             if node.op != "call_function":
@@ -167,10 +199,10 @@ class Converter:
                 self.values[node] = listed[node.args[1]] if listed else None
             elif operator_name(node) in _WRAPPERS:
                 inner, *given = (arg for arg in node.args if isinstance(arg, Node))
-                module = body.get_submodule(str(inner.target))
-                params = module.graph.find_nodes(op="placeholder")  # type: ignore[union-attr, operator]
+                wrapped = getattr(body.owning_module, str(inner.target)).graph
+                params = wrapped.find_nodes(op="placeholder")
                 self.values.update(zip(params, map(self.values.get, given), strict=True))
-                self.values[node] = self._add_body(module, calls)  # type: ignore[arg-type]
+                self.values[node] = self._add_body(wrapped, calls)
             elif tensors_of(node.meta.get("val")):
                 self._add_node(node, calls)
         return None
@@ -190,7 +222,7 @@ class Converter:
         """With the real cache, the weights as they are loaded, and the experts that are reached."""
         flops, traffic, cache = detail.flops, detail.traffic_bytes, detail.resident_bytes
         name = operator_name(node)
-        sizes = [self._sizes[tensor] or 0 for tensor in reads]
+        sizes = [self.sizes[tensor] or 0 for tensor in reads]
         self._top_k = (
             arguments(node.target, node.args, node.kwargs)["k"] if name == "topk" else self._top_k
         )
@@ -216,7 +248,7 @@ class Converter:
         work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
         direct = [self.values[read] for read in operands(node)]
         # A change made through one view of a storage is data for the readers of the others.
-        newer = (self._changed.get(self._owners[tensor], tensor) for tensor in direct)
+        newer = (self._changed.get(self.owners[tensor], tensor) for tensor in direct)
         reads = direct + [last for last, tensor in zip(newer, direct, strict=True) if last > tensor]
         bases = [None if at is None else direct[at] for at in work.bases]
         made = tensors_of(value)
@@ -227,8 +259,8 @@ class Converter:
         is_in_place = is_mutable(node.target) and any(base is not None for base in bases)
 
         cache = cache_bytes(node, self._cache_length) if self._cache_length else 0
-        written = sum(self._sizes[tensor] or 0 for tensor in results)
-        indices = sum(self._sizes[tensor] or 0 for tensor in direct[1:])
+        written = sum(self.sizes[tensor] or 0 for tensor in results)
+        indices = sum(self.sizes[tensor] or 0 for tensor in direct[1:])
         traffic = 2 * written + indices if name in GATHERS else None
         detail = Detail(
             operator=name,
@@ -246,15 +278,15 @@ class Converter:
         index = self.graph._native.add_task(node.name, reads, detail, results=results)
         for result, base in zip(results, bases, strict=False):
             if is_in_place and base is not None:
-                earlier = self._readers.pop(self._owners[base], [])
+                earlier = self._readers.pop(self.owners[base], [])
                 self.graph._native.add_dependencies(
                     [n for n in earlier if n != self.makers[base]], [index]
                 )
-                self._changed[self._owners[base]] = result
-                if self._owners[base] in self.weights.values():
-                    self._writes.append((self._owners[base], result))
+                self._changed[self.owners[base]] = result
+                if self.owners[base] in self.weights.values():
+                    self._writes.append((self.owners[base], result))
         for tensor in reads if None in bases else ():
-            self._readers[self._owners[tensor]].append(index)
+            self._readers[self.owners[tensor]].append(index)
         self.cache_bytes += cache if self._caches is None else self._kept.get(node, 0)
         self.sources.append(node)
         self.reads.append(reads)

@@ -1,5 +1,6 @@
 """`shard`, and the module that it gives each rank."""
 
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -9,18 +10,17 @@ from torch.export import ExportedProgram
 
 from tensorlogic._layouts import take
 from tensorlogic.constraints import Constraints
-from tensorlogic.devices import Cluster, Devices
+from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.errors import GraphError, PlacementError, TensorLogicError
 from tensorlogic.graph import Graph
-from tensorlogic.importers.torch.convert import Converter, identity
-from tensorlogic.importers.torch.work import operator_name
+from tensorlogic.importers.torch.convert import Converter, exact_identity
 from tensorlogic.planning import Plan, file, plan
 from tensorlogic.planning.opening import open_plan
-from tensorlogic.pytorch.calling import Signature, functional, needed_calls
+from tensorlogic.pytorch.calling import Signature, TracedModule, needed_calls
+from tensorlogic.pytorch.faithful import functional, random_draws
 from tensorlogic.pytorch.sharding.script import Script
+from tensorlogic.pytorch.stage import Body
 from tensorlogic.pytorch.tracing import Args, Kwargs
-
-_RANDOM = ("bernoulli", "multinomial", "native_dropout", "normal", "rand", "uniform")
 
 
 def shard(
@@ -38,18 +38,41 @@ def shard(
         )
     cluster = Cluster(devices)
     positions = _positions(cluster, devices == "local")
-    program = functional(model, args, kwargs)
-    if any(operator_name(node).startswith(_RANDOM) for node in needed_calls(program)):
+    program, signature = functional(model, args, kwargs)
+    if draws := random_draws(needed_calls(program)):
         raise GraphError(
-            "The model draws random numbers, on which ranks would differ. Call eval()."
+            f"The model draws random numbers in '{draws[0].name}', on which ranks would differ. "
+            "Call eval(), set any dropout_p to 0, or pass the random numbers as an input."
         )
-    traced = Converter(program)
-    best = _agreed_plan(traced.graph, cluster, positions)
-    device = torch.device("cpu")
-    if "nccl" in dist.get_backend() and torch.cuda.is_available():
-        device = torch.device("cuda", dist.get_rank() % torch.cuda.device_count())
-    script = Script(program, traced, best, positions, device)
-    return ShardedModule(program, Signature(program, model, args, kwargs), best, script, device)
+    traced = Converter(program, tied_by=exact_identity)
+    device = _own_device(cluster.devices[positions[dist.get_rank()]])
+    with _as_current(device):
+        best = _agreed_plan(traced.graph, cluster, positions)
+        script = Script(program, traced, best, positions, device)
+    return ShardedModule(program, signature, best, script, device, model.training)
+
+
+def _own_device(planned: Device) -> torch.device:
+    """The card that the caller has chosen for this rank, or else the plan's."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config().split(","))
+    if planned.type == "cpu" or backends.get("cuda") != "nccl" or not torch.cuda.is_available():
+        if "cpu" not in backends:
+            raise PlacementError(
+                f"{planned} would run on the processor, but the process group has only "
+                f"{dist.get_backend_config()}. Give cards as the devices, or use the gloo backend."
+            )
+        return torch.device("cpu")
+    if (bound := getattr(dist.group.WORLD, "bound_device_id", None)) is not None:
+        return torch.device(bound)
+    # Each machine numbers its own cards from 0.
+    return torch.device(
+        "cuda", torch.cuda.current_device() or planned.id % torch.cuda.device_count()
+    )
+
+
+def _as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """NCCL exchanges pickled objects through the current card, so each rank needs its own."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _positions(cluster: Cluster, is_local: bool) -> list[int]:
@@ -88,7 +111,7 @@ def _agreed_plan(graph: Graph, cluster: Cluster, positions: list[int]) -> Plan:
     return Plan(*open_plan(box[0], graph, "rank 0's plan"))
 
 
-class ShardedModule(torch.nn.Module):
+class ShardedModule(TracedModule):
     """Its parameters are this rank's slices, under their own names. It is for inference only."""
 
     def __init__(
@@ -98,6 +121,7 @@ class ShardedModule(torch.nn.Module):
         plan: Plan,
         script: Script,
         device: torch.device,
+        training: bool,
     ) -> None:
         super().__init__()
         self.plan, self._signature, self._device = plan, signature, device
@@ -106,13 +130,15 @@ class ShardedModule(torch.nn.Module):
         self._paths: dict[str, str] = {}
         known: dict[Any, str] = {}
         for name, (value, layout, rank) in script.stored.items():
-            key = identity(value) if isinstance(value, torch.Tensor) else name
+            key = exact_identity(value) if isinstance(value, torch.Tensor) else name
             if key not in known:
                 known[key] = targets.get(name) or name
                 if isinstance(value, torch.Tensor):
                     own = take(value.detach(), layout, rank).to(device, copy=True).contiguous()
                     is_parameter = isinstance(value, torch.nn.Parameter)
                     value = torch.nn.Parameter(own, False) if is_parameter else own
+                elif isinstance(value, torch.fx.GraphModule):
+                    value = Body(value, device)
                 self._hold(known[key], value)
             self._paths[name] = known[key]
         kept = {*signature.outputs, *signature.updates, *signature.updates.values()}
@@ -121,7 +147,7 @@ class ShardedModule(torch.nn.Module):
             (step, [n for n in {step.result, *step.reads} if last[n] is step and n not in kept])
             for step in script.steps
         ]
-        self.training = False
+        self.training = training
 
     def _hold(self, path: str, value: Any) -> None:
         module: torch.nn.Module = self
@@ -144,11 +170,11 @@ class ShardedModule(torch.nn.Module):
             n: v.to(self._device) if isinstance(v, torch.Tensor) else v for n, v in given.items()
         }
         values |= {name: self._held(path) for name, path in self._paths.items()}
-        for step, dead in self._steps:
-            values[step.result] = step.run(values)
-            for name in dead:
-                del values[name]
-        for name, new in self._signature.updates.items():
-            if name in values and new in values:
-                given.get(name, values[name]).copy_(values[new])
-        return self._signature.results(values)
+        with _as_current(self._device):
+            for step, dead in self._steps:
+                values[step.result] = step.run(values)
+                for name in dead:
+                    del values[name]
+        updates = self._signature.updates.items()
+        copies = {n: [given.get(n, values[n])] for n, new in updates if {n, new} <= values.keys()}
+        return self._signature.finish(values, copies)

@@ -10,6 +10,7 @@ from tensorlogic._core import Layout
 from tensorlogic._layouts import local_shape, run_of
 from tensorlogic.importers.torch.axes import RESHAPES, SLICES, SPLITS, Call, slice_start
 from tensorlogic.importers.torch.work import arguments, operands, operator_name, tensors_of
+from tensorlogic.pytorch.strides import for_any_strides
 
 
 def on_slices(node: Node, layouts: list[Layout], rank: int) -> Callable[..., Any]:
@@ -17,9 +18,7 @@ def on_slices(node: Node, layouts: list[Layout], rank: int) -> Callable[..., Any
     name, operator = operator_name(node), node.target
     assert callable(operator)
     if all(layout.axis is None for layout in layouts):
-        # A tensor that has been exchanged may not have the strides that it was traced with.
-        is_view = operator in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-        return torch.reshape if is_view else operator
+        return for_any_strides(node) or operator
     inputs = [read.meta["val"] for read in operands(node)]
     given = arguments(operator, node.args, node.kwargs)
     call, first = Call(name, given, inputs, tensors_of(node.meta["val"])), layouts[0]

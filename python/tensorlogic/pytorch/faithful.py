@@ -1,0 +1,280 @@
+"""A trace that gives the model's own outputs on inputs other than the example, or a refusal.
+
+`torch.export` records one call. It takes a tensor that is passed twice for one input, and freezes
+whatever Python decided: the order of a dict, a draw from `random`, a counter on a module. Where a
+model may depend on one of these, it is traced again with that changed, and the traces are compared.
+"""
+
+import copy
+import pickle
+import random
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from tensorlogic.errors import GraphError
+from tensorlogic.importers.torch.work import arguments, operator_name, storage_id, tensors_of
+from tensorlogic.pytorch.calling import Arguments, Signature, needed_calls, parameters_of
+from tensorlogic.pytorch.strides import Strides, reads_strides, require_within_operand
+from tensorlogic.pytorch.tracing import Args, Kwargs, cause_of, checked_call, export
+
+# By module and name.
+Attributes = dict[tuple[torch.nn.Module, str], Any]
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_OWN_ATTRIBUTES = vars(torch.nn.Module()).keys()
+
+
+class Functional(NamedTuple):
+    """Without mutation, a tensor can be copied at a cut and its views need not follow."""
+
+    program: ExportedProgram
+    signature: Signature
+
+
+class _Trace(NamedTuple):
+    program: ExportedProgram
+    # What the call changed, beside the model's parameters and buffers.
+    attributes: Attributes
+    drew_in_python: bool
+    seeded_torch: bool
+
+
+def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> Functional:
+    call = checked_call(model, args, kwargs)
+    example = Arguments(parameters_of(model), *_unaliased(model, call))
+    trace = _trace(model, example)
+    _require_no_python_state(model, example, trace)
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            program = trace.program.run_decompositions({})
+    except Exception as error:
+        # It raises whatever AOTAutograd does.
+        raise GraphError(
+            "The model's in-place operations cannot be rewritten to work across a cut. Check that "
+            f"no buffer which it changes shares memory with another.\n{cause_of(error)}"
+        ) from error
+    draws = len(random_draws(needed_calls(program)))
+    has_generator = any(isinstance(c, torch.Generator) for c in program.constants.values())
+    if draws and (trace.seeded_torch or has_generator):
+        raise GraphError(
+            "The model seeds PyTorch or has a torch.Generator of its own, which a trace cannot "
+            "follow. Seed before calling it, or pass the random numbers as an input."
+        )
+    if 0 < draws < len(random_draws([*trace.program.graph.nodes])):
+        raise GraphError(
+            "The model draws random numbers that it does not use. A trace leaves those out, so a "
+            "seed would give other outputs. Call eval(), or remove those draws."
+        )
+    layouts = _required_layouts(program, example)
+    takes_any_order = _ignores_key_order(model, example, trace.program)
+    return Functional(program, Signature(program, example, takes_any_order, layouts))
+
+
+def random_draws(nodes: list[Node]) -> list[Node]:
+    """Those that PyTorch tags as random, unless their own arguments turn that off."""
+    draws = []
+    for node in _with_bodies(nodes):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            schema: Any = node.target._schema  # type: ignore[union-attr]
+            given = {a.name: a.default_value for a in schema.arguments if a.has_default_value()}
+            given |= arguments(node.target, node.args, node.kwargs)
+            switches = ["train", "training", "dropout", "dropout_p"]
+            if "dropout" in operator_name(node):
+                switches.append("p")
+            if not any(given.get(switch) in (False, 0) for switch in switches):
+                draws.append(node)
+    return draws
+
+
+def _required_layouts(program: ExportedProgram, example: Arguments) -> dict[str, Strides]:
+    """Inputs pass their strides on to what is computed from them, and their offsets to views."""
+    readers = [node for node in _with_bodies(needed_calls(program)) if reads_strides(node)]
+    reads_offsets = False
+    for node in readers:
+        require_within_operand(node)
+        base = node
+        while getattr(base.target, "is_view", False) or base is node:
+            base = base.all_input_nodes[0]
+        has_offset = (
+            arguments(node.target, node.args, node.kwargs).get("storage_offset") is not None
+        )
+        reads_offsets |= has_offset and base.op == "placeholder"
+    tensors = {p: leaf for p, leaf in example.leaves.items() if isinstance(leaf, torch.Tensor)}
+    layouts = {path: Strides.of(tensor) for path, tensor in tensors.items()} if readers else {}
+    return {p: own if reads_offsets else own._replace(offset=-1) for p, own in layouts.items()}
+
+
+def _with_bodies(nodes: list[Node]) -> Iterator[Node]:
+    """The calls, and those within each `torch.cond` or other operator that has a body."""
+    for node in (node for node in nodes if node.op == "call_function"):
+        yield node
+        for read in (read for read in node.all_input_nodes if read.op == "get_attr"):
+            body = getattr(read.graph.owning_module, str(read.target))
+            yield from _with_bodies([*body.graph.nodes]) if isinstance(body, GraphModule) else ()
+
+
+def _unaliased(model: torch.nn.Module, call: Any) -> Any:
+    """The example, with a copy of each tensor whose memory the model or another input has."""
+    seen = {storage_id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        if storage_id(tensor) in seen:
+            copied = Strides.of(tensor).copy_of(tensor.detach())
+            tensor = copied.detach().requires_grad_(tensor.requires_grad)
+        seen.add(storage_id(tensor))
+        return tensor
+
+    return tree_map_only(torch.Tensor, own, call)
+
+
+def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
+    """`torch.export` puts the model's attributes back afterwards, so hooks watch them meanwhile."""
+    before: Attributes = {}
+    changed: Attributes = {}
+    buffers: dict[str, torch.Tensor] = {}
+    lost: list[str] = []
+
+    def enter(*_: Any) -> None:
+        before.update((key, _state(value)) for key, value in _attributes(model).items())
+        buffers.update(model.named_buffers())
+
+    def leave(_model: Any, _args: Any, outputs: Any) -> None:
+        for key, value in _attributes(model).items():
+            if before.get(key) != _state(value):
+                changed[key] = copy.copy(value) if isinstance(value, list | dict) else value
+        now = dict(model.named_buffers())
+        kept = {id(t if t._base is None else t._base) for t in tensors_of((outputs, now))}
+        lost.extend(n for n, old in buffers.items() if now.get(n) is not old and id(old) in kept)
+
+    with torch.random.fork_rng(devices=[]):
+        # After a draw, even seeding with the caller's own seed changes the generator's state.
+        torch.rand(1, device="cpu")
+        python_state, torch_state = _python_generators(), torch.get_rng_state()
+        with model.register_forward_pre_hook(enter), model.register_forward_hook(leave):
+            program = export(model, example.args, example.kwargs)
+        seeded_torch = not torch.equal(torch_state, torch.get_rng_state())
+    if lost:
+        raise GraphError(
+            f"The model assigns a new tensor to the buffer '{lost[0]}' and keeps the old one, "
+            "which a trace overwrites. Keep a clone of it."
+        )
+    return _Trace(program, changed, python_state != _python_generators(), seeded_torch)
+
+
+def _attributes(model: torch.nn.Module) -> Attributes:
+    pairs = ((module, name) for module in model.modules() for name in vars(module))
+    return {(m, name): vars(m)[name] for m, name in pairs if name not in _OWN_ATTRIBUTES}
+
+
+def _state(value: Any) -> list[Any]:
+    """Equal before and after a call, unless the call has changed the value."""
+
+    def state(leaf: Any) -> Any:
+        if isinstance(leaf, _GENERATORS):
+            return pickle.dumps(leaf)
+        return repr(leaf) if isinstance(leaf, int | float | str) else id(leaf)
+
+    return [*map(state, tree_leaves(value))]
+
+
+def _python_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _require_no_python_state(model: torch.nn.Module, example: Arguments, first: _Trace) -> None:
+    if not (first.attributes or first.drew_in_python):
+        return
+    with _as_after(first.attributes):
+        second = _trace(model, example)
+    # A table that only the first call fills, as of rotary angles, is no state.
+    if (second.attributes or second.drew_in_python) and not _is_same(first.program, second.program):
+        names = [name for _, name in second.attributes]
+        cause = f"changes its attribute '{names[0]}'" if names else "draws from random or NumPy"
+        raise GraphError(
+            f"The model {cause} in each call, and a trace would keep the first call's value. Keep "
+            "state in a buffer, and draw random numbers with torch."
+        )
+
+
+@contextmanager
+def _as_after(attributes: Attributes) -> Iterator[None]:
+    """The model as a call would leave it, with zeros for the tensors that the call made."""
+
+    def zeros(tensor: torch.Tensor) -> torch.Tensor:
+        shape = [size if isinstance(size, int) else 1 for size in tensor.shape]
+        return torch.zeros(shape, dtype=tensor.dtype, device=tensor.device)
+
+    with ExitStack() as stack:
+        for (module, name), value in attributes.items():
+            own = vars(module)
+            if name in own:
+                stack.callback(own.__setitem__, name, own[name])
+            else:
+                stack.callback(own.pop, name, None)
+            own[name] = tree_map_only(torch.Tensor, zeros, value)
+        yield
+
+
+def _ignores_key_order(
+    model: torch.nn.Module, example: Arguments, program: ExportedProgram
+) -> bool:
+    """Rotating moves every key, so it changes the trace of any code that goes by their order."""
+
+    def rotated(value: Any) -> Any:
+        if type(value) not in (dict, OrderedDict, defaultdict) or not value:
+            return value
+        result, keys = copy.copy(value), [*value]
+        result.clear()
+        result.update((key, within(value[key])) for key in [*keys[1:], keys[0]])
+        return result
+
+    def within(tree: Any) -> Any:
+        return tree_map(rotated, tree, is_leaf=lambda value: isinstance(value, dict))
+
+    other = Arguments(example.parameters, within(example.args), rotated(example.kwargs))
+    if other.order == example.order:
+        return True
+    try:
+        traced = export(model, other.args, other.kwargs)
+    except GraphError:
+        return False
+    return _listing(program, [*example.leaves]) == _listing(traced, [*other.leaves])
+
+
+def _is_same(first: ExportedProgram, second: ExportedProgram) -> bool:
+    return _listing(first, range(2**32)) == _listing(second, range(2**32))
+
+
+def _listing(program: ExportedProgram, input_names: Any) -> list[Any]:
+    """What the program computes, whatever it calls its values."""
+    graph, inputs, names = program.graph, iter(input_names), dict[Node, Any]()
+    specs = program.graph_signature.input_specs
+    for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
+        constant = program.constants.get(str(spec.target))
+        if spec.kind == InputKind.USER_INPUT:
+            names[node] = next(inputs)
+        elif isinstance(constant, torch.Tensor) and spec.kind == InputKind.CONSTANT_TENSOR:
+            # One that the call made is told by its elements, and an attribute by its memory.
+            is_made = "lifted_tensor" in str(spec.target)
+            names[node] = repr(constant.tolist()) if is_made else storage_id(constant)
+        else:
+            names[node] = spec.target
+    lines: list[Any] = [program.call_spec.out_spec]
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            names[node] = getattr(getattr(program.graph_module, node.target), "code", node.target)
+        elif node.op != "placeholder":
+            names[node] = len(lines)
+            reads = map_arg((node.args, node.kwargs), lambda read: ("value", names[read]))
+            lines.append((node.target, repr(reads)))
+    return lines
