@@ -3,6 +3,7 @@ import json
 import os
 import signal
 
+import msgspec
 import numpy as np
 import onnx_models as models
 import onnxruntime
@@ -10,8 +11,11 @@ import pytest
 from distributed import Client, LocalCluster
 
 import tensorlogic as tl
-from tensorlogic.serving import remote
+from tensorlogic.devices import host
+from tensorlogic.inference import sessions
+from tensorlogic.serving import remote, threads
 from tensorlogic.serving.threads import keep_on_devices
+from tensorlogic.stages.manifest import read_manifest
 
 LOOKUP = """
 g (int64[n] i) => (float[n] y, int64[n] j) { j = Abs(i)  v = Gather(table, j)  y = Neg(v) }"""
@@ -116,14 +120,14 @@ def test_a_closed_pipeline_says_so(pipeline):
 
 
 def test_workers_need_no_shared_files_and_keep_nothing(dask, folder):
-    def sessions():
+    def held():
         return sum(len(tenant.sessions) for tenant in remote._TENANTS.values())
 
     with tl.Pipeline.load(folder, client=dask) as pipeline:
         folder.rename(folder.with_name("gone"))
-        assert sorted(dask.run(sessions).values()) == [1, 2]
+        assert sorted(dask.run(held).values()) == [1, 2]
         assert list(numbers(pipeline.map([{"i": [5]}]))) == [5]
-    assert not any(dask.run(sessions).values())
+    assert not any(dask.run(held).values())
 
 
 def test_the_command_runs_on_a_scheduler(dask, folder, cli):
@@ -168,6 +172,73 @@ def test_every_batch_comes_out_once_and_in_order_when_workers_are_killed(dask, f
             if number in (10, 25):
                 os.kill(victims.pop(), signal.SIGKILL)
     assert seen == list(range(40))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGSTOP")
+def test_the_stages_of_a_frozen_worker_go_to_another(dask, folder, monkeypatch):
+    monkeypatch.setattr(remote, "SILENCE_SECONDS", 4)
+    seen, victim = [], min(dask.run(os.getpid).values())
+    try:
+        with tl.Pipeline.load(folder, client=dask) as pipeline:
+            for number in numbers(pipeline.map({"i": [i]} for i in range(20))):
+                seen.append(number)
+                if number == 5:
+                    os.kill(victim, signal.SIGSTOP)
+    finally:
+        os.kill(victim, signal.SIGCONT)
+    assert seen == list(range(20))
+
+
+@pytest.fixture
+def with_cards(dask, folder):
+    """Moves the stages to GPUs, and gives each worker stand-ins for so many cards."""
+
+    def stand_in(count):
+        def session(name, model, site, **options):
+            if int(site.device.removeprefix("gpu:")) >= count:
+                raise sessions.missing(site.device)
+            return usual[0](name, model, sessions.Site("cpu:0", 1), **options)
+
+        usual = remote.__dict__.setdefault("usual", (sessions.Session, sessions.device_types))
+        remote.Session = sessions.Session = session
+        sessions.device_types = lambda: ["cpu", "gpu"]
+
+    def restore():
+        sessions.Session, sessions.device_types = remote.__dict__.pop("usual")
+        remote.Session = sessions.Session
+
+    def give(*counts):
+        for worker, count in zip(dask.nthreads(), counts, strict=True):
+            dask.run(stand_in, count, workers=[worker])
+
+    manifest = folder / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"cpu:', '"gpu:'))
+    yield give
+    dask.run(restore, on_error="ignore")
+
+
+def test_stages_go_only_to_workers_on_whose_cards_a_session_starts(dask, folder, with_cards):
+    with_cards(0, 1)
+    with tl.Pipeline.load(folder, client=dask) as pipeline:
+        assert list(numbers(pipeline.map([{"i": [5]}]))) == [5]
+    with_cards(0, 0)
+    with pytest.raises(tl.PlacementError, match="no gpu"):
+        tl.Pipeline.load(folder, client=dask)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends SIGKILL")
+def test_a_lost_card_is_made_up_for_by_a_worker_with_one_card(dask, folder, with_cards):
+    with_cards(1, 1)
+    with tl.Pipeline.load(folder, client=dask) as pipeline:
+        os.kill(min(dask.run(os.getpid).values()), signal.SIGKILL)
+        assert list(numbers(pipeline.map([{"i": [5]}]))) == [5]
+
+
+def test_stages_share_only_the_cores_that_the_process_may_use(folder, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(host, "cores", lambda: 6)
+    stage = msgspec.structs.replace(read_manifest(folder).stages[0], is_core=False)
+    assert threads.site_of(stage, "cpu:0", ["cpu:0", "cpu:1"], False).threads == 3
 
 
 @pytest.mark.parametrize(

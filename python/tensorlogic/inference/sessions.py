@@ -39,6 +39,20 @@ def device_types() -> list[str]:
     ]
 
 
+def count_cards(most: int) -> int:
+    """How many cards a session can start on, up to `most`. A CUDA build may have none."""
+    if "gpu" not in device_types():
+        return 0
+    from onnxruntime.datasets import get_example
+
+    for card in range(most):
+        try:
+            Session("A probe", Path(get_example("sigmoid.onnx")), Site(f"gpu:{card}", 1))
+        except (PlacementError, RunError):
+            return card
+    return most
+
+
 def missing(device: str, where: str = "This machine") -> PlacementError:
     return PlacementError(
         f"{where} has no {device} that ONNX Runtime can use. A GPU needs onnxruntime-gpu. "

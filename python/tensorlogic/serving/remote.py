@@ -2,7 +2,7 @@
 
 Each device is given to one worker, which receives its stages' files and keeps their sessions.
 Tasks are bound to that worker, so tensors go from worker to worker and sessions never move. If a
-worker is lost, its devices go to others, and the batches in flight start again.
+worker is lost or frozen, its devices go to others, and the batches in flight start again.
 """
 
 import shutil
@@ -11,23 +11,27 @@ import threading
 import time
 import uuid
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Client, KilledWorker, wait
 
 from tensorlogic._files import accessing
 from tensorlogic.errors import RunError
 from tensorlogic.inference.batches import Batch
-from tensorlogic.inference.sessions import Session, Site, device_types, missing
+from tensorlogic.inference.sessions import Session, Site, count_cards, missing
 from tensorlogic.serving.threads import Result, site_of, suppliers
 from tensorlogic.stages.manifest import Split, Stage
 
 CHUNK_BYTES, POLL_SECONDS, WORKER_WAIT_SECONDS, MOST_RESTARTS = 2**25, 0.5, 30, 3
 # A worker may pause for a moment while it spills, so only a longer pause is an error.
 PAUSE_SECONDS = 10
+# A worker that sends no heartbeat for this long is lost. Loading holds its GIL for longer.
+SILENCE_SECONDS, LOADING_SILENCE_SECONDS = 30, 300
 
 
 @dataclass
@@ -50,13 +54,23 @@ def _receive(key: str, name: str, offset: int, chunk: bytes) -> None:
         file.write(chunk)
 
 
-def _load(key: str, at: int, label: str, stage: Stage, site: Site, optimize: bool) -> None:
+def _load(
+    key: str, at: int, label: str, stage: Stage, site: Callable[[], Site], optimize: bool
+) -> None:
+    """`site` is called here, as it counts this machine's cores."""
     path, sessions = _TENANTS[key].folder / stage.files[0], _TENANTS[key].sessions
-    sessions[at] = Session(label, path, site, outputs=stage.outputs, optimize=optimize)
+    sessions[at] = Session(label, path, site(), outputs=stage.outputs, optimize=optimize)
 
 
-def _tenants(token: str) -> list[str]:
-    return [key.removeprefix(token) for key in _TENANTS if key.startswith(token)]
+class _Survey(NamedTuple):
+    cards: int
+    # The devices of one pipeline that the worker holds.
+    devices: list[str]
+
+
+def _survey(token: str, most_cards: int) -> _Survey:
+    held = [key.removeprefix(token) for key in _TENANTS if key.startswith(token)]
+    return _Survey(count_cards(most_cards), held)
 
 
 def _run(key: str, at: int, batch: Batch, *earlier: Result) -> Result:
@@ -93,6 +107,22 @@ class _Lost(Exception):
     """A worker that holds stages has gone."""
 
 
+class _Heartbeats:
+    """Dask keeps a frozen worker for minutes, but shows when it last heard from each."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        # By worker: its latest heartbeat by the scheduler's clock, and when we first saw that.
+        self._latest: dict[str, tuple[float, float]] = {}
+
+    def alive(self, silence_seconds: float) -> list[str]:
+        workers, now = self._client.scheduler_info(n_workers=-1)["workers"], time.monotonic()
+        for worker, facts in workers.items():
+            if self._latest.get(worker, (None, 0))[0] != facts["last_seen"]:
+                self._latest[worker] = facts["last_seen"], now
+        return [w for w in sorted(workers) if now - self._latest[w][1] < silence_seconds]
+
+
 class Workers:
     def __init__(
         self, client: Client, folder: Path, manifest: Split, rehearse: bool, optimize: bool
@@ -105,7 +135,10 @@ class Workers:
             optimize,
         )
         self._token, self._suppliers = uuid.uuid4().hex, suppliers(manifest)
+        # By device: its worker, and for a GPU, which of that worker's cards it is.
         self._homes: dict[str, str] = {}
+        self._cards: dict[str, int] = {}
+        self._heartbeats = _Heartbeats(client)
         self._epoch = self._submitted = 0
         try:
             self._recover(_Lost(), restarts=0)
@@ -125,7 +158,8 @@ class Workers:
         while True:
             try:
                 results = self._await(
-                    (ticket if ticket.epoch == self._epoch else self._start(ticket)).futures
+                    (ticket if ticket.epoch == self._epoch else self._start(ticket)).futures,
+                    SILENCE_SECONDS,
                 )
                 return {n: x for values, _ in results for n, x in values.items()}, [
                     ns for _, ns in results
@@ -136,7 +170,22 @@ class Workers:
     def close(self) -> None:
         if self._client.status == "running":
             with suppress(OSError):
-                self._client.run(_unload, self._token, on_error="ignore")
+                self._client.run(
+                    _unload,
+                    self._token,
+                    workers=self._heartbeats.alive(SILENCE_SECONDS),
+                    on_error="ignore",
+                    callback_timeout=SILENCE_SECONDS,
+                )
+
+    def _ask(self, worker: str, function: Any, *arguments: Any) -> Any:
+        """Calls the function on the worker, outside Dask's scheduling."""
+        try:
+            return self._client.run(
+                function, *arguments, workers=[worker], callback_timeout=SILENCE_SECONDS
+            )[worker]
+        except (OSError, KeyError) as error:
+            raise _Lost from error
 
     def _call(self, worker: str, function: Any, *arguments: Any) -> Any:
         return self._client.submit(function, *arguments, workers=[worker], pure=False)
@@ -167,8 +216,8 @@ class Workers:
         ticket.epoch = self._epoch
         return ticket
 
-    def _await(self, futures: list[Any]) -> list[Any]:
-        """A task that is bound to a lost worker would wait for ever, so the workers are watched."""
+    def _await(self, futures: list[Any], silence_seconds: float) -> list[Any]:
+        """A task that is bound to a lost or frozen worker waits for ever, so they are watched."""
         patience, last_active = POLL_SECONDS, time.monotonic()
         while True:
             try:
@@ -183,7 +232,7 @@ class Workers:
             except TimeoutError:
                 if self._client.status != "running":
                     raise RunError("The Dask scheduler is gone. Load the pipeline again.") from None
-                if set(self._homes.values()) - set(self._client.nthreads()):
+                if set(self._homes.values()) - set(self._heartbeats.alive(silence_seconds)):
                     raise _Lost from None
                 if not (paused := self._paused()):
                     last_active = time.monotonic()
@@ -209,33 +258,41 @@ class Workers:
             f"Workers were lost {restarts} times in a row. Their logs may say why."
         ) from loss
 
-    def _settle(self) -> None:
-        deadline = time.monotonic() + WORKER_WAIT_SECONDS
-        while not (abilities := self._client.run(device_types, on_error="return")) or any(
-            isinstance(answer, OSError) for answer in abilities.values()
-        ):
+    def _surveys(self, most_cards: int) -> dict[str, _Survey]:
+        """Of the workers that answer. It waits for there to be one."""
+        deadline, surveys = time.monotonic() + WORKER_WAIT_SECONDS, dict[str, _Survey]()
+        while True:
+            for worker in self._heartbeats.alive(SILENCE_SECONDS):
+                try:
+                    surveys[worker] = self._ask(worker, _survey, self._token, most_cards)
+                except _Lost:
+                    continue
+                except Exception as error:
+                    # It passes on whatever the worker raised.
+                    raise RunError(f"The worker {worker} cannot run stages: {error}") from None
+            if surveys:
+                return surveys
             if time.monotonic() > deadline:
                 raise RunError("The Dask scheduler has no workers that answer. Start some.")
             time.sleep(POLL_SECONDS)
-        for worker, answer in abilities.items():
-            if isinstance(answer, Exception):
-                raise RunError(f"The worker {worker} cannot run stages: {answer}")
-        self._epoch += 1
-        held = self._client.run(_tenants, self._token, on_error="ignore")
-        self._homes = {device: w for device, w in self._homes.items() if device in held.get(w, ())}
+
+    def _settle(self) -> None:
         stages = self._manifest.stages
         devices = dict.fromkeys(device for stage in stages for device in stage.devices)
-        new = [device for device in devices if device not in self._homes]
-        homes = dict(self._homes)
+        on_cards = [d for d in devices if not (self._rehearse or d.startswith("cpu:"))]
+        surveys = self._surveys(len(on_cards))
+        self._epoch += 1
+        self._homes = {
+            device: worker
+            for device, worker in self._homes.items()
+            if worker in surveys and device in surveys[worker].devices
+        }
+        new, homes = [device for device in devices if device not in self._homes], dict(self._homes)
         for device in new:
-            kind, load = (
-                "cpu" if self._rehearse else device.partition(":")[0],
-                Counter(homes.values()),
-            )
-            able = [worker for worker in sorted(abilities) if kind in abilities[worker]]
-            if not able:
-                raise missing(device, "The Dask cluster")
-            homes[device] = min(able, key=load.__getitem__)
+            if device in on_cards:
+                homes[device], self._cards[device] = self._idlest_card(device, surveys, homes)
+            else:
+                homes[device] = min(surveys, key=Counter(homes.values()).__getitem__)
         for device in new:
             self._homes[device] = homes[device]
             try:
@@ -246,22 +303,26 @@ class Workers:
                 del self._homes[device]
                 raise
 
+    def _idlest_card(
+        self, device: str, surveys: dict[str, _Survey], homes: dict[str, str]
+    ) -> tuple[str, int]:
+        """Each worker numbers its own cards from 0. Devices share one only if none is free."""
+        cards = [(worker, card) for worker, own in surveys.items() for card in range(own.cards)]
+        if not cards or not device.startswith("gpu:"):
+            raise missing(device, "The Dask cluster")
+        on_card = Counter((worker, self._cards.get(other)) for other, worker in homes.items())
+        on_worker = Counter(homes.values())
+        return min(cards, key=lambda card: (on_card[card], on_worker[card[0]]))
+
     def _install(self, at: int, device: str, neighbours: list[str]) -> None:
         stage = self._manifest.stages[at]
         worker, key = self._homes[device], self._token + device
         for name in stage.files:
             with accessing(self._folder / name), (self._folder / name).open("rb") as file:
                 for offset in range(0, max(1, (self._folder / name).stat().st_size), CHUNK_BYTES):
-                    try:
-                        self._client.run(
-                            _receive, key, name, offset, file.read(CHUNK_BYTES), workers=[worker]
-                        )
-                    except OSError as error:
-                        raise _Lost from error
-        site = site_of(stage, device, neighbours, self._rehearse)
-        if site.device.startswith("gpu:"):
-            # Each worker numbers its own cards from 0.
-            cards = sorted(other for other in neighbours if other.startswith("gpu:"))
-            site = replace(site, device=f"gpu:{cards.index(device)}")
+                    self._ask(worker, _receive, key, name, offset, file.read(CHUNK_BYTES))
+        own_name = f"gpu:{self._cards[device]}" if device in self._cards else device
+        site = partial(site_of, stage, own_name, neighbours, self._rehearse)
         label = f"{stage.name} on {device}"
-        self._await([self._call(worker, _load, key, at, label, stage, site, self._optimize)])
+        loading = self._call(worker, _load, key, at, label, stage, site, self._optimize)
+        self._await([loading], LOADING_SILENCE_SECONDS)
