@@ -1,12 +1,16 @@
 """Sizes and costs of imported operators, beside their specifications and real results."""
 
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnx_models as models
+import onnxruntime
 import pytest
 from onnx.backend.test.case.node import collect_testcases
+from onnxruntime import quantization
 
 import tensorlogic as tl
 
@@ -79,6 +83,22 @@ CASES = {
             "QLinearAveragePool": "<kernel_shape=[2,2], strides=[2,2]>",
         }.items()
     },
+    **{
+        f"QGemm with {count} operands": (
+            f"g (uint8[2,8] x) => (y) {{ y = com.microsoft.QGemm<transB=1>({operands}) }}",
+            {"s": ones(), "z": ones(dtype="uint8"), "w": ones(4, 8, dtype="uint8")},
+        )
+        for count, operands in {6: "x, s, z, w, s, z", 9: 'x, s, z, w, s, z, "", s, z'}.items()
+    },
+    "product of transposed batches": (
+        """g (float[5,2,3] x, float[2,5,7] w) => (y) {
+        y = com.microsoft.FusedMatMul<transBatchA=1, transA=1>(x, w) }""",
+        {},
+    ),
+    "sixteen-bit integer product": (
+        "g (int16[2,8] x, int16[8,3] w) => (y) { y = com.microsoft.MatMulInteger16(x, w) }",
+        {},
+    ),
     "sixteen-bit quantization": (
         """g (float[2,8] x) => (y) {
         q = com.microsoft.QuantizeLinear(x, s, z)  y = com.microsoft.DequantizeLinear(q, s, z) }""",
@@ -125,6 +145,78 @@ def test_shapes_are_those_that_the_runtime_gives(name):
             array.nbytes,
         )
     assert "no FLOP rule" not in tl.plan(graph, "core").summary()
+
+
+CNN = """g (float[1,3,32,32] x) => (float[1,10] y) {
+    a = Conv<pads=[1,1,1,1]>(x, stem)  b = Relu(a)
+    c = MaxPool<kernel_shape=[2,2], strides=[2,2]>(b)
+    d = Conv<pads=[1,1,1,1], group=32>(c, depthwise)  e = Add(c, d)
+    f = Resize<mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor">
+        (e, "", twice)
+    g = Conv(f, narrow)  h = Erf(g)  i = Conv<pads=[1,1,1,1]>(h, wide)
+    j = AveragePool<kernel_shape=[2,2]>(i)  k = GlobalAveragePool(j)  l = Flatten(k)
+    y = Gemm(l, head, bias)
+}"""
+
+
+@pytest.mark.parametrize("optimized", [False, True])
+@pytest.mark.parametrize("form", [None, "QOperator", "QDQ"])
+def test_what_the_runtime_has_quantized_or_optimized_is_sized_and_split(tmp_path, form, optimized):
+    shapes = {"stem": (32, 3, 3, 3), "depthwise": (32, 1, 3, 3), "narrow": (28, 32, 1, 1)}
+    shapes |= {"wide": (64, 28, 3, 3), "head": (64, 10), "bias": (10,)}
+    rng = np.random.default_rng(0)
+    weights = {name: rng.standard_normal(shape, "f") for name, shape in shapes.items()}
+    original = models.parse(CNN, weights | {"twice": np.float32([1, 1, 2, 2])})
+    batch, path = {"x": rng.standard_normal((1, 3, 32, 32), "f")}, tmp_path / "m.onnx"
+    onnx.save(original, path)
+    if form is not None:
+        reader = SimpleNamespace(get_next=partial(next, iter([batch]), None))
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            path, path, reader, quantization.QuantFormat[form], activation_type=unsigned
+        )
+    if optimized:
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath, options.log_severity_level = str(path), 3
+        onnxruntime.InferenceSession(path.read_bytes(), options)
+
+    graph, exposed = tl.load(path), onnx.load(path)
+    inner = [name for node in exposed.graph.node for name in node.output if name != "y"]
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    for name, real in models.run_whole(exposed, batch).items():
+        assert (graph.tensor(name).shape, graph.tensor(name).dtype) == (real.shape, real.dtype)
+    assert 0.95 < graph.flops / tl.load(original).flops < 1.2
+    plan = tl.evaluate(graph, "2xcore", np.arange(graph.num_nodes) % 2)
+    assert tl.split(path, plan, tmp_path / "stages", inputs=batch).verified == ["y"]
+
+
+@pytest.mark.parametrize("name", ["?", "batch size", "input:0_dim0", "a-b", "max", "1/0", "n("])
+def test_a_dimension_may_have_any_name(tmp_path, name):
+    model = models.parse(
+        "g (float[n,4] x) => (float[m,4] y) { t = Concat<axis=0>(x, x)  y = Neg(t) }"
+    )
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    plan = tl.evaluate(tl.load(model, dims={name: 2}), "2xcore", [0, 1])
+    tl.split(model, plan, tmp_path / "stages")
+    with tl.Pipeline.load(tmp_path / "stages") as pipeline:
+        np.testing.assert_equal(pipeline.run({"x": ones(3, 4)})["y"], -ones(6, 4))
+
+
+def test_two_dimensions_that_are_both_a_question_mark_may_differ(tmp_path):
+    model = models.parse("g (float[a,b] x) => (float[c,d] y) { t = Transpose(x)  y = Neg(t) }")
+    for dim in model.graph.input[0].type.tensor_type.shape.dim:
+        dim.dim_param = "?"
+    plan = tl.evaluate(tl.load(model, shapes={"x": (2, 3)}), "2xcore", [0, 1])
+    assert tl.split(model, plan, tmp_path / "s", inputs={"x": ones(2, 3)}).verified == ["y"]
+
+
+def test_a_loop_with_an_unknown_trip_count_gives_only_least_figures(cli):
+    known = models.parse(models.LOOP)
+    unknown = models.parse(models.LOOP.replace("Loop(n,", 'Loop("",'))
+    for model, is_least in ((known, False), (unknown, True)):
+        onnx.save(model, "m.onnx")
+        assert ("at least" in cli("analyze", "m.onnx").stdout) == is_least
+        assert ("at least" in cli("plan", "m.onnx", "--devices", "T4").stdout) == is_least
 
 
 def test_a_four_bit_product_costs_as_any_other():

@@ -1,7 +1,7 @@
 """Fixing inputs, and opening each `If` that they decide to its one branch."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -41,12 +41,16 @@ def fix_inputs(model: ir.Model, values: Mapping[str, Any]) -> dict[str, Any]:
         value.const_value, value.shape = ir.tensor(array, name=name), ir.Shape(array.shape)
         graph.register_initializer(value)
         fixed[name] = array.tolist()
+    results = (value for node in graph for value in node.outputs)
+    value_names = _Names([*graph.inputs, *graph.initializers.values(), *results])
+    node_names = _Names(graph)
     # The nodes of a branch are put after their `If`, and so are visited too.
     for node in graph:
         if (node.domain, node.op_type) == ("", "If") and node.inputs[0] is not None:
             condition = value_of(node.inputs[0], dict(model.opset_imports))
             if condition is not None and condition.size == 1:
-                _open(graph, node, "then_branch" if condition.item() else "else_branch")
+                taken = "then_branch" if condition.item() else "else_branch"
+                _open(graph, node, taken, value_names, node_names)
     for name, weight in list(graph.initializers.items()):
         if not (weight.uses() or weight.is_graph_output() or weight.is_graph_input()):
             del graph.initializers[name]
@@ -83,7 +87,9 @@ def _as_input(given: Any, value: ir.Value) -> NDArray[Any] | None:
     return array.astype(dtype) if fits else None
 
 
-def _open(graph: ir.Graph, node: ir.Node, taken: str) -> None:
+def _open(
+    graph: ir.Graph, node: ir.Node, taken: str, value_names: "_Names", node_names: "_Names"
+) -> None:
     branches = {name: attribute.as_graph() for name, attribute in node.attributes.items()}
     branch = branches.pop(taken)
     for other in branches.values():
@@ -95,13 +101,8 @@ def _open(graph: ir.Graph, node: ir.Node, taken: str) -> None:
     branch.outputs.clear()
     branch.initializers.clear()
     branch.remove(nodes)
-    outer_values = [
-        *graph.inputs,
-        *graph.initializers.values(),
-        *(v for n in graph for v in n.outputs),
-    ]
-    _rename([*weights, *(value for inner in nodes for value in inner.outputs)], outer_values)
-    _rename(nodes, graph)
+    value_names.admit([*weights, *(value for inner in nodes for value in inner.outputs)])
+    node_names.admit(nodes)
     for weight in weights:
         graph.register_initializer(weight)
     own = {value for inner in nodes for value in inner.outputs}
@@ -110,16 +111,26 @@ def _open(graph: ir.Graph, node: ir.Node, taken: str) -> None:
             nodes.append(ir.node("Identity", [inner]))
             inner = nodes[-1].outputs[0]
         own.discard(inner)
+        value_names.used.discard(inner.name)
         inner.name, inner.type, inner.shape = outer.name, outer.type or inner.type, outer.shape
         outer.replace_all_uses_with(inner, replace_graph_outputs=True)
     graph.insert_after(node, nodes)
     graph.remove(node, safe=True)
+    node_names.used.discard(node.name)
 
 
-def _rename(newcomers: Iterable[ir.Value | ir.Node], others: Iterable[ir.Value | ir.Node]) -> None:
-    """A branch is a scope of its own, so it may use names that others have."""
-    used = {other.name for other in others}
-    for own in (own for own in newcomers if own.name):
-        names = (f"{own.name}_{number}" if number else own.name for number in count())
-        own.name = next(name for name in names if name not in used)
-        used.add(own.name)
+class _Names:
+    """The names in use in the model's own scope. A branch has its own, and so may reuse them."""
+
+    def __init__(self, holders: Iterable[ir.Value | ir.Node]) -> None:
+        self.used = {holder.name for holder in holders}
+        self._suffixes = Counter[str]()
+
+    def admit(self, newcomers: Iterable[ir.Value | ir.Node]) -> None:
+        for newcomer in newcomers:
+            name = stem = newcomer.name or ""
+            while name and name in self.used:
+                self._suffixes[stem] += 1
+                name = f"{stem}_{self._suffixes[stem]}"
+            newcomer.name = name or newcomer.name
+            self.used.add(name)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tensorlogic import _core
 from tensorlogic.errors import GraphError
 from tensorlogic.importers.onnx.roles import POINTWISE
-from tensorlogic.importers.onnx.structure import known_shape
+from tensorlogic.importers.onnx.structure import BLOCKED, MICROSOFT, known_shape
 
 
 class _Unknown(Exception):
@@ -54,7 +54,8 @@ Rule = Callable[[Shapes], float]
 
 
 def _matmul(s: Shapes) -> int:
-    return 2 * s.elements * s.of(0)[-2 if s.attribute("transA") else -1]
+    rows = 0 if s.attribute("transBatchA") else -2
+    return 2 * s.elements * s.of(0)[rows if s.attribute("transA") else -1]
 
 
 def _gemm(s: Shapes) -> int:
@@ -130,15 +131,16 @@ _MOVEMENT = (
     "OptionalGetElement OptionalHasElement Pad QLinearConcat Reshape ReverseSequence Scatter "
     "ScatterElements ScatterND Shape Size Slice SpaceToDepth Split Squeeze TensorScatter Tile "
     "Transpose Trilu Unsqueeze ConcatFromSequence SequenceAt SequenceConstruct SequenceEmpty "
-    "SequenceErase SequenceInsert SequenceLength SplitToSequence"
+    "SequenceErase SequenceInsert SequenceLength SplitToSequence ReorderInput ReorderOutput "
+    "MemcpyFromHost MemcpyToHost"
 )
 _FAMILIES: list[tuple[Rule, str]] = [
     (lambda _: 0, _MOVEMENT),
     (_matmul, "MatMul MatMulInteger QLinearMatMul FusedMatMul TransposeMatMul MatMulInteger16 "
      "MatMulIntegerToFloat DynamicQuantizeMatMul MatMulNBits MatMulBnb4 MatMulFpQ4 QGemm "
-     "GemmFastGelu"),
+     "GemmFastGelu FusedMatMulActivation"),
     (_gemm, "Gemm FusedGemm GemmFloat8"),
-    (_conv(1), "Conv FusedConv NhwcConv DeformConv"),
+    (_conv(1), "Conv FusedConv NhwcConv NhwcFusedConv DeformConv"),
     (lambda s: 2 * s.elements * prod(s.of(1)[1:]), "ConvInteger"),
     (lambda s: 2 * s.elements * prod(s.of(3)[1:]), "QLinearConv"),
     (lambda s: 2 * s.size(0) * prod(s.of(1)[1:]), "ConvTranspose"),
@@ -173,7 +175,7 @@ _RULES = {operator: rule for rule, operators in _FAMILIES for operator in operat
 
 def count_flops(node: ir.Node) -> int | None:
     """`None` if there is no rule, and 0 if the rule needs a shape that is unknown."""
-    if node.domain not in ("", "ai.onnx", "com.microsoft") or node.op_type not in _RULES:
+    if node.domain not in ("", "ai.onnx", MICROSOFT, BLOCKED) or node.op_type not in _RULES:
         return None
     try:
         return int(_RULES[node.op_type](Shapes(node)))

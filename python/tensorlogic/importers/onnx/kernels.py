@@ -8,7 +8,7 @@ import onnx_ir as ir
 from tensorlogic._records import Kernel
 from tensorlogic.importers.attention import masked_flops
 from tensorlogic.importers.onnx.roles import role
-from tensorlogic.importers.onnx.structure import bodies, known_shape
+from tensorlogic.importers.onnx.structure import bodies, has_channels_last, known_shape
 
 # A kind goes to the operators with one of these in their names.
 _KINDS = {
@@ -35,9 +35,10 @@ def kernel(node: ir.Node, model: ir.Model, flops: int) -> Kernel | None:
     if kind != "convolution":
         return Kernel(kind, allows_tf32=kind == "product")
     image, groups = known_shape(node.inputs[0]), node.attributes.get_int("group", 1)
-    if image and groups > 1 and groups in image[1:2]:
+    is_last = has_channels_last(node)
+    if image and groups > 1 and groups in (image[-1:] if is_last else image[1:2]):
         return Kernel("depthwise")
-    return Kernel(kind, channels_first="Nhwc" not in node.op_type, allows_tf32=True)
+    return Kernel(kind, channels_first=not is_last, allows_tf32=True)
 
 
 def _masked(node: ir.Node, flops: int) -> int:

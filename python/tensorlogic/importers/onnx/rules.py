@@ -17,15 +17,6 @@ from tensorlogic.importers.onnx.structure import known_shape
 Usual = Callable[[Context, ir.Node], None]
 Rule = Callable[[Context, ir.Node, Usual], None]
 _RULES: dict[tuple[str, str], Rule] = {}
-_MICROSOFT = "com.microsoft"
-
-# Operators of ONNX Runtime's own, each with the standard one whose shapes it has.
-_LIKE = {
-    **{f"Fused{name}": name for name in ("Conv", "Gemm")},
-    **{f"QLinear{name}": name for name in ("AveragePool", "GlobalAveragePool")},
-    **{name: name for name in ("QuantizeLinear", "DequantizeLinear", "Trilu", "GridSample")},
-    "DynamicQuantizeLSTM": "LSTM",
-}
 
 # The first operand whose value decides a result's shape. Any after it do too.
 _SIZED_BY = {
@@ -65,7 +56,7 @@ def _infer(context: Context, node: ir.Node, rule: Rule | None, usual: Usual) -> 
         usual(context, node)
 
 
-def _rule(*names: str, domain: str = "") -> Callable[[Rule], Rule]:
+def rule_for(*names: str, domain: str = "") -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.update({(domain, name): rule for name in names})
         return rule
@@ -73,7 +64,7 @@ def _rule(*names: str, domain: str = "") -> Callable[[Rule], Rule]:
     return register
 
 
-def _operand(node: ir.Node, at: int) -> ir.Value | None:
+def operand_at(node: ir.Node, at: int) -> ir.Value | None:
     return node.inputs[at] if at < len(node.inputs) else None
 
 
@@ -82,30 +73,30 @@ def _constant(value: ir.Value | None) -> Any:
     return None if stored is None else stored.numpy()
 
 
-def _dims(value: ir.Value | None) -> list[Any] | None:
+def dims_of(value: ir.Value | None) -> list[Any] | None:
     return None if value is None or value.shape is None else list(value.shape)
 
 
-def _give(context: Context, value: ir.Value, dims: Any, like: ir.Value | None) -> None:
+def give(context: Context, value: ir.Value, dims: Any, like: ir.Value | None) -> None:
     """`None` stands for a shape or an extent that is not known. It has the type of `like`."""
     known = dims and [context.new_symbolic_dim() if dim is None else dim for dim in dims]
     shape = None if dims is None else ir.Shape(known)
     context.set_shape_and_dtype(value, shape, like.dtype if like else None)
 
 
-@_rule("Reshape")
+@rule_for("Reshape")
 def _reshape(context: Context, node: ir.Node, usual: Usual) -> None:
     """Where an open extent cancels, the library leaves a number as a formula."""
     usual(context, node)
-    dims = _dims(result := node.outputs[0]) or []
+    dims = dims_of(result := node.outputs[0]) or []
     if any(not isinstance(dim, int) and str(dim).isdecimal() for dim in dims):
         result.shape = ir.Shape([int(str(dim)) if str(dim).isdecimal() else dim for dim in dims])
 
 
-@_rule("Conv")
+@rule_for("Conv")
 def _convolution(context: Context, node: ir.Node, usual: Usual) -> None:
     """Most are padded to keep their extents. For open ones, that spares some slow algebra."""
-    image, weight = _dims(_operand(node, 0)), known_shape(_operand(node, 1))
+    image, weight = dims_of(operand_at(node, 0)), known_shape(operand_at(node, 1))
     if image and weight and len(image) == len(weight) > 2:
         axes, given = len(image) - 2, node.attributes.get_ints
         pads, dilations = given("pads", ()), given("dilations", [1] * axes)
@@ -120,32 +111,36 @@ def _convolution(context: Context, node: ir.Node, usual: Usual) -> None:
     usual(context, node)
 
 
-@_rule("Split")
+@rule_for("Split")
 def _split(context: Context, node: ir.Node, usual: Usual) -> None:
     """Sizes that are data are not equal parts."""
-    sizes, dims = _operand(node, 1), _dims(node.inputs[0])
+    sizes, dims = operand_at(node, 1), dims_of(node.inputs[0])
     if sizes is None or dims is None or context.get_symbolic_value(sizes) is not None:
         return usual(context, node)
     dims[node.attributes.get_int("axis", 0)] = None
     for part in node.outputs:
-        _give(context, part, dims, node.inputs[0])
+        give(context, part, dims, node.inputs[0])
 
 
-@_rule("Squeeze")
+@rule_for("Squeeze")
 def _squeeze(context: Context, node: ir.Node, usual: Usual) -> None:
     """Axes that are data are not all the axes of extent 1."""
-    axes, dims = _operand(node, 1), _dims(node.inputs[0]) or []
+    axes, dims = operand_at(node, 1), dims_of(node.inputs[0]) or []
     is_all = known_shape(axes) == (dims.count(1),) and known_shape(node.inputs[0]) is not None
     if axes is None or is_all or context.get_symbolic_value(axes) is not None:
         return usual(context, node)
-    _give(context, node.outputs[0], None, node.inputs[0])
+    give(context, node.outputs[0], None, node.inputs[0])
 
 
-@_rule("Resize")
+@rule_for("Resize")
 def _resize(context: Context, node: ir.Node, usual: Usual) -> None:
     """To keep the aspect ratio, one scale serves all the axes."""
     policy = node.attributes.get_string("keep_aspect_ratio_policy", "stretch")
-    if policy == "stretch" or _operand(node, 3) is None or (dims := _dims(node.inputs[0])) is None:
+    if (
+        policy == "stretch"
+        or operand_at(node, 3) is None
+        or (dims := dims_of(node.inputs[0])) is None
+    ):
         return usual(context, node)
     axes, sizes = node.attributes.get_ints("axes", range(len(dims))), _constant(node.inputs[3])
     scale = None
@@ -154,10 +149,10 @@ def _resize(context: Context, node: ir.Node, usual: Usual) -> None:
         scale = max(scales) if policy == "not_smaller" else min(scales)
     for axis in axes:
         dims[axis] = None if scale is None else int(dims[axis] * scale + 0.5)
-    _give(context, node.outputs[0], dims, node.inputs[0])
+    give(context, node.outputs[0], dims, node.inputs[0])
 
 
-@_rule("MelWeightMatrix")
+@rule_for("MelWeightMatrix")
 def _mel_weights(context: Context, node: ir.Node, _usual: Usual) -> None:
     bins, length = map(_constant, node.inputs[:2])
     dims = [
@@ -165,17 +160,17 @@ def _mel_weights(context: Context, node: ir.Node, _usual: Usual) -> None:
         None if bins is None else bins.item(),
     ]
     like = ir.Value(type=ir.TensorType(ir.DataType(node.attributes.get_int("output_datatype", 1))))
-    _give(context, node.outputs[0], dims, like)
+    give(context, node.outputs[0], dims, like)
 
 
-@_rule("Gemm")
+@rule_for("Gemm")
 def _gemm(context: Context, node: ir.Node, usual: Usual) -> None:
     """In later opsets, the first operand may have any rank."""
-    a, b = _dims(node.inputs[0]), _dims(node.inputs[1])
+    a, b = dims_of(node.inputs[0]), dims_of(node.inputs[1])
     if not a or len(a) == 2 or not b or len(b) != 2 or context.opset < 24:
         return usual(context, node)
     rows = [*a[:-2], *a[:-3:-1]] if node.attributes.get_int("transA", 0) else a
-    _give(
+    give(
         context,
         node.outputs[0],
         [*rows[:-1], b[1 - node.attributes.get_int("transB", 0)]],
@@ -183,17 +178,17 @@ def _gemm(context: Context, node: ir.Node, usual: Usual) -> None:
     )
 
 
-@_rule("CausalConvWithState")
+@rule_for("CausalConvWithState")
 def _causal_convolution(context: Context, node: ir.Node, usual: Usual) -> None:
     """The state spans the kernel as it is dilated."""
-    x, weight = _dims(node.inputs[0]), _dims(node.inputs[1])
+    x, weight = dims_of(node.inputs[0]), dims_of(node.inputs[1])
     if (dilation := node.attributes.get_int("dilation", 1)) == 1 or not x or not weight:
         return usual(context, node)
     for value, dims in zip(node.outputs, [x, [*x[:2], (weight[-1] - 1) * dilation]], strict=False):
-        _give(context, value, dims, node.inputs[0])
+        give(context, value, dims, node.inputs[0])
 
 
-@_rule("LayerNormalization", "SimplifiedLayerNormalization")
+@rule_for("LayerNormalization", "SimplifiedLayerNormalization")
 def _layer_norm(context: Context, node: ir.Node, usual: Usual) -> None:
     """ONNX Runtime has had these in the default domain since before the standard did."""
     usual(context, node)
@@ -202,48 +197,4 @@ def _layer_norm(context: Context, node: ir.Node, usual: Usual) -> None:
         and node.inputs[0] is not None
         and node.inputs[0].shape is not None
     ):
-        _give(context, node.outputs[0], _dims(node.inputs[0]), node.inputs[0])
-
-
-@_rule(*_LIKE, domain=_MICROSOFT)
-def _like_standard(context: Context, node: ir.Node, _usual: Usual) -> None:
-    plain = registry.get("", _LIKE[node.op_type], 21)
-    if plain is None or node.attributes.get_int("channels_last", 0) != 0:
-        return _give(context, node.outputs[0], None, node.inputs[0])
-    plain(context, node)
-
-
-@_rule("QLinearReduceMean", domain=_MICROSOFT)
-def _quantized_mean(context: Context, node: ir.Node, _usual: Usual) -> None:
-    dims = _dims(node.inputs[0])
-    if dims:
-        axes = {axis % len(dims) for axis in node.attributes.get_ints("axes", range(len(dims)))}
-        keeps = node.attributes.get_int("keepdims", 1) != 0
-        dims = [1 if at in axes else dim for at, dim in enumerate(dims) if keeps or at not in axes]
-    _give(context, node.outputs[0], dims, node.inputs[0])
-
-
-@_rule("MatMulBnb4", domain=_MICROSOFT)
-def _packed_product(context: Context, node: ir.Node, _usual: Usual) -> None:
-    a = _dims(node.inputs[0])
-    _give(context, node.outputs[0], a and [*a[:-1], node.attributes.get_int("N")], node.inputs[0])
-
-
-@_rule("MatMulIntegerToFloat", "DynamicQuantizeMatMul", domain=_MICROSOFT)
-def _integer_product(context: Context, node: ir.Node, _usual: Usual) -> None:
-    """The third operand of either is a scale, of the result's type."""
-    a, b = _dims(node.inputs[0]), _dims(node.inputs[1])
-    dims = [*a[:-1], b[1]] if a and b and len(b) == 2 else None
-    _give(context, node.outputs[0], dims, node.inputs[2])
-
-
-@_rule("GatherBlockQuantized", domain=_MICROSOFT)
-def _quantized_gather(context: Context, node: ir.Node, _usual: Usual) -> None:
-    """A table of bytes packs several elements into each, along its last axis."""
-    table, indices = _dims(node.inputs[0]), _dims(node.inputs[1])
-    if not table or indices is None or node.inputs[0] is None:
-        return _give(context, node.outputs[0], None, node.inputs[2])
-    if node.inputs[0].dtype == ir.DataType.UINT8:
-        table[-1] *= 8 // node.attributes.get_int("bits", 4)
-    axis = node.attributes.get_int("gather_axis", 0) % len(table)
-    _give(context, node.outputs[0], [*table[:axis], *indices, *table[axis + 1 :]], node.inputs[2])
+        give(context, node.outputs[0], dims_of(node.inputs[0]), node.inputs[0])

@@ -1,14 +1,14 @@
 """Concrete shapes from the user's dimensions, and names for those that depend on the data."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import onnx_ir as ir
 import onnx_shape_inference as inference
 
 from tensorlogic import _core
 from tensorlogic.errors import FormatError, ShapeError
-from tensorlogic.importers.onnx import rules
+from tensorlogic.importers.onnx import contrib, rules  # noqa: F401 (contrib registers its rules)
 from tensorlogic.importers.onnx.folding import UNKNOWABLE
 from tensorlogic.importers.onnx.structure import known_shape
 
@@ -79,10 +79,32 @@ def infer_symbolically(model: ir.Model) -> None:
     declared = {value: value.shape for node in model.graph for value in node.outputs}
     for value in declared:
         value.shape = None if _has_rule(value.producer(), model) else value.shape
+    # A dimension's name is free text, which the library would read as a formula.
+    aliases: dict[str, str] = {}
+
+    def alias(name: str) -> str | None:
+        return None if _is_anonymous(name) else aliases.setdefault(name, f"dim{len(aliases)}_")
+
+    _rename_dims(model, alias)
     infer(model)
+    names = {alias: name for name, alias in aliases.items()}
+    # The library's own names mean nothing in another file, and neither do formulas of the aliases.
+    _rename_dims(model, names.get)
     for value, shape in declared.items():
         if value.shape is None and shape is not None:
             value.shape = ir.Shape([None] * len(shape))
+
+
+def _rename_dims(model: ir.Model, rename: Callable[[str], str | None]) -> None:
+    for value in _values(model):
+        if _symbols(value.shape):
+            dims = [rename(name) if (name := _symbol(d)) else d for d in value.shape or ()]
+            value.shape = ir.Shape(dims)
+
+
+def _is_anonymous(name: str) -> bool:
+    """Converters write these for any open dimension, so two of them need not be equal."""
+    return name.strip().lower() in ("?", "*", "-1", "none", "null", "unk", "unknown", "dynamic")
 
 
 def _values(model: ir.Model) -> Iterator[ir.Value]:
@@ -112,7 +134,7 @@ def _evaluate(dim: int | ir.SymbolicDim, dims: Dims) -> int | None:
         return dims.get(dim.value or "")
     try:
         value = dim.evaluate(dims)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, ArithmeticError):
         # A dimension's name is free text, and need not be a formula.
         return None
     return value if isinstance(value, int) else None
@@ -144,7 +166,8 @@ def _set_inputs(
             continue
         shape = shapes[value]
         fits = len(shape) == len(value.shape) and all(
-            extent == (dims.setdefault(n, extent) if (n := _symbol(dim)) else _evaluate(dim, {}))
+            _is_anonymous(name := _symbol(dim) or "")
+            or extent == (dims.setdefault(name, extent) if name else _evaluate(dim, {}))
             or _evaluate(dim, dims) is None
             for dim, extent in zip(value.shape, shape, strict=True)
         )

@@ -11,6 +11,8 @@ import onnx_ir as ir
 from tensorlogic.errors import FormatError, GraphError
 
 MOST_NESTED_CALLS, MOST_CALLED_NODES = 64, 1_000_000
+# The domains of ONNX Runtime's own operators, and of those on its blocked layout of channels.
+MICROSOFT, BLOCKED = "com.microsoft", "com.microsoft.nchwc"
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 _QUOTED = re.compile(r"'([^']*)'")
 
@@ -23,6 +25,10 @@ def known_shape(value: ir.Value | None) -> tuple[int, ...] | None:
         if type(extent) is not int or extent < 0:
             return None
     return extents
+
+
+def has_channels_last(node: ir.Node) -> bool:
+    return "Nhwc" in node.op_type or node.attributes.get_int("channels_last", 0) != 0
 
 
 def bodies(node: ir.Node) -> list[ir.Graph]:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 from onnx_shape_inference import SYM_DATA_KEY
 
+from tensorlogic._records import UNKNOWN_TRIPS
 from tensorlogic.errors import FormatError
 from tensorlogic.importers.onnx.flops import count_flops
 from tensorlogic.importers.onnx.shapes import infer
@@ -80,7 +81,7 @@ def _graph(graph: ir.Graph, model: ir.Model) -> Work:
         sum(work.traffic_bytes for work in works.values()),
         sum(work.resident_bytes for work in works.values())
         + _total(list(graph.initializers.values())),
-        caveats[0] if caveats else None,
+        UNKNOWN_TRIPS if UNKNOWN_TRIPS in caveats else next(iter(caveats), None),
     )
 
 
@@ -89,12 +90,26 @@ def _control_flow(node: ir.Node, parts: list[Work]) -> Work:
     work = max(parts, key=lambda part: (part.flops or 0, part.traffic_bytes))
     work = replace(work, resident_bytes=sum(part.resident_bytes for part in parts))
     trips = _trip_count(node)
+    if trips is None or any(part.caveat == UNKNOWN_TRIPS for part in parts):
+        work = replace(work, caveat=UNKNOWN_TRIPS)
+    elif node.op_type == "Loop" and _may_stop_early(node):
+        early = f"it may stop early, but its limit of {trips:,} iterations is counted"
+        work = replace(work, caveat=work.caveat or early)
     if node.op_type == "If" and max(len(body) for body in bodies(node)) > 1 and work.flops:
         closed = "an If is never divided, unless --value fixes the inputs that decide it"
         return replace(work, caveat=work.caveat or closed)
     if trips is None:
-        return replace(work, caveat="its trip count is unknown, so one iteration is counted")
+        return work
     return replace(work, flops=trips * (work.flops or 0), traffic_bytes=trips * work.traffic_bytes)
+
+
+def _may_stop_early(loop: ir.Node) -> bool:
+    """Whether its body computes the condition, and does not just hand it on."""
+    [body] = bodies(loop)
+    maker = body.outputs[0].producer() if body.outputs else None
+    while maker is not None and maker.op_type in ("Identity", "Cast") and maker.inputs[0]:
+        maker = maker.inputs[0].producer()
+    return maker is not None and maker.op_type != "Constant"
 
 
 def _trip_count(node: ir.Node) -> int | None:
