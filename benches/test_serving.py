@@ -32,14 +32,27 @@ def bare(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-@pytest.mark.parametrize("fetch", [minilm, quantized_minilm, resnet, kokoro])
-def test_memory_beside_what_a_process_grows_by(row, tmp_path, fetch):
+def minilm_16_by_256(folder):
+    return minilm(folder, shape=(16, 256))
+
+
+def resnet_8(folder):
+    return resnet(folder, images=8)
+
+
+@pytest.mark.parametrize("profiled", [False, True])
+@pytest.mark.parametrize(
+    "fetch", [minilm, minilm_16_by_256, quantized_minilm, resnet, resnet_8, kokoro]
+)
+def test_memory_beside_what_a_process_grows_by(row, tmp_path, fetch, profiled):
     model, batch = fetch(tmp_path)
     np.savez(tmp_path / "in.npz", **batch)
-    profiled = tl.load(model, profile=tl.profile(model, batch, device="core"))
-    cells = {"Memory": fetch.__name__}
+    shapes = {name: array.shape for name, array in batch.items()}
+    profile = tl.profile(model, batch, device="core") if profiled else ()
+    graph = tl.load(model, shapes=shapes, profile=profile)
+    cells = {"Memory": fetch.__name__, "Profile": "Yes" if profiled else "No"}
     for devices, name in (("core", "One stage"), ("2xcore", "Two")):
-        plan = tl.plan(profiled, devices, "throughput")
+        plan = tl.plan(graph, devices, "throughput")
         tl.split(model, plan, tmp_path / "stages")
         command = [sys.executable, "-c", RUN, tmp_path / "stages", tmp_path / "in.npz"]
         real = int(subprocess.check_output(command))

@@ -14,8 +14,8 @@ import tensorlogic as tl
 ROUNDS, SECONDS = 7, 1.0
 
 
-def minilm(_folder, file="model.onnx"):
-    ids = np.random.default_rng(0).integers(0, 30_000, (1, 128))
+def minilm(_folder, file="model.onnx", shape=(1, 128)):
+    ids = np.random.default_rng(0).integers(0, 30_000, shape)
     batch = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
     return hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), batch
 
@@ -31,10 +31,10 @@ def kokoro(_folder):
     return hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), batch
 
 
-def resnet(folder):
+def resnet(folder, images=1):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    image, path = torch.randn(1, 3, 224, 224), folder / "resnet.onnx"
+    image, path = torch.randn(images, 3, 224, 224), folder / "resnet.onnx"
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model.eval(), (image,), path, input_names=["image"], dynamo=False)
     return path, {"image": image.numpy()}

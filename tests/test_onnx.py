@@ -82,7 +82,7 @@ def test_views_are_free_and_a_gather_reads_only_its_rows():
     device = {"device": [{"type": "gpu", "memory": "1 GB", "flops": 1e12, "bandwidth": 1e9}]}
     plan = tl.plan(g, device)
     assert (plan.finish_ns - plan.start_ns).tolist() == [16 + 64 + 64, 0]
-    assert plan.peak_bytes.tolist() == [32_000 + 8 + 16 + 64]
+    assert tl.plan(g, 1).peak_bytes.tolist() == [32_000 + 8 + 16 + 64]
 
 
 def test_a_constant_subgraph_counts_as_the_weight_that_it_makes():

@@ -143,9 +143,9 @@ def halves(width):
 
 
 def test_a_processor_holds_half_precision_weights_in_full():
-    graph = tl.load(halves(1024))
+    graph = tl.load(halves(4096))
     on_core, on_card = (tl.plan(graph, device).peak_bytes[0] for device in ("core", "T4"))
-    assert [on_core, on_card] == pytest.approx([8 * 2**20, 4 * 2**20], rel=0.05)
+    assert [on_core, on_card] == pytest.approx([128 * 2**20, 64 * 2**20], rel=0.1)
 
 
 def test_a_profile_follows_the_casts_that_the_runtime_adds_and_measures_memory(tmp_path):

@@ -27,6 +27,7 @@ def test_a_plan_for_another_model_is_refused(diamond, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"value": 1}, "do not hold"),
         ({"lower_bound": 10**9}, "lower bound"),
         ({"assignment": [0, 0, 0, 0, 9]}, "device 9"),
         ({"order": [4, 3, 2, 1, 0]}, "depends on"),

@@ -1,9 +1,14 @@
+import itertools
+
 import numpy as np
 import onnx_models as models
 import pytest
 
 import tensorlogic as tl
+from tensorlogic.devices import host
+from tensorlogic.inference.sessions import Site
 from tensorlogic.profiling import measuring as profiling
+from tensorlogic.profiling.footprint import footprint
 from tensorlogic.profiling.measuring import _Kernel
 
 BATCH = {"x": np.ones((3, 4), "float32")}
@@ -69,3 +74,62 @@ def test_bad_inputs_are_named(batch, message, tmp_path):
     np.savez(tmp_path / "in.npz", **batch)
     with pytest.raises(tl.TensorLogicError, match=message):
         tl.profile(models.mlp(), tmp_path / "in.npz")
+
+
+def busy_chain(slowdown, cores=2):
+    """Four nodes of 10 ms each, which take longer while that many cores are busy."""
+    text = "g (float[4] a) => (float[4] e) { b = Sin(a)  c = Sin(b)  d = Sin(c)  e = Sin(d) }"
+    model = models.parse(text)
+    profile = tl.Profile(
+        fingerprint=tl.load(model)._native.fingerprint(),
+        inputs={},
+        shapes={},
+        times_ns={"core": [10**7] * 4},
+        noise={"core": 0.0},
+        contention={"core": (cores, slowdown)},
+    )
+    return model, tl.load(model, profile=profile)
+
+
+@pytest.mark.parametrize(
+    ("devices", "assignment", "period_ms"),
+    [("2xcore", [0, 0, 0, 0], 40), ("2xcore", [0, 0, 1, 1], 30), ("2xcore", [0, 0, 0, 1], 35)],
+)
+def test_cores_are_slower_for_as_long_as_they_are_busy_together(devices, assignment, period_ms):
+    plan = tl.evaluate(busy_chain(1.5)[1], devices, assignment, objective="throughput")
+    assert plan.period_ns == pytest.approx(period_ms * 1e6, rel=0.02)
+    assert plan.latency_ns == pytest.approx(40e6, rel=0.02)
+
+
+@pytest.mark.parametrize("replicate", [False, True])
+@pytest.mark.parametrize(("slowdown", "cores"), [(1.3, 2), (1.9, 3), (2.5, 2), (1.2, 8)])
+def test_the_bound_allows_for_busy_cores_and_no_more(slowdown, cores, replicate, tmp_path):
+    model, graph = busy_chain(slowdown, cores)
+    plan = tl.plan(graph, "3xcore", "throughput", replicate=replicate)
+    best = min(
+        tl.evaluate(graph, "3xcore", assignment, objective="throughput").value
+        for assignment in itertools.combinations_with_replacement(range(3), 4)
+    )
+    assert 0.9 * plan.value <= plan.lower_bound <= plan.value <= 1.02 * best
+    assert tl.split(model, plan, tmp_path / "stages").period_ns == plan.period_ns
+
+
+def test_a_core_is_also_timed_beside_the_others(profile):
+    if host.cores() > 1:
+        cores, slowdown = profile.contention["core"]
+        assert 2 <= cores <= host.cores()
+        assert slowdown >= 1
+    assert "cpu" not in (profile.contention or {})
+
+
+def test_without_a_profile_a_plan_allows_for_the_runtimes_own_memory():
+    """Beside how much a fresh process grows, which is far more than the tensors take."""
+    text = """g (float[4096,64] x) => (float[4096,64] y) {
+        a = MatMul(x, up)  b = Sin(a)  c = MatMul(b, down)  d = MatMul(c, wide)  e = Cos(d)
+        y = MatMul(e, narrow)
+    }"""
+    shapes = {"up": (64, 256), "down": (256, 64), "wide": (64, 384), "narrow": (384, 64)}
+    model = models.parse(text, {name: np.ones(shape, "f") for name, shape in shapes.items()})
+    batch, graph = {"x": np.ones((4096, 64), "f")}, tl.load(model)
+    real = footprint(model.SerializeToString(), None, batch, Site("cpu:0", 1)).running
+    assert tl.analyze_memory(graph).peak_bytes < 0.9 * real <= tl.plan(graph, "core").peak_bytes[0]

@@ -10,6 +10,7 @@ from tensorlogic.planning.options import Options
 
 __all__ = [
     "COST_MODEL",
+    "MAX_ARENA_FACTOR",
     "MAX_DEVICES",
     "MAX_EDGES",
     "MAX_NODES",
@@ -77,6 +78,7 @@ _Ints: TypeAlias = NDArray[np.int64]
 _Fields: TypeAlias = tuple[str | None, int | None, str | None, str | None]
 
 COST_MODEL: int
+MAX_ARENA_FACTOR: float
 MAX_DEVICES: int
 MAX_EDGES: int
 MAX_NODES: int
@@ -414,6 +416,8 @@ class Accuracy:
 
 @final
 class Alone:
+    @property
+    def beside_replicas_ns(self) -> int | None: ...
     @property
     def time_ns(self) -> int | None: ...
     @property

@@ -14,6 +14,10 @@ IntArray = NDArray[np.int64]
 LIMIT = 2**63 - 1
 # As a file holds one.
 Amount = Annotated[int, msgspec.Meta(ge=0, le=LIMIT)]
+# How many cores were busy at once, and how many times as long a run then took.
+Contention = tuple[
+    Annotated[int, msgspec.Meta(ge=2, le=2**16)], Annotated[float, msgspec.Meta(gt=0)]
+]
 
 
 def amount(value: object, what: str, error: type[TensorLogicError] = GraphError) -> int:

@@ -5,6 +5,9 @@ from typing import Literal, NamedTuple
 
 from tensorlogic import _core
 
+# The caveat of a node whose cost is only a lower bound. Stored graphs have these words too.
+UNKNOWN_TRIPS = "its trip count is unknown, so one iteration is counted"
+
 
 class Cost(NamedTuple):
     """A node's time on one device, on a type of device, or with neither, on any."""
@@ -64,8 +67,8 @@ class Detail(NamedTuple):
     einsum: str | None = None
     kernel: Kernel | None = None
     factors: Sequence[Factor] = ()
-    # What more its weights take on a processor, where the runtime widens them.
-    widened_bytes: int = 0
+    # What ONNX Runtime keeps for it on a processor, beyond its weights and results.
+    session_bytes: int = 0
 
 
 class Setting(NamedTuple):
@@ -74,12 +77,29 @@ class Setting(NamedTuple):
     dims: list[tuple[str, int]]
     shapes: list[tuple[str, list[int]]]
     open_dims: list[str]
-    measured: list[tuple[str, list[int]]]
-    noise: list[tuple[str, float]]
-    # By device, what the runtime keeps for each node beyond its weights and results.
-    kept: list[tuple[str, list[int]]]
     # The inputs that were fixed, each with its value as JSON.
     values: list[tuple[str, str]]
+    # ONNX Runtime's memory for activations as a multiple of their peak, where no profile says.
+    arena_factor: float | None = None
+    # The fields of `Measurements`, as pairs.
+    measured: Sequence[tuple[str, list[int]]] = ()
+    noise: Sequence[tuple[str, float]] = ()
+    kept: Sequence[tuple[str, list[int]]] = ()
+    arena_factors: Sequence[tuple[str, float]] = ()
+    contention: Sequence[tuple[str, tuple[int, float]]] = ()
+
+
+class Measurements(NamedTuple):
+    """What profiles saw, by device."""
+
+    # Each node's time, and how much the runs varied.
+    measured: dict[str, list[int]]
+    noise: dict[str, float]
+    # What the runtime keeps for each node beyond its weights and results.
+    kept: dict[str, list[int]]
+    arena_factors: dict[str, float]
+    # How many cores were busy at once, and how many times as long a run then took.
+    contention: dict[str, tuple[int, float]]
 
 
 class Hold(NamedTuple):

@@ -15,7 +15,7 @@ from tensorlogic import _text as text
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath, write_whole
 from tensorlogic._numbers import IntArray, amount, extents, integers
-from tensorlogic._records import Cost, Detail, Setting
+from tensorlogic._records import UNKNOWN_TRIPS, Cost, Detail, Measurements, Setting
 from tensorlogic.devices.device import Device, parse_selector
 from tensorlogic.errors import GraphError
 from tensorlogic.handles import Node, Tensor
@@ -55,12 +55,11 @@ class Graph:
         """The inputs of a model that were fixed as it was loaded."""
         return {name: msgspec.json.decode(value) for name, value in self._setting.values}
 
-    def _measured(
-        self, times: dict[str, list[int]], noise: dict[str, float], kept: dict[str, list[int]]
-    ) -> Self:
+    def _measured(self, seen: Measurements) -> Self:
         graph, old = self._snapshot(), self._setting
-        noises = [*(dict(old.noise) | noise).items()]
-        new = old._replace(measured=[*times.items()], noise=noises, kept=[*kept.items()])
+        seen = seen._replace(noise=dict(old.noise) | seen.noise)
+        pairs: dict[str, Any] = {name: [*own.items()] for name, own in seen._asdict().items()}
+        new = old._replace(**pairs)
         if new != old:
             graph._native.set_setting(new)
         return graph
@@ -277,11 +276,13 @@ class Graph:
             described = [f"{text.name(t.name, 24)} {t.shape or ''}".strip() for t in tensors[:3]]
             return text.some(described + [""] * (len(tensors) - 3)) or "none"
 
+        has_open_loop = any(caveat == UNKNOWN_TRIPS for _, caveat in self._native.caveats())
+        is_partial = has_open_loop or self._native.unknown() or self._native.uncounted()
         rows = [
             ("inputs", listed(self.inputs)),
             ("outputs", listed(self.outputs)),
             ("weights", text.size(self.weight_bytes)),
-            ("FLOPs", "at least " * bool(self._native.unknown()) + text.scaled(self.flops, "FLOP")),
+            ("FLOPs", ("at least " if is_partial else "") + text.scaled(self.flops, "FLOP")),
         ]
         return text.preformatted("\n".join([repr(self).strip("<>"), *text.table(rows, "<<")]))
 

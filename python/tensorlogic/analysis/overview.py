@@ -165,6 +165,7 @@ def figures(report: AnalysisReport) -> dict[str, Any]:
         "num_nodes": graph.num_nodes,
         "weight_bytes": graph.weight_bytes,
         "flops": graph.flops,
+        "work_is_at_least": gaps_in(graph).omit_work,
         "open_dims": graph._setting.open_dims,
         "uncounted_operators": Counter(graph._native.uncounted()),
         "critical_path_cost": timing.critical_path_cost,

@@ -5,7 +5,7 @@ from typing import Any, Self
 import msgspec
 
 from tensorlogic import _files
-from tensorlogic._numbers import Amount
+from tensorlogic._numbers import Amount, Contention
 
 FORMAT, VERSION = "tensorlogic-profile", 1
 
@@ -29,8 +29,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     # By device: each node's time, and the runs' interquartile range over their median.
     times_ns: dict[str, list[Amount]]
     noise: dict[str, float]
-    # By device, for a processor; and the inputs that were fixed.
+    # By device, for a processor.
     memory_bytes: dict[str, Memory] | msgspec.UnsetType = msgspec.UNSET
+    contention: dict[str, Contention] | msgspec.UnsetType = msgspec.UNSET
+    # The inputs that were fixed.
     values: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 
     def save(self, path: _files.StrPath) -> None:

@@ -9,7 +9,8 @@ import msgspec
 
 from tensorlogic import _core, _files
 from tensorlogic._job import Numbering
-from tensorlogic._numbers import Amount
+from tensorlogic._numbers import Amount, Contention
+from tensorlogic._records import Measurements
 from tensorlogic.devices.device import Hardware
 
 if TYPE_CHECKING:
@@ -59,11 +60,18 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     sharding: dict[str, Any] | None = None
     replicas: list[list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]] = []
     kept_bytes: dict[str, list[Amount]] = {}
+    arena_factors: dict[str, Annotated[float, msgspec.Meta(ge=1)]] = {}
+    contention: dict[str, Contention] = {}
     values: dict[str, Any] = {}
     cost_model: Annotated[int, msgspec.Meta(ge=1)] = 1
     # Hashes that show a file to be for other sizes, or edited. Cost model 1 wrote neither.
     dimensions: str | None = None
     checksum: str | None = None
+
+    def measurements(self) -> Measurements:
+        return Measurements(
+            self.measured_ns, self.noise, self.kept_bytes, self.arena_factors, self.contention
+        )
 
 
 def checksum(text: str | bytes) -> str:
@@ -91,6 +99,8 @@ def encode(plan: Plan) -> bytes:
         runtime=plan.runtime,
         replicas=plan._native.replicas(),
         kept_bytes=dict(job.graph._setting.kept),
+        arena_factors=dict(job.graph._setting.arena_factors),
+        contention=dict(job.graph._setting.contention),
         values=job.graph._values,
         shard=plan._may_shard,
         sharding=msgspec.json.decode(plan._native.sharding() or "null"),

@@ -35,10 +35,17 @@ def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
     stored = parse(text, path)
     _require_unedited(stored, text, path)
     _require_same_model(stored, require_graph(graph), path)
-    graph = graph._measured(stored.measured_ns, stored.noise, stored.kept_bytes)
+    graph = graph._measured(stored.measurements())
+    # Migrating reads the devices, so they must be valid first.
+    _cluster(stored, path)
     is_bound_trusted = migrate_plan(stored, graph)
     job, native = _evaluate(stored, graph, path)
     claims, changes = _claims(stored), _changes(stored, native)
+    if changes and stored.cost_model == _core.COST_MODEL:
+        raise InvalidPlanError(
+            f"The figures in '{path}' do not hold for this graph, which changes {changes}. "
+            f"{_way_out(stored)}."
+        )
     if changes or not is_bound_trusted:
         bound = native.claims().lower_bound
         if not changes and bound < stored.lower_bound:
@@ -69,12 +76,14 @@ def _require_same_model(stored: PlanFile, graph: Graph, path: StrPath) -> None:
         )
     if stored.fingerprint != graph._native.fingerprint():
         raise InvalidPlanError(f"'{path}' is a plan for another model. Plan this one again.")
-    if stored.dimensions is None:
-        has_same_sizes = stored.dims == dict(graph._setting.dims) and all(
-            stored.shapes.get(name) == shape for name, shape in graph._setting.shapes
-        )
-    else:
-        has_same_sizes = stored.dimensions == graph._native.dimensions()
+    setting = graph._setting
+    has_same_sizes = all(stored.dims.get(name, size) == size for name, size in setting.dims)
+    has_same_sizes &= all(stored.shapes.get(name, shape) == shape for name, shape in setting.shapes)
+    if stored.dimensions is not None:
+        # The hash covers `dims`, but the same sizes may have been given as shapes or by a profile.
+        as_planned = graph._native.copy()
+        as_planned.set_setting(setting._replace(dims=[*stored.dims.items()]))
+        has_same_sizes &= stored.dimensions == as_planned.dimensions()
     if not has_same_sizes:
         raise InvalidPlanError(f"'{path}' is for other sizes or costs. {_way_out(stored)}.")
 
@@ -148,11 +157,15 @@ def _way_out(stored: PlanFile) -> str:
     return f"Load the model with dims={stored.dims}" if stored.dims else "Plan it again"
 
 
-def _evaluate(stored: PlanFile, graph: Graph, path: StrPath) -> tuple[Job, _core.Plan]:
+def _cluster(stored: PlanFile, path: StrPath) -> Cluster:
     try:
-        cluster = Cluster._of(stored.devices)
+        return Cluster._of(stored.devices)
     except (ValueError, OverflowError) as error:
         raise FormatError(f"'{path}' has devices that are not valid: {error}.") from error
+
+
+def _evaluate(stored: PlanFile, graph: Graph, path: StrPath) -> tuple[Job, _core.Plan]:
+    cluster = _cluster(stored, path)
     constraints = Constraints(pins=stored.constraints.pins, together=stored.constraints.together)
     constraints._pairs = np.array(stored.constraints.pairs, np.int64).reshape(-1, 2)
 

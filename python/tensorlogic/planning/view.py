@@ -19,9 +19,12 @@ def view_of(plan: Plan) -> PlanView:
     node_counts = np.bincount(plan.assignment, minlength=len(plan.cluster.devices))
     for first, group in plan._groups.items():
         node_counts[group] = node_counts[first]
+    gaps, is_measured = gaps_in(graph), native.is_measured()
+    is_all_measured = all(is_measured[at] for at in np.flatnonzero(node_counts))
     return PlanView(
         placed=placed,
-        gaps=gaps_in(graph),
+        gaps=gaps,
+        omits_work=bool(gaps.unknown) or (gaps.omit_work and not is_all_measured),
         assumes_fusion=placed._native.is_imported() and bool(_core.fusion_groups(placed._native)),
         has_quantized_kernels=placed._native.has_quantized_kernels(),
         max_stages=plan._job.max_stages,
@@ -44,7 +47,7 @@ def view_of(plan: Plan) -> PlanView:
         runtime=plan.runtime,
         stages=len(native.stages()),
         accuracy=plan._accuracy,
-        is_measured=native.is_measured(),
+        is_measured=is_measured,
         profiled=[name for name, _ in graph._setting.measured],
         assignment=native.assignment(),
         order=native.order(),

@@ -5,6 +5,7 @@ kernels. So a kernel stands for the nodes behind its outputs, back to the other 
 kept. Recording events slows a run, so the times are then fitted to runs without it.
 """
 
+import re
 import tempfile
 import time
 import warnings
@@ -29,6 +30,7 @@ from tensorlogic.importers.profiles import Profile
 from tensorlogic.inference.batches import Batch, check_batch
 from tensorlogic.inference.sessions import Session, Site, device_types
 from tensorlogic.inference.source import Source, all_nodes
+from tensorlogic.profiling.contention import contention
 from tensorlogic.profiling.footprint import footprint
 
 # The arena still grows in the second run.
@@ -72,7 +74,7 @@ def measure(
         {node.name: [*node.output] for node in named.graph.node},
     )
 
-    times, noise, memory, shapes = {}, {}, {}, dict[str, list[int]]()
+    times, noise, memory, slowdowns, shapes = {}, {}, {}, {}, dict[str, list[int]]()
     for label, site in sites.items():
         plain = subject.kernels(site, False, 1)
         for kernel in (k for k in plain if len(k.shapes) == len(k.outputs)):
@@ -87,6 +89,10 @@ def measure(
             seen := footprint(subject.model, folder, batch, site)
         ):
             memory[label] = seen
+        if site.threads == 1 and (
+            busy := contention(subject.session(site), batch, memory.get(label))
+        ):
+            slowdowns[label] = busy
         noise[label] = round(float((high - low) / whole), 4)
         if noise[label] > NOISY:
             warnings.warn(
@@ -102,6 +108,7 @@ def measure(
         times_ns=times,
         noise=noise,
         memory_bytes=memory or msgspec.UNSET,
+        contention=slowdowns or msgspec.UNSET,
         values=source.fixed or msgspec.UNSET,
     )
 
@@ -123,8 +130,11 @@ class _Subject(NamedTuple):
     # What each node of the model makes, by its name.
     results: dict[str, list[str]]
 
+    def session(self, site: Site) -> Session:
+        return Session("The model", self.model, site, data_folder=self.folder)
+
     def wall_times(self, site: Site) -> list[int]:
-        session = Session("The model", self.model, site, data_folder=self.folder)
+        session = self.session(site)
         times, end = list[int](), time.monotonic() + SECONDS
         while len(times) < WARM_UP_RUNS + 3 or (time.monotonic() < end and len(times) < 200):
             times.append(session.run(self.batch)[1])
@@ -155,16 +165,25 @@ class _Subject(NamedTuple):
         def kernel(node: onnx.NodeProto) -> _Kernel:
             own = events[f"{node.name}_kernel_time"][-runs:] or [_Event("")]
             shapes = [shape for typed in own[0].args.output_type_shape for shape in typed.values()]
-            # Around a node that it widens or quantizes, the runtime gives the tensors new names.
-            is_renamed = node.name in self.results and known.isdisjoint(node.output)
+            outputs = [*node.output]
+            if known.isdisjoint(outputs):
+                outputs = self._original_outputs(node.name, known) or outputs
             return _Kernel(
                 list(node.input),
-                [*filter(None, self.results[node.name] if is_renamed else node.output)],
+                [*filter(None, outputs)],
                 1e3 * median(e.dur for e in own),
                 shapes,
             )
 
         return [*map(kernel, nodes)]
+
+    def _original_outputs(self, kernel: str, known: set[str]) -> list[str]:
+        """Where the runtime changes a type or a layout it renames the tensors, but it names the
+        kernel after the node or the tensor that it replaces."""
+        tensor = re.sub(r"(_bn|_mul)?_nchwc(_token_\d+)?$", "", kernel)
+        if tensor != kernel and tensor in known:
+            return [tensor]
+        return self.results.get(re.sub(r"_token_\d+$", "", kernel), [])
 
 
 def _fitted(kernels: list[_Kernel], whole_ns: float) -> list[_Kernel]:

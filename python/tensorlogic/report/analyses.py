@@ -9,7 +9,7 @@ MOST_MODULES = 4
 
 def describe(found: AnalysisView) -> str:
     graph, device, widths = found.graph, found.device, found.level_widths
-    at_least = "at least " if found.gaps.unknown else ""
+    at_least = "at least " if found.gaps.omit_work else ""
     # With no FLOPs, every cost was given as a time.
     are_times = bool(device) or not graph.flops
     cost = text.duration if are_times else "{:,.0f}".format
@@ -19,11 +19,13 @@ def describe(found: AnalysisView) -> str:
     held = "unknown"
     if found.peak_bytes is not None:
         moving = text.size(found.peak_bytes - found.weight_bytes)
-        held = f"{at_least}{text.size(found.peak_bytes)}, with {moving} of activations"
+        held = f"{text.size(found.peak_bytes)}, with {moving} of activations"
+        held = f"at least {held}" if found.gaps.unknown else held
+    flops = text.scaled(graph.flops, "FLOP")
     figures = [
         ("nodes", f"{graph.num_nodes:,} in {levels}, up to {widths.max():,} wide"),
         ("weights", text.size(graph.weight_bytes)),
-        ("FLOPs", at_least + text.scaled(graph.flops, "FLOP")),
+        ("FLOPs", ("at least " if found.gaps.uncounted else at_least) + flops),
         ("total work", f"{at_least}{cost(total)} {unit}"),
         ("critical path", f"{at_least}{cost(found.critical_path_cost)}, {path:,} nodes long"),
         ("parallelism", f"{found.parallelism:.2f}x: the most that more devices can cut latency"),

@@ -14,7 +14,7 @@ MOST_MODULES = 12
 
 def analysis_page(found: AnalysisView) -> Page:
     graph, device = found.graph, found.device
-    at_least, span = "≥ " * bool(found.gaps.unknown), found.critical_path_cost
+    at_least, span = "≥ " if found.gaps.omit_work else "", found.critical_path_cost
     spell = text.duration if device else lambda cost: text.scaled(cost, "").replace(" ", "")
     total = float(found.cost.sum(dtype=float))
 
@@ -39,7 +39,9 @@ def analysis_page(found: AnalysisView) -> Page:
         (text.name(m.name, 90), f"{m.nodes:,}", spell(m.cost), f"{m.cost / (total or 1):.1%}")
         for m in found.modules[:MOST_MODULES]
     ]
-    peak = "Unknown" if found.peak_bytes is None else at_least + text.size(found.peak_bytes)
+    peak = "Unknown"
+    if found.peak_bytes is not None:
+        peak = ("≥ " if found.gaps.unknown else "") + text.size(found.peak_bytes)
     return Page(
         title=f"Analysis: {text.plural(graph.num_nodes, 'node')}",
         tiles=[

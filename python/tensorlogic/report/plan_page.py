@@ -69,7 +69,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> P
 
 
 def _tiles(plan: PlanView) -> list[Tile]:
-    at_least, is_latency = "≥ " * bool(plan.gaps.unknown), plan.objective == "latency"
+    at_least, is_latency = "≥ " if plan.omits_work else "", plan.objective == "latency"
     latency, period = (at_least + text.duration(ns) for ns in (plan.latency_ns, plan.period_ns))
     time = Tile("Predicted latency", latency, "for one batch")
     if not is_latency:

@@ -52,11 +52,12 @@ def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
     if not alone:
         return None
     time, device = min(alone)
-    return device, time, 1 / sum(1 / time for time, _ in alone) if time else 0, len(alone)
+    rates = (1 / own.beside_replicas_ns for own in plan.alone if own.beside_replicas_ns)
+    return device, time, 1 / sum(rates) if time else 0, len(alone)
 
 
 def _answer(plan: PlanView) -> list[str]:
-    at_least = "at least " if plan.gaps.unknown else ""
+    at_least = "at least " if plan.omits_work else ""
     gap = "the plan is optimal" if plan.gap == 0 else f"gap {plan.gap:.2%}"
     rows = [
         ("latency", at_least + text.duration(plan.latency_ns), "for one batch"),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tensorlogic import _core
 from tensorlogic._numbers import IntArray
+from tensorlogic._records import UNKNOWN_TRIPS
 from tensorlogic.devices import Device
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.graph import Graph
@@ -21,6 +22,11 @@ class Gaps(NamedTuple):
     uncounted: list[str]
     # Each node whose cost rests on an assumption, and the assumption.
     assumed: list[tuple[str, str]]
+
+    @property
+    def omit_work(self) -> bool:
+        """Whether estimated times and FLOPs are only lower bounds."""
+        return bool(self.unknown) or any(caveat == UNKNOWN_TRIPS for _, caveat in self.assumed)
 
 
 class Advice(NamedTuple):
@@ -45,6 +51,8 @@ class PlanView:
     gaps: Gaps
     # Whether the figures assume fusions that the model's own runtime may not make.
     assumes_fusion: bool
+    # Whether the times are only lower bounds.
+    omits_work: bool
     has_quantized_kernels: bool
     max_stages: int | None
     strategy: str

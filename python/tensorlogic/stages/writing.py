@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from tensorlogic import _files
-from tensorlogic._job import Numbering
-from tensorlogic.errors import GraphError, InvalidPlanError, TensorLogicError
+from tensorlogic._job import Job, Numbering
+from tensorlogic.errors import DoesNotFitError, GraphError, InvalidPlanError, TensorLogicError
 from tensorlogic.graph import Graph
 from tensorlogic.importers import Model, load
 from tensorlogic.importers.onnx.shapes import infer_symbolically
@@ -44,7 +44,8 @@ def write_stages(
     except GraphError as error:
         raise InvalidPlanError(f"'{name}' is a plan for another model. {error}") from None
     batch = None if inputs is None else check_batch(inputs, source.ports())
-    writer = _Writer(source, Plan(*open_plan(text, _as_planned(model, stored, name), name)))
+    opened = Plan(*open_plan(text, _as_planned(model, stored, name), name))
+    writer = _Writer(source, _as_stages(opened))
     with manifest.replacing(Path(folder)) as draft:
         stages = [writer.write(part, f"stage{i}", draft) for i, part in enumerate(writer.parts)]
         verified, rounded, random_nodes = (
@@ -72,6 +73,23 @@ def _as_planned(model: Model, stored: file.PlanFile, name: _files.StrPath) -> Gr
         raise InvalidPlanError(f"'{name}' is a plan for another model. {error}") from None
 
 
+def _as_stages(plan: Plan) -> Plan:
+    """A plan for another runtime is scored again, so that the predictions are those of stages."""
+    if plan.runtime == "stages":
+        return plan
+    old, replicas = plan._job, plan._native.replicas()
+    fused = None if old.placed is old.graph else old.placed
+    job = Job(old.graph, old.cluster, old.constraints, fused, runtime="stages")
+    native = job.native.evaluate(plan._native.assignment(), None, plan._native.objective())
+    staged = Plan(job, native.replicating(replicas) if replicas else native, plan.strategy)
+    if staged.fits is False and plan.fits is not False:
+        raise DoesNotFitError(
+            f"The plan is for the {plan.runtime} runtime, and does not fit in memory as ONNX "
+            "Runtime stages. Plan again with the stages runtime."
+        )
+    return staged
+
+
 class _Writer:
     def __init__(self, source: Source, plan: Plan) -> None:
         self.source, self.plan, graph = source, plan, plan.graph
@@ -91,6 +109,10 @@ class _Writer:
         self.sized = {t.name: t.shape for at in range(len(nodes)) for t in graph.node(at).outputs}
         self.holders = Numbering(plan._job.placed).holders
         self.times = plan._native.finish_ns() - plan._native.start_ns()
+        if graph._setting.contention and plan.objective == "throughput":
+            # Cores that run beside each other are slower, which only their loads show.
+            usage, devices = plan._native.usage(), plan._native.assignment()
+            self.times = self.times * (usage.load_ns / np.maximum(usage.busy_ns, 1))[devices]
         self.declared = {output.name: output for output in source.proto.graph.output}
         sort_nodes(source.model)
         infer_symbolically(source.model)

@@ -29,6 +29,8 @@ mod _core {
     #[pymodule_export]
     const COST_MODEL: u32 = tensorlogic_core::model::COST_MODEL;
     #[pymodule_export]
+    const MAX_ARENA_FACTOR: f64 = tensorlogic_core::model::MAX_ARENA_FACTOR;
+    #[pymodule_export]
     const MAX_NODES: usize = tensorlogic_core::limits::MAX_NODES;
     #[pymodule_export]
     const MAX_EDGES: usize = tensorlogic_core::limits::MAX_EDGES;

@@ -92,6 +92,7 @@ pub struct Accuracy {
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
 pub struct Alone {
     time_ns: Option<u64>,
+    beside_replicas_ns: Option<u64>,
     error: f64,
     is_known: bool,
 }
@@ -183,10 +184,18 @@ impl Plan {
     fn alone(&self, py: Python) -> Result<Vec<Alone>> {
         let job = self.job();
         let convert = |alone: &explain::Alone| match *alone {
-            explain::Alone::Runs(time, error) => {
-                Alone { time_ns: Some(time.0), error, is_known: true }
-            }
-            other => Alone { time_ns: None, error: 0.0, is_known: other == explain::Alone::Cannot },
+            explain::Alone::Runs { time, beside_replicas, error } => Alone {
+                time_ns: Some(time.0),
+                beside_replicas_ns: Some(beside_replicas.0),
+                error,
+                is_known: true,
+            },
+            other => Alone {
+                time_ns: None,
+                beside_replicas_ns: None,
+                error: 0.0,
+                is_known: other == explain::Alone::Cannot,
+            },
         };
         Ok(watch_if_large(py, job.graph, |control| job.alone(&self.plan, control))?
             .map(convert)

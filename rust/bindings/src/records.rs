@@ -46,7 +46,7 @@ pub struct Detail {
     pub einsum: Option<String>,
     kernel: Option<Kernel>,
     factors: Vec<Factor>,
-    widened_bytes: u64,
+    session_bytes: u64,
 }
 
 /// A `tensorlogic._records.Factor`.
@@ -106,7 +106,7 @@ impl Detail {
             body: self.body.into_iter().map(|(name, operator)| Inner { name, operator }).collect(),
             caveat: self.caveat,
             in_place: self.in_place,
-            widened_bytes: Bytes(self.widened_bytes),
+            session_bytes: Bytes(self.session_bytes),
             factors: self.factors.into_iter().map(Factor::into).collect(),
             kernel: self.kernel.map(Kernel::convert).transpose()?,
             role: self.role.as_deref().map(str::parse).transpose()?,
@@ -125,18 +125,30 @@ pub struct Setting {
     measured: Vec<(String, Vec<u64>)>,
     noise: Vec<(String, f64)>,
     kept: Vec<(String, Vec<u64>)>,
+    arena_factor: Option<f64>,
+    arena_factors: Vec<(String, f64)>,
+    contention: Vec<(String, (u32, f64))>,
     values: Vec<(String, String)>,
 }
 
 impl Setting {
     /// With the rest as it is in `old`.
     pub fn with(self, old: &graph::Setting) -> graph::Setting {
-        let Self { dims, shapes, open_dims, measured, noise, kept, values } = self;
         let sized = |(name, sizes): (_, Vec<_>)| (name, sizes.into_iter().map(Bytes).collect());
-        let kept = kept.into_iter().map(sized).collect();
-        let typed = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(Nanos).collect());
-        let measured = measured.into_iter().map(typed).collect();
-        graph::Setting { dims, shapes, open_dims, measured, noise, kept, values, ..old.clone() }
+        let timed = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(Nanos).collect());
+        graph::Setting {
+            dims: self.dims,
+            shapes: self.shapes,
+            open_dims: self.open_dims,
+            measured: self.measured.into_iter().map(timed).collect(),
+            noise: self.noise,
+            kept: self.kept.into_iter().map(sized).collect(),
+            arena_factor: self.arena_factor,
+            arena_factors: self.arena_factors,
+            contention: self.contention,
+            values: self.values,
+            ..old.clone()
+        }
     }
 }
 
@@ -156,6 +168,9 @@ impl From<&graph::Setting> for Setting {
                 .iter()
                 .map(|(name, sizes)| (name.clone(), sizes.iter().map(|s| s.0).collect()))
                 .collect(),
+            arena_factor: setting.arena_factor,
+            arena_factors: setting.arena_factors.clone(),
+            contention: setting.contention.clone(),
             values: setting.values.clone(),
         }
     }

@@ -23,6 +23,7 @@ from tensorlogic.importers.onnx.branches import fix_inputs
 from tensorlogic.importers.onnx.convert import Converter
 from tensorlogic.importers.onnx.external import ExternalData
 from tensorlogic.importers.onnx.quantized import units
+from tensorlogic.importers.onnx.runtime_memory import estimated_arena_factor
 from tensorlogic.importers.onnx.shapes import resolve_shapes
 from tensorlogic.importers.onnx.skimming import skim
 from tensorlogic.importers.onnx.structure import check_calls, sort_nodes
@@ -50,7 +51,8 @@ def load_onnx(
         graph = Converter(model).convert(nodes)
     as_json = [(name, msgspec.json.encode(value).decode()) for name, value in fixed.items()]
     given = sorted(dims.items()), sorted(shapes.items())
-    graph._native.set_setting(Setting(*given, open_dims, [], [], [], as_json))
+    arena_factor = estimated_arena_factor(graph, nodes)
+    graph._native.set_setting(Setting(*given, open_dims, as_json, arena_factor))
     numbers = {node: at for at, node in enumerate(nodes)}
     pairs = [
         (numbers[a], numbers[b])

@@ -9,6 +9,7 @@ from tensorlogic._records import Detail
 from tensorlogic.graph import Graph
 from tensorlogic.importers.onnx.kernels import kernel
 from tensorlogic.importers.onnx.roles import einsum_spec, role
+from tensorlogic.importers.onnx.runtime_memory import session_bytes
 from tensorlogic.importers.onnx.structure import (
     bodies,
     captured,
@@ -73,6 +74,7 @@ class Converter:
             self._add_tensor(value, "weight", nbytes(value) if text is None else text.nbytes)
         for node in source:
             self._add_results(node)
+        self._share = session_bytes(len(nodes)) // max(1, sum(map(self._computes, nodes)))
         indices = {node: self._add_node(node) for node in nodes}
         for node in nodes:
             template = (
@@ -133,6 +135,13 @@ class Converter:
             is_static = base is not None and self.kinds[base] in ("weight", "constant")
             self._add_tensor(value, self.kinds[base] if base and is_static else kind, size, base)
 
+    def _session_bytes(self, node: ir.Node) -> int:
+        """Constants and shapes belong to no device, so the other nodes bear their share."""
+        return self._share if self._computes(node) else 0
+
+    def _computes(self, node: ir.Node) -> bool:
+        return any(self.kinds.get(value) == "activation" for value in node.outputs)
+
     def _widened(self, node: ir.Node, operands: list[ir.Value]) -> int:
         """On a processor, ONNX Runtime holds the `float16` weights of arithmetic as `float32`."""
         if (
@@ -166,7 +175,7 @@ class Converter:
             role=role(node),
             einsum=einsum_spec(node),
             kernel=kernel(node, self.model, work.flops or 0),
-            widened_bytes=self._widened(node, operands),
+            session_bytes=self._session_bytes(node) + self._widened(node, operands),
         )
         reads = [self.tensors[value] for value in operands]
         results = [self.tensors[value] for value in node.outputs if value.name]

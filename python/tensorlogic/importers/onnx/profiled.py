@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from onnx import ModelProto
 
-from tensorlogic import _core
 from tensorlogic._files import StrPath
+from tensorlogic._records import Measurements
 from tensorlogic.errors import FormatError, ShapeError
 from tensorlogic.graph import Graph
 from tensorlogic.importers.onnx import load_onnx
-from tensorlogic.importers.profiles import Memory, Profile
+from tensorlogic.importers.onnx.runtime_memory import measured_memory
+from tensorlogic.importers.profiles import Profile
 
 
 def load_profiled(
@@ -48,23 +48,8 @@ def load_profiled(
         )
     noise = {device: own for profile in profiles for device, own in profile.noise.items()}
     memory = {device: own for p in profiles for device, own in (p.memory_bytes or {}).items()}
-    return graph._measured(times, noise, {d: _kept(graph, own) for d, own in memory.items()})
-
-
-def _kept(graph: Graph, seen: Memory) -> list[int]:
-    """What a session took beyond the graph's own peak, divided among the nodes.
-
-    That of loading goes by the weights that each node reads, and that of running by its results.
-    """
-    native, live = graph._native, _core.Liveness(graph._native, None)
-    beyond = max(0, seen.running - live.peak_bytes)
-    for_loading = min(beyond, max(0, seen.loaded - live.weight_bytes))
-    weights, results = np.zeros((2, graph.num_nodes))
-    for at in range(graph.num_nodes):
-        node = native.node(at)
-        reads, made = ([*map(native.tensor, own)] for own in (node.operands, node.results))
-        if any(tensor.kind == "activation" for tensor in made):
-            weights[at] = 1 + sum(t.nbytes or 0 for t in reads if t.kind == "weight")
-            results[at] = 1 + sum(tensor.nbytes or 0 for tensor in made)
-    shares = [own / max(1, own.sum()) for own in (weights, results)]
-    return [*map(round, for_loading * shares[0] + (beyond - for_loading) * shares[1])]
+    contention = {device: own for p in profiles for device, own in (p.contention or {}).items()}
+    kept, factors = {}, {}
+    for device, seen_memory in memory.items():
+        kept[device], factors[device] = measured_memory(graph, seen_memory)
+    return graph._measured(Measurements(times, noise, kept, factors, contention))

@@ -6,7 +6,7 @@ use super::Checker;
 use crate::Result;
 use crate::constraints::Requirements;
 use crate::graph::Runtime;
-use crate::model::Resource;
+use crate::model::{DeviceId, PerDevice, Resource};
 use crate::plan::{Figures, Objective};
 use crate::units::Nanos;
 
@@ -67,16 +67,29 @@ impl Checker<'_> {
         Ok(())
     }
 
+    /// What the device spends on each batch if no other core slows it.
+    fn load_alone(&self, id: DeviceId) -> Nanos {
+        let ((first, copies), device) = (self.turns(id), &self.cluster.devices[id]);
+        let totals = &self.totals[first];
+        let overlaps = device.overlaps_transfers && !self.runtime.keeps_program_order();
+        let own =
+            totals.busy + totals.overheads + if overlaps { Nanos::ZERO } else { totals.moving };
+        let load = if device.is_host() { own + totals.issuing } else { own.max(totals.issuing) };
+        Nanos(load.0.div_ceil(copies))
+    }
+
     fn check_loads(&self, stated: &Figures) -> Result<()> {
+        let contention: PerDevice<_> =
+            self.cluster.ids().map(|d| self.meter.contention(d)).collect();
         for (id, device) in self.cluster.devices.entries() {
-            let (first, copies) = self.turns(id);
-            let (totals, usage) = (&self.totals[first], stated.usage[id]);
-            let busy = totals.busy;
-            let overlaps = device.overlaps_transfers && !self.runtime.keeps_program_order();
-            let own = busy + totals.overheads + if overlaps { Nanos::ZERO } else { totals.moving };
-            let load =
-                if device.is_host() { own + totals.issuing } else { own.max(totals.issuing) };
-            let [busy, load] = [busy, load].map(|time| Nanos(time.0.div_ceil(copies)));
+            let ((first, copies), usage) = (self.turns(id), stated.usage[id]);
+            let busy = Nanos(self.totals[first].busy.0.div_ceil(copies));
+            let mut load = self.load_alone(id);
+            if contention[id] > 0.0 {
+                let others = self.cluster.ids().filter(|&d| d != id && contention[d] > 0.0);
+                let overlap: Nanos = others.map(|other| self.load_alone(other).min(load)).sum();
+                load += Nanos((contention[id] * overlap.as_f64()) as u64);
+            }
             require!(
                 (usage.busy_ns, usage.load_ns) == (busy, load),
                 "The load of {device} is {load}, not as stated."

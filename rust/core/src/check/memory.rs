@@ -129,7 +129,8 @@ impl Checker<'_> {
             let (first, copies) = turns[id];
             let (usage, tally, resident) =
                 (stated.usage[id], &mut self.tallies[first], resident[first]);
-            let by_step = resident + tally.peak + tally.used * (batches.div_ceil(copies) - 1);
+            let arenas = tally.peak + self.meter.arena_slack(tally.peak, first);
+            let by_step = resident + arenas + tally.used * (batches.div_ceil(copies) - 1);
             let in_time = tally.peak_in_time().map_or(by_step, |peak| resident + peak);
             let peak = if self.plan.peaks_in_time { in_time } else { by_step };
             require!(

@@ -12,8 +12,13 @@ use crate::units::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Alone {
-    /// It takes this long, with this expected relative error.
-    Runs(Nanos, f64),
+    Runs {
+        time: Nanos,
+        /// The time when every other device runs a replica of its own.
+        beside_replicas: Nanos,
+        /// The expected relative error.
+        error: f64,
+    },
     /// The constraints forbid it, or it fits in no order.
     Cannot,
     /// It fits in none of the orders that were tried.
@@ -43,7 +48,11 @@ impl Job<'_> {
                 let (objective, claims) = (Objective::Latency, Claims::NONE);
                 let plan =
                     self.checked(&needs, &problem, &placement, objective, claims, control)?;
-                return Ok(Alone::Runs(plan.figures.latency_ns, problem.accuracy(&devices).1));
+                let (time, error) = (plan.figures.latency_ns, problem.accuracy(&devices).1);
+                let cores = problem.contention.iter().filter(|&&share| share > 0.0).count();
+                let slowdown = 1.0 + problem.contention[device] * (cores as f64 - 1.0);
+                let beside_replicas = Nanos((time.as_f64() * slowdown) as u64);
+                return Ok(Alone::Runs { time, beside_replicas, error });
             }
             let is_proved = self.runtime.keeps_program_order()
                 || order::search(self.graph, order::STEPS / 8, control)?.lower_bound > capacity;

@@ -126,6 +126,15 @@ pub struct Setting {
     /// What the runtime was seen to keep for each of those nodes, beyond its weights and results.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kept: Vec<(String, Vec<Bytes>)>,
+    /// ONNX Runtime's memory for a stage's activations, as a multiple of their peak: as the importer
+    /// estimates it, and as it was measured on each device.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arena_factor: Option<f64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub arena_factors: Vec<(String, f64)>,
+    /// How many cores were kept busy at once, and how many times as long a run then took.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub contention: Vec<(String, (u32, f64))>,
     /// The inputs that were fixed, each with its value as JSON.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<(String, String)>,

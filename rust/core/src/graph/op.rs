@@ -145,9 +145,10 @@ pub struct Detail {
     pub caveat: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<super::Kernel>,
-    /// What more its weights take on a processor, where the runtime widens them.
-    #[serde(skip_serializing_if = "super::is_default")]
-    pub widened_bytes: Bytes,
+    /// What ONNX Runtime keeps for it on a processor: its share of the session, and any weights that
+    /// are widened to `float32`.
+    #[serde(rename = "widened_bytes", skip_serializing_if = "super::is_default")]
+    pub session_bytes: Bytes,
     /// How its work can be divided among devices.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub factors: Vec<super::Factor>,

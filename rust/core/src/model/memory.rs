@@ -105,9 +105,10 @@ impl Ledger {
         self.given(time, idle, None);
     }
 
-    /// The program has ended, and what is left of this batch is held for `others` too.
-    pub(super) fn queue(&mut self, others: u64) {
-        let queued = (self.used - self.retained) * others;
+    /// The program has ended. What is left of this batch is held for `others` too, and the runtime
+    /// holds some `slack` throughout.
+    pub(super) fn queue(&mut self, others: u64, slack: Bytes) {
+        let queued = (self.used - self.retained) * others + slack;
         self.peak += queued;
         if let Some(changes) = &mut self.changes {
             changes.insert(0, Change { time: Nanos::ZERO, bytes: queued.0 as i64, tensor: None });

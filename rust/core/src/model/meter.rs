@@ -14,6 +14,8 @@ const STAGE_OVERHEAD: Nanos = Nanos(250_000);
 /// The gap between the kernels of a CUDA graph, as NVIDIA's "Getting Started with CUDA Graphs"
 /// measures it, rounded up.
 const COMPILED_LAUNCH: Nanos = Nanos(1_000);
+/// A greater factor comes from activations so small that they say nothing.
+pub const MAX_ARENA_FACTOR: f64 = 8.0;
 
 #[derive(Clone)]
 pub struct Meter<'a> {
@@ -66,23 +68,56 @@ impl<'a> Meter<'a> {
         if is_kernel { self.cluster.devices[device].dispatch_ns } else { Nanos::ZERO }
     }
 
+    /// The entry of a table that a profile made for such a device.
+    fn profiled<T>(&self, table: &'a [(String, T)], device: DeviceId) -> Option<&'a T> {
+        let (label, _) = &self.graph.setting.measured[self.timers[device].measured?];
+        table.iter().rfind(|(name, _)| name == label).map(|(_, entry)| entry)
+    }
+
     /// What ONNX Runtime keeps for the node beyond its weights and results: as a profile saw it on
-    /// such a device, or else the weights that it widens on a processor.
+    /// such a device, or else as the importer estimates it for a processor.
     pub fn kept(&self, node: NodeId, device: DeviceId) -> Bytes {
         if self.runtime != Runtime::Stages {
             return Bytes::ZERO;
         }
-        let (graph, setting) = (self.graph.unfused(), &self.graph.setting);
-        let label = self.timers[device].measured.map(|at| &setting.measured[at].0);
-        let seen = setting.kept.iter().rfind(|(name, _)| Some(name) == label);
+        let (graph, seen) = (self.graph.unfused(), self.profiled(&self.graph.setting.kept, device));
         let own = |member: NodeId| match seen {
-            Some((_, sizes)) => sizes.get(member.index()).copied(),
+            Some(sizes) => sizes.get(member.index()).copied(),
             None => graph
                 .detail(member)
                 .filter(|_| self.cluster.devices[device].is_host())
-                .map(|d| d.widened_bytes),
+                .map(|detail| detail.session_bytes),
         };
         self.graph.members(node).filter_map(own).fold(Bytes::ZERO, Bytes::saturating_add)
+    }
+
+    /// What ONNX Runtime's arenas hold beyond a device's `peak` of activations. A session allocates
+    /// tensors one by one in its first run, and then a block for them all, and frees neither.
+    pub fn arena_slack(&self, peak: Bytes, device: DeviceId) -> Bytes {
+        let setting = &self.graph.setting;
+        let factor = match self.profiled(&setting.kept, device) {
+            _ if self.runtime != Runtime::Stages => None,
+            Some(_) => self.profiled(&setting.arena_factors, device).copied(),
+            None => {
+                setting.arena_factor.filter(|_| self.cluster.devices[device].roofline.is_some())
+            }
+        };
+        let spare = |factor: f64| peak.as_f64() * (factor.clamp(1.0, MAX_ARENA_FACTOR) - 1.0);
+        Bytes(factor.map_or(0.0, spare) as u64)
+    }
+
+    /// By what share a core is slower for each other core that is busy, as they share caches and
+    /// memory. All of a cluster's cores together slow it no more than those in the profile did.
+    pub fn contention(&self, device: DeviceId) -> f64 {
+        let measured = |device| self.profiled(&self.graph.setting.contention, device);
+        match measured(device).filter(|_| self.runtime == Runtime::Stages) {
+            None => 0.0,
+            Some(&(busy, slowdown)) => {
+                let cores = self.cluster.ids().filter(|&other| measured(other).is_some()).count();
+                let others = (busy as usize).max(cores).max(2) - 1;
+                ((slowdown - 1.0) / others as f64).clamp(0.0, 1.0)
+            }
+        }
     }
 
     /// What each stage adds. Times on a bare device are abstract, so it adds nothing there.

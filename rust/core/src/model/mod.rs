@@ -39,7 +39,7 @@ pub use demand::Demand;
 pub use figures::Lifetime;
 pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice};
 pub use memory::{Footprint, Ledger};
-pub use meter::Meter;
+pub use meter::{MAX_ARENA_FACTOR, Meter};
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
 pub use roofline::{Efficiency, Portion, Roofline};

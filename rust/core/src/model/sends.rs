@@ -110,7 +110,19 @@ impl Problem<'_> {
         }
         let each = |(load, copies): (Nanos, u64)| Nanos(load.0.div_ceil(copies));
         let loads = loads.iter().copied().zip(self.copies.iter().copied()).map(each).collect();
-        (loads, links.into_values().map(each).max().unwrap_or_default())
+        (self.contended(loads), links.into_values().map(each).max().unwrap_or_default())
+    }
+
+    /// Two cores slow each other for as long as both are busy, which is the lesser of their loads.
+    fn contended(&self, mut loads: PerDevice<Nanos>) -> PerDevice<Nanos> {
+        let cores = self.cluster.ids().filter(|&device| self.contention[device] > 0.0);
+        let alone: Vec<_> = cores.map(|core| (core, loads[core])).collect();
+        for &(core, own) in &alone {
+            let overlaps = alone.iter().map(|&(other, load)| load.min(own) * self.copies[other]);
+            let with_others = overlaps.sum::<Nanos>() - own;
+            loads[core] += Nanos((self.contention[core] * with_others.as_f64()) as u64);
+        }
+        loads
     }
 
     /// In the graph's [`VolumeUnit`].

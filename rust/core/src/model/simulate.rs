@@ -68,20 +68,22 @@ impl Simulator {
 
     pub(super) fn finish(
         self,
+        problem: &Problem,
         pace: &Pace,
         resident: &PerDevice<Bytes>,
-        copies: &PerDevice<u64>,
     ) -> Simulation {
         let Self { mut ledgers, has_stage, latency, .. } = self;
+        let copies = &problem.copies;
         let staged = has_stage.iter().zip(copies).map(|(&has, &count)| u64::from(has) * count);
         let batches = batches_in_flight(staged.sum::<u64>() as usize);
-        let footprint = |(ledger, &resident, &copies): (&mut Ledger, &Bytes, &u64)| {
-            ledger.queue(batches.div_ceil(copies) - 1);
+        let footprint = |device: DeviceId| {
+            let ledger = &mut ledgers[device];
+            let slack = problem.meter.arena_slack(ledger.peak, device);
+            ledger.queue(batches.div_ceil(copies[device]) - 1, slack);
             let activations = if pace.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
-            Footprint { resident, activations }
+            Footprint { resident: resident[device], activations }
         };
-        let footprints =
-            itertools::izip!(ledgers.iter_mut(), resident, copies).map(footprint).collect();
+        let footprints = problem.cluster.ids().map(footprint).collect();
         Simulation { latency, footprints, ledgers }
     }
 
@@ -154,7 +156,7 @@ impl Problem<'_> {
     ) -> Result<Simulation, E> {
         let mut simulator = Simulator::new(self, pace);
         self.lower(placement, |action| visit(action, simulator.run(action)))?;
-        Ok(simulator.finish(pace, &self.resident(placement), &self.copies))
+        Ok(simulator.finish(self, pace, &self.resident(placement)))
     }
 
     /// As [`Self::try_simulate`], for a visitor that cannot fail.

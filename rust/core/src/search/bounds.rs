@@ -162,7 +162,19 @@ pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64
     // A device that only sends a pinned input has a load, but no stage.
     let is_pinned = problem.inputs().any(|input| problem.flows[input].origin != SetId::ALL);
     let load = bound + if is_pinned { 0 } else { overhead.0 };
-    load.max(issuing.0.div_ceil(problem.cluster.len() as u64)).min(shortest.0)
+    let load = load.max(issuing.0.div_ceil(problem.cluster.len() as u64));
+    with_contention(problem, load).min(shortest.0)
+}
+
+/// The busiest core works beside all the work that is not its own, and so is slowed by that.
+pub fn with_contention(problem: &Problem, greatest_load: u64) -> u64 {
+    let share = problem.contention.iter().copied().fold(1.0, f64::min);
+    if share == 0.0 {
+        return greatest_load;
+    }
+    let work: Nanos = problem.tasks().map(|task| problem.demand.least_time(task)).sum();
+    let others = work.0.saturating_sub(greatest_load) as f64;
+    greatest_load + ((share * others) as u64).saturating_sub(1)
 }
 
 /// Per task and set of twins, the least time from its start there to the end of the graph, if

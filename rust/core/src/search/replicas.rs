@@ -5,7 +5,7 @@
 
 use itertools::Itertools;
 
-use super::bounds::{Speeds, round_bound};
+use super::bounds::{Speeds, quick_bound, round_bound, with_contention};
 use super::{Budget, Search, Strategy, budgets, tied_with};
 use crate::Result;
 use crate::model::{DeviceId, Placement, Problem};
@@ -23,7 +23,10 @@ pub struct Replicated {
 
 /// No plan has a lower period, however it is copied: the work is at best divided by speed.
 pub fn bound(problem: &Problem) -> u64 {
-    round_bound(Speeds::new(problem, &problem.demand).level()).0
+    let level = round_bound(Speeds::new(problem, &problem.demand).level()).0;
+    // Batches can always run one after another, with no core beside another.
+    let in_turn = quick_bound(problem, Objective::Latency);
+    with_contention(problem, level).min(in_turn).max(level)
 }
 
 /// The best plan that has copies, if there is one.

@@ -38,6 +38,7 @@ impl<'a> Problem<'a> {
             twins_of: Table::default(),
             task_of,
             demand: task_demand(graph, cluster, &meter, &rules)?,
+            contention: cluster.ids().map(|device| meter.contention(device)).collect(),
             meter,
             leader,
             after: Lists::with_capacity(graph.num_nodes(), 0),
@@ -225,6 +226,8 @@ impl<'a> Problem<'a> {
                 self.twins.iter().map(handover).max().map_or(0, u128::from) * (1 + wanted as u128);
             volume += copies * u128::from(self.flows[flow].volume);
         }
+        let is_contended = self.contention.iter().any(|&share| share > 0.0);
+        time *= if is_contended { self.cluster.len() as u128 } else { 1 };
         narrow(time, "The total time of the nodes and transfers")?;
         narrow(volume, "The transfer volume")?;
         let sizes =
@@ -234,7 +237,10 @@ impl<'a> Problem<'a> {
             u128::from(Bytes::checked_sum(sizes, "The total size of the tensors")?);
         if self.runtime == Runtime::Stages {
             let sharers = self.shared_bytes.iter().zip(self.sharers.iter());
+            let all = Bytes(everything as u64);
+            let slack = self.twins.iter().map(|twins| self.meter.arena_slack(all, twins[0])).max();
             everything *= u128::from(batches_in_flight(self.cluster.len()));
+            everything += slack.map_or(0, u128::from);
             everything +=
                 sharers.map(|(&b, tasks)| u128::from(b) * tasks.len() as u128).sum::<u128>();
         }

@@ -98,6 +98,8 @@ pub struct Problem<'a> {
 
     /// The least that the runtime keeps for a task on any device, which is in `demand.bytes`.
     pub least_kept: Column<TaskId, Bytes>,
+    /// As [`Meter::contention`].
+    pub contention: PerDevice<f64>,
     /// How many devices take turns at the batches of each one's stages.
     pub copies: PerDevice<u64>,
     /// Weights that several tasks read. The others are in `demand.bytes`.

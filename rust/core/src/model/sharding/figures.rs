@@ -52,7 +52,7 @@ impl Problem<'_> {
             total = Nanos::checked_sum([total, action.time, action.issue], "The plan's time")?;
             visit(action, simulator.run(action))
         })?;
-        Ok(simulator.finish(pace, &self.shared_resident(groups), &self.copies))
+        Ok(simulator.finish(self, pace, &self.shared_resident(groups)))
     }
 
     /// All the figures, from one simulation that `watch` sees too.
