@@ -42,7 +42,6 @@ __all__ = [
     "Pass",
     "Plan",
     "Planned",
-    "Runtime",
     "Source",
     "Stop",
     "Strategy",
@@ -173,7 +172,6 @@ class Graph:
     def add_outputs(self, outputs: Sequence[int]) -> None: ...
     def set_setting(self, setting: Setting) -> None: ...
     def set_execution(self, execution: Execution) -> None: ...
-    def runtime(self) -> Runtime: ...
     def setting(self) -> dict[str, Any]: ...
     def num_nodes(self) -> int: ...
     def num_tensors(self) -> int: ...
@@ -220,12 +218,6 @@ class Stop(_Named):
     Budget: ClassVar[Stop]
     Stalled: ClassVar[Stop]
 
-@final
-class Runtime(_Named):
-    Dataflow: ClassVar[Runtime]
-    Stages: ClassVar[Runtime]
-    Eager: ClassVar[Runtime]
-    Compiled: ClassVar[Runtime]
 
 @final
 class TimeSource(_Named):
@@ -434,8 +426,9 @@ class Job:
         graph: Graph,
         cluster: Cluster,
         constraints: Constraints,
-        runtime: Runtime,
+        runtime: str | None,
     ) -> Self: ...
+    def runtime(self) -> str: ...
     def resolve(self) -> Choices: ...
     def plan(
         self, strategy: Strategy | _Ints, options: Options, progress: Callable[[str], object] | None

@@ -52,11 +52,11 @@ class Job:
         if fused is not None:
             self.holders = Numbering(fused).holders[Numbering(graph).roots]
             constraints = constraints._renumbered(self.holders)
-        own = self.graph._native.runtime()
-        self.runtime = own if runtime is None else _core.Runtime.parse(str(runtime).strip())
         self.max_stages = None if max_stages is None else _stage_count(max_stages)
         bound = constraints._bind(self.cluster, self.max_stages)
-        self.native = _core.Job(self.placed._native, self.cluster._native, bound, self.runtime)
+        name = None if runtime is None else str(runtime).strip()
+        self.native = _core.Job(self.placed._native, self.cluster._native, bound, name)
+        self.runtime = self.native.runtime()
 
     def per_node(self, values: IntArray) -> IntArray:
         """The values of the nodes that were placed, for the caller's nodes."""

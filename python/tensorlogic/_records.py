@@ -113,7 +113,7 @@ class Hold(NamedTuple):
 class Execution(NamedTuple):
     """How an imported model really runs."""
 
-    runtime: _core.Runtime
+    runtime: str
     # Each state, with each result that is written into it.
     writes: Sequence[tuple[int, int]] = ()
     # If an eager pass was watched: all that it allocated, and the nodes that it did not run.

@@ -80,6 +80,6 @@ def fused_job(job: Job) -> Job:
         job.cluster,
         job.constraints,
         Graph._wrap(native),
-        runtime=job.runtime.name,
+        runtime=job.runtime,
         max_stages=job.max_stages,
     )

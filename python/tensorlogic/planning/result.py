@@ -67,7 +67,7 @@ class Plan:
 
     def __init__(self, job: Job, native: _core.Plan, strategy: str, shard: bool = False) -> None:
         self._job, self._native, self._may_shard = job, native, shard
-        self.strategy, self.runtime = strategy, job.runtime.name
+        self.strategy, self.runtime = strategy, job.runtime
         # One of `latency`, `throughput` and `min-transfer`: what `value` measures.
         self.objective = native.objective().name
         self.value = native.value()

@@ -87,12 +87,6 @@ mirror!(core::fusion::Pass as Pass, "fusion pass":
     MapReduce = "map-reduce",
     Einsum = "einsum",
 );
-mirror!(core::graph::Runtime as Runtime, "runtime":
-    Dataflow = "dataflow",
-    Stages = "stages",
-    Eager = "eager",
-    Compiled = "compiled",
-);
 mirror!(core::model::TimeSource as TimeSource, "source of times":
     Given = "given",
     Measured = "measured",

@@ -12,7 +12,6 @@ use tensorlogic_core::transfers;
 use tensorlogic_core::units::{Bytes, Nanos};
 
 use crate::convert::{Column, Ints, column, ids};
-use crate::enums::Runtime;
 use crate::error::Result;
 use crate::records::{Cost, Detail, Execution, NodeInfo, Setting, TensorInfo};
 
@@ -280,11 +279,7 @@ impl Graph {
     }
 
     fn set_execution(&self, execution: Execution) -> Result<()> {
-        self.change(|graph| graph.set_execution(execution.convert(graph.num_nodes())))
-    }
-
-    fn runtime(&self) -> Runtime {
-        self.get().execution().runtime.into()
+        self.change(|graph| graph.set_execution(execution.convert(graph.num_nodes())?))
     }
 
     fn num_nodes(&self) -> usize {

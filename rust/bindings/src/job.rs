@@ -7,12 +7,13 @@ use tensorlogic_core::constraints::{self, Rules};
 use tensorlogic_core::graph::{NodeId, Snapshot, TensorId};
 use tensorlogic_core::job;
 use tensorlogic_core::model::{DeviceId, Sharding};
+use tensorlogic_core::runtime::Runtime;
 use tensorlogic_core::search::{self, Budget};
 use tensorlogic_core::units::Bytes;
 
 use crate::cluster::{Cluster, Constraints};
 use crate::convert::{Column, Ints, column, ids};
-use crate::enums::{Objective, Runtime, Strategy};
+use crate::enums::{Objective, Strategy};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::plan::Plan;
@@ -59,7 +60,7 @@ impl Job {
             graph: &self.graph,
             cluster: &self.cluster.get().0,
             constraints: &self.constraints,
-            runtime: self.runtime.into(),
+            runtime: self.runtime,
         }
     }
 }
@@ -72,14 +73,19 @@ impl Job {
         graph: &Graph,
         cluster: Py<Cluster>,
         constraints: &Constraints,
-        runtime: Runtime,
+        runtime: Option<&str>,
     ) -> Result<Self> {
         let graph = graph.snapshot(py)?;
+        let runtime = runtime.map_or(Ok(graph.execution().runtime), str::parse)?;
         let constraints = match constraints.0.patterns().next() {
             Some(_) => watch(py, None, |control| constraints.0.matching(&graph, control))?,
             None => constraints.0.clone(),
         };
         Ok(Self { graph, cluster, constraints, runtime })
+    }
+
+    fn runtime(&self) -> &'static str {
+        self.runtime.name
     }
 
     fn resolve(&self, py: Python) -> Result<Choices> {

@@ -6,7 +6,6 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::{self, CostKey, DType, Inner, NodeId, Op, TensorId};
 use tensorlogic_core::units::{Bytes, Nanos};
 
-use crate::enums::Runtime;
 use crate::error::Result;
 
 /// A `tensorlogic._records.Cost`.
@@ -179,7 +178,7 @@ impl From<&graph::Setting> for Setting {
 /// A `tensorlogic._records.Execution`.
 #[derive(FromPyObject)]
 pub struct Execution {
-    runtime: Runtime,
+    runtime: String,
     writes: Vec<(u32, u32)>,
     holds: Option<Vec<Hold>>,
     skipped: Vec<u32>,
@@ -195,14 +194,14 @@ struct Hold {
 
 impl Execution {
     /// For a graph of this many nodes.
-    pub fn convert(self, nodes: usize) -> graph::Execution {
+    pub fn convert(self, nodes: usize) -> tensorlogic_core::Result<graph::Execution> {
         let hold = |Hold { node, nbytes, until }| graph::Hold {
             node: NodeId(node),
             nbytes: Bytes(nbytes),
             until: until.map(NodeId),
         };
-        graph::Execution {
-            runtime: self.runtime.into(),
+        Ok(graph::Execution {
+            runtime: self.runtime.parse()?,
             writes: self.writes.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect(),
             units: self.units.into_iter().map(|(a, b)| (NodeId(a), NodeId(b))).collect(),
             pass: self.holds.map(|holds| graph::EagerPass {
@@ -210,7 +209,7 @@ impl Execution {
                 holds: holds.into_iter().map(hold).collect(),
                 skipped: self.skipped.into_iter().map(NodeId).collect(),
             }),
-        }
+        })
     }
 }
 

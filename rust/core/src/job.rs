@@ -8,13 +8,14 @@ use rustc_hash::FxHashMap;
 use crate::check::{Checker, check_arenas, check_order, check_stages};
 use crate::constraints::{Constraints, Requirements};
 use crate::control::{Control, with_threads};
-use crate::graph::{Graph, NodeId, PerNode, Runtime, Snapshot, TensorId};
+use crate::graph::{Graph, NodeId, PerNode, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
     Cluster, DeviceId, Exchange, Group, Lifetime, Pace, PerDevice, Placement, Problem, Sharding,
     TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
+use crate::runtime::Runtime;
 use crate::search::{self, Budget, Search, Strategy};
 use crate::units::Bytes;
 use crate::{ErrorKind, Result, Stop, bail, explain};
@@ -96,7 +97,7 @@ impl<'a> Job<'a> {
                 InvalidPlan,
                 "The {} runtime keeps program order, so it cannot follow this one. Leave the order \
                  out, or use the dataflow runtime.",
-                self.runtime.name()
+                self.runtime.name
             );
         }
         let (needs, problem) = self.prepare()?;

@@ -19,6 +19,7 @@ pub mod model;
 mod named;
 pub mod plan;
 mod replicated;
+pub mod runtime;
 pub mod search;
 mod sharded;
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use crate::check::{LayoutChecker, check_groups};
 use crate::constraints::Requirements;
 use crate::control::{Control, with_threads};
-use crate::graph::{Layout, Runtime, TensorId};
+use crate::graph::{Layout, TensorId};
 use crate::job::Job;
 use crate::model::{Problem, Sharding};
 use crate::plan::{Claims, Objective, Plan};
@@ -62,7 +62,7 @@ impl Job<'_> {
         reserve: Bytes,
         control: &Control,
     ) -> Result<Option<Plan>> {
-        if [self.runtime, self.graph.execution().runtime].contains(&Runtime::Stages) {
+        if self.runtime.runs_stages() || self.graph.execution().runtime.runs_stages() {
             bail!(
                 Placement,
                 "ONNX models and the stages runtime cannot be sharded: ONNX Runtime has no \

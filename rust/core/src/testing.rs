@@ -7,13 +7,14 @@ use rand::{RngExt, SeedableRng};
 
 use crate::constraints::{Constraints, Pin, Target};
 use crate::graph::{
-    CostKey, Detail, EagerPass, Execution, Graph, Hold, NewNode, NewTensor, NodeId, Runtime,
-    Snapshot, TensorId, TensorKind,
+    CostKey, Detail, EagerPass, Execution, Graph, Hold, NewNode, NewTensor, NodeId, Snapshot,
+    TensorId, TensorKind,
 };
 use crate::job::Job;
 use crate::model::{
     Cluster, Device, DeviceId, Efficiency, Link, Placement, Problem, Roofline, TaskId,
 };
+use crate::runtime::Runtime;
 use crate::search::Rng;
 use crate::tables::Lists;
 use crate::units::{Bytes, Nanos};
@@ -111,7 +112,7 @@ impl Case {
             let devices = cluster.subset(|device| device.0 != barred);
             constraints.pins.push(Pin { target: target(rng), devices });
         }
-        Self { graph, cluster, constraints, runtime: Runtime::Dataflow }
+        Self { graph, cluster, constraints, runtime: Runtime::DATAFLOW }
     }
 
     /// The case under a random runtime, on devices whose stages and kernels have a cost, with a

@@ -59,7 +59,7 @@ def load_onnx(
         for a, b in units(model.graph)
         if graph.node(numbers[a]).outputs[0].kind == "activation"
     ]
-    graph._native.set_execution(Execution(_core.Runtime.Stages, units=pairs))
+    graph._native.set_execution(Execution("stages", units=pairs))
     return graph
 
 

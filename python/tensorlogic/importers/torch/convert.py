@@ -149,7 +149,7 @@ class Converter:
             is_made = result is not None and self.owners[result] not in self.weights.values()
             if spec.target in self.weights and is_made and self.makers[result] is not None:
                 self._writes.append((self.weights[spec.target], result))
-        self.execution = Execution(_core.Runtime.Eager, self._writes)
+        self.execution = Execution("eager", self._writes)
 
     def _add_sources(self, program: Program, states: set[int]) -> None:
         stored, tied = {**program.constants, **program.state_dict}, dict[Any, int]()

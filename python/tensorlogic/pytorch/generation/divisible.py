@@ -97,7 +97,7 @@ class DivisibleGraph(PhaseGraph):
         unread = [s.index for s in native.sources() if not s.is_used]
         native.add_task("unread weights", unread, Detail(), costs=[Cost(0)])
         self.places.append(END)
-        native.set_execution(Execution(_core.Runtime.parse(runtime), self._writes))
+        native.set_execution(Execution(runtime, self._writes))
 
     def stored(self) -> dict[str, int]:
         """The weights and the states, by name."""

@@ -240,4 +240,4 @@ class PhaseGraph:
             )
             for visit, node in self._firsts
         ]
-        native.set_execution(Execution(_core.Runtime.parse(runtime), holds=holds))
+        native.set_execution(Execution(runtime, holds=holds))

@@ -5,7 +5,6 @@ use rustc_hash::FxHashSet;
 use super::Checker;
 use crate::Result;
 use crate::constraints::Requirements;
-use crate::graph::Runtime;
 use crate::model::{DeviceId, PerDevice, Resource};
 use crate::plan::{Figures, Objective};
 use crate::units::Nanos;
@@ -126,7 +125,7 @@ impl Checker<'_> {
         let (latency, links) = (self.end, self.links.iter().map(shared));
         let load =
             stated.usage.iter().map(|usage| usage.load_ns).chain(links).max().unwrap_or_default();
-        let period = if self.runtime == Runtime::Dataflow { load } else { load.min(latency) };
+        let period = if self.runtime.is_dataflow() { load } else { load.min(latency) };
         require!(
             (stated.latency_ns, stated.period_ns) == (latency, period),
             "The latency is {latency} and the period {period}, not as stated."

@@ -4,7 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Checker;
 use crate::Result;
-use crate::graph::{NodeId, Runtime, TensorId};
+use crate::graph::{NodeId, TensorId};
 use crate::model::{Action, DeviceId, PerDevice};
 use crate::plan::Figures;
 use crate::tables::sort_by_key;
@@ -124,7 +124,7 @@ impl Checker<'_> {
         let resident = self.resident_bytes();
         let turns = self.cluster.ids().map(|id| self.turns(id)).collect::<PerDevice<_>>();
         let staged = turns.iter().filter(|(first, _)| self.totals[*first].has_stage).count() as u64;
-        let batches = if self.runtime == Runtime::Stages && staged > 1 { staged + 1 } else { 1 };
+        let batches = if self.runtime.runs_stages() && staged > 1 { staged + 1 } else { 1 };
         for (id, device) in self.cluster.devices.entries() {
             let (first, copies) = turns[id];
             let (usage, tally, resident) =

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 
 use super::Checker;
-use crate::graph::{NodeId, Runtime, TensorId};
+use crate::graph::{NodeId, TensorId};
 use crate::model::{Action, BufferId, DeviceId, Resource};
 use crate::plan::Transfer;
 use crate::units::Nanos;
@@ -22,7 +22,7 @@ pub(super) struct OpenStage {
 impl Checker<'_> {
     /// The device, and the host if that is the same thing, do nothing else for this time.
     fn occupy(&mut self, device: DeviceId, start: Nanos, time: Nanos) -> bool {
-        let is_host = self.runtime == Runtime::Eager && self.cluster.devices[device].is_host();
+        let is_host = self.runtime.is_eager && self.cluster.devices[device].is_host();
         let was_free = start >= self.totals[device].free_at && (!is_host || start >= self.host);
         self.totals[device].free_at = start + time;
         self.host = if is_host { start + time } else { self.host };
@@ -31,7 +31,7 @@ impl Checker<'_> {
 
     pub(super) fn open(&mut self, action: &Action, start: Nanos, device: DeviceId) -> Result<()> {
         let (overhead, name) = (action.time, &self.cluster.devices[device]);
-        let can_open = self.runtime == Runtime::Stages && self.stage.is_none();
+        let can_open = self.runtime.runs_stages() && self.stage.is_none();
         require!(can_open, "A stage on {name} opens where its runtime would open none.");
         require!(self.occupy(device, start, overhead), "A stage starts while {name} is busy.");
         self.totals[device].overheads += overhead;
@@ -75,11 +75,11 @@ impl Checker<'_> {
             !self.runtime.keeps_program_order() || graph.order()[self.step - 1] == node,
             "'{}' is out of program order, which the {} runtime keeps.",
             name(),
-            self.runtime.name()
+            self.runtime.name
         );
         // Such a node is worked out wherever it is needed.
         let is_passive = action.resources.is_empty() && action.time.is_zero();
-        if self.runtime != Runtime::Dataflow && is_passive && graph.is_folded(node) {
+        if !self.runtime.is_dataflow() && is_passive && graph.is_folded(node) {
             return Ok(());
         }
         let issue = self.meter.issue(action.time, device);
@@ -87,7 +87,7 @@ impl Checker<'_> {
         self.totals[device].issuing += issue;
         require!(issue.is_zero() || start >= self.host, "'{}' starts before it is issued.", name());
         require!(self.occupy(device, start, action.time), "'{}' starts on a busy device.", name());
-        if self.runtime != Runtime::Stages {
+        if !self.runtime.runs_stages() {
             return Ok(());
         }
         let Some(stage) = self.stage.as_mut().filter(|stage| stage.device == device) else {
@@ -116,7 +116,7 @@ impl Checker<'_> {
     /// Checks that the link is free, and in program order both its ends too.
     pub(super) fn carry(&mut self, transfer: Transfer) -> Result<()> {
         let Transfer { tensor, source, destination, start_ns, time_ns } = transfer;
-        if self.runtime == Runtime::Dataflow {
+        if self.runtime.is_dataflow() {
             return Ok(());
         }
         let name = self.graph.tensor_name(tensor);

@@ -5,12 +5,13 @@ use rustc_hash::FxHashMap;
 use super::check_order;
 use super::memory::Tally;
 use super::pacing::OpenStage;
-use crate::graph::{NodeId, PerNode, Runtime, Snapshot, TensorId};
+use crate::graph::{NodeId, PerNode, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
     Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Resource, Work, transfer_time,
 };
 use crate::plan::{Plan, Transfer};
+use crate::runtime::Runtime;
 use crate::tables::{BLOCK, Column, Table};
 use crate::units::{Bytes, LIMIT, Nanos};
 use crate::{Result, error};
@@ -95,7 +96,7 @@ impl<'a> Checker<'a> {
     pub fn new(job: Job<'a>, plan: &'a Plan) -> Result<Self> {
         let Job { graph, cluster, runtime, .. } = job;
         check_order(graph, cluster, &plan.assignment, &plan.order)?;
-        let can_run_ahead = runtime == Runtime::Dataflow;
+        let can_run_ahead = runtime.is_dataflow();
         let sizes = graph.tensors().map(|tensor| graph.known_bytes(tensor));
         let sizes = sizes.chain(graph.nodes().map(|node| graph.resident_bytes(node)));
         let everything = sizes.fold(Bytes::ZERO, Bytes::saturating_add);

@@ -7,9 +7,10 @@ use rand::seq::IteratorRandom;
 use super::Checker;
 use crate::constraints::{Constraints, Pin, Target};
 use crate::control::Control;
-use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Runtime, Snapshot};
+use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Snapshot};
 use crate::model::{Action, Cluster, Device, DeviceId, Link, Work};
 use crate::plan::{Claims, Objective, Plan};
+use crate::runtime::Runtime;
 use crate::testing::{Case, device, for_runs, random_placement};
 use crate::units::{Bytes, Nanos};
 use crate::{ErrorKind, Result};
@@ -49,7 +50,7 @@ fn diamond(runtime: Runtime) -> Run {
         data: EdgeData::NodeBytes(&[8; 4]),
     };
     let graph = Snapshot::new(Arc::new(Graph::from_edges(&edges).unwrap())).unwrap();
-    let capacity = (runtime == Runtime::Dataflow).then_some(Bytes(24));
+    let capacity = (runtime.is_dataflow()).then_some(Bytes(24));
     let devices =
         (0..3).map(|id| Device { dispatch_ns: Nanos(2), ..device(id, capacity, false) }).collect();
     let link = Link { latency_ns: Nanos(5), ..Link::FREE };
@@ -58,12 +59,12 @@ fn diamond(runtime: Runtime) -> Run {
     let on = [0, 1, 0, 0].into_iter().map(DeviceId).collect();
     let mut plan = case.job().evaluate(&on, None, Objective::Latency, &Control::default()).unwrap();
     let starts = match runtime {
-        Runtime::Dataflow => [0, 15, 10, 30],
+        Runtime::DATAFLOW => [0, 15, 10, 30],
         // Nodes 0 and 2 are one stage.
-        Runtime::Stages => [0, 25, 10, 40],
+        Runtime::STAGES => [0, 25, 10, 40],
         // The first waits to be issued, and the first copy holds up node 2.
-        Runtime::Eager => [2, 17, 17, 32],
-        Runtime::Compiled => [0, 15, 15, 30],
+        Runtime::EAGER => [2, 17, 17, 32],
+        _ => [0, 15, 15, 30],
     };
     assert_eq!(plan.figures.start_ns.as_slice(), starts.map(Nanos));
     plan.claims.fits = true;
@@ -86,7 +87,7 @@ fn assert_refused(runtime: Runtime, cases: &[(&str, Damage)]) {
 #[test]
 fn a_damaged_program_is_refused_by_name() {
     assert_refused(
-        Runtime::Dataflow,
+        Runtime::DATAFLOW,
         &[
             // A dropped send.
             ("on gpu:1, which it never reached", |run| _ = run.program.remove(2)),
@@ -128,7 +129,7 @@ fn a_damaged_program_is_refused_by_name() {
 fn a_program_that_outruns_its_runtime_is_refused_by_name() {
     // Start; open, nodes 0 and 2, close, send; open, node 1, close, send; open, node 3, close.
     assert_refused(
-        Runtime::Stages,
+        Runtime::STAGES,
         &[
             ("read at 10 ns, but is ready at 20 ns", |run| run.program[5].1 = Nanos(10)),
             ("before all its inputs are there", |run| run.program[6].1 = Nanos(24)),
@@ -139,14 +140,14 @@ fn a_program_that_outruns_its_runtime_is_refused_by_name() {
     );
     // Start, node 0, its send, nodes 1 and 2, the send of node 1, node 3.
     assert_refused(
-        Runtime::Eager,
+        Runtime::EAGER,
         &[
             ("before it is issued", |run| run.program[1].1 = Nanos(1)),
             ("busy device", |run| run.program[4].1 = Nanos(16)),
         ],
     );
     assert_refused(
-        Runtime::Compiled,
+        Runtime::COMPILED,
         &[("an end is busy", |run| {
             (run.plan.figures.start_ns[NodeId(2)], run.plan.figures.finish_ns[NodeId(2)]) =
                 (Nanos(16), Nanos(26));
@@ -164,7 +165,7 @@ fn redirect(send: &mut Action, to: DeviceId) {
 #[test]
 fn a_plan_that_misstates_its_program_is_refused_by_name() {
     assert_refused(
-        Runtime::Dataflow,
+        Runtime::DATAFLOW,
         &[
             ("3 entries", |run| run.plan.assignment = vec![DeviceId(0); 3].into()),
             ("device 3", |run| run.plan.assignment[NodeId(0)] = DeviceId(3)),

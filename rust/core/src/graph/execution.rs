@@ -1,35 +1,8 @@
 //! What an importer knows about how a model really runs. The fingerprint covers none of it.
 
 use super::*;
+use crate::runtime::Runtime;
 use crate::{Result, bail};
-
-named! {
-    /// What executes a plan. The same placement costs differently under each.
-    ///
-    /// - `Dataflow`: a node starts when its operands arrive, and links are not contended.
-    /// - `Stages`: a stage starts when all its inputs are there, and hands over when it ends.
-    /// - `Eager`: a host issues kernels in program order, and a copy holds up both ends.
-    /// - `Compiled`: as that, but with no wait for the host, fused kernels and short launches.
-    Runtime, "runtime", Placement:
-    Dataflow = "dataflow",
-    Stages = "stages",
-    Eager = "eager",
-    Compiled = "compiled",
-}
-
-#[expect(clippy::derivable_impls, reason = "the enum is declared by a macro")]
-impl Default for Runtime {
-    fn default() -> Self {
-        Self::Dataflow
-    }
-}
-
-impl Runtime {
-    /// Whether it runs the nodes in canonical order, and in no other.
-    pub fn keeps_program_order(self) -> bool {
-        matches!(self, Self::Eager | Self::Compiled)
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

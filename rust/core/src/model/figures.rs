@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use super::*;
 use crate::Result;
-use crate::graph::{Runtime, TensorId};
+use crate::graph::TensorId;
 use crate::memory::arena;
 use crate::plan::{Claims, Figures, Objective, Plan, Transfer, Usage};
 use crate::tables::{Table, sort_by_key};
@@ -37,7 +37,7 @@ impl Problem<'_> {
         latency: impl FnOnce() -> Nanos,
     ) -> Nanos {
         let load = devices.iter().copied().fold(*link, Nanos::max);
-        if self.runtime == Runtime::Dataflow { load } else { load.min(latency()) }
+        if self.runtime.is_dataflow() { load } else { load.min(latency()) }
     }
 
     /// The value of a placement that has been simulated.
@@ -61,7 +61,7 @@ impl Problem<'_> {
         placement: &Placement,
         limit: u64,
     ) -> Option<(u64, Bytes)> {
-        if objective == Objective::Latency || self.runtime != Runtime::Dataflow {
+        if objective == Objective::Latency || !self.runtime.is_dataflow() {
             let run = self.simulate(placement);
             let value = self.value_of(objective, placement, &run);
             return (value < limit).then(|| (value, self.excess(&run.footprints)));

@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::sends::Router;
 use super::*;
-use crate::graph::Runtime;
+use crate::runtime::Schedule;
 use crate::tables::Table;
 use crate::units::{Bytes, Nanos};
 
@@ -67,7 +67,7 @@ impl Problem<'_> {
         self.inputs().for_each(|input| lowering.write(input));
         lowering.emit()?;
         lowering.send_all()?;
-        if self.runtime == Runtime::Dataflow {
+        if self.runtime.is_dataflow() {
             return self.walk(placement).try_for_each(|task| {
                 lowering.compute(task);
                 lowering.emit()?;
@@ -189,7 +189,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     fn compute(&mut self, task: TaskId) {
         let (problem, device) = (self.problem, self.devices[task]);
         let (time, is_dataflow) =
-            (problem.demand.time(task, device), problem.runtime == Runtime::Dataflow);
+            (problem.demand.time(task, device), problem.runtime.is_dataflow());
         self.action.reset(Work::Compute(problem.node(task), device), time);
         if is_dataflow {
             self.occupy(device);
@@ -229,7 +229,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     fn occupy(&mut self, device: DeviceId) {
         let problem = self.problem;
         self.action.resources.push(Resource::Device(device));
-        if problem.runtime == Runtime::Eager && problem.cluster.devices[device].is_host() {
+        if problem.runtime.is_eager && problem.cluster.devices[device].is_host() {
             self.action.resources.push(Resource::Host);
         }
     }
@@ -252,7 +252,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
                 self.unasked.insert((id, device), readers);
                 continue;
             }
-            if problem.runtime == Runtime::Dataflow {
+            if problem.runtime.is_dataflow() {
                 self.make_copy(id, device, readers);
             }
             self.unsent.push((id, device, readers));
@@ -280,8 +280,8 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         let (tensor, source) = (problem.flows[flow].tensor, self.slots[original].device);
         let time = problem.price(flow, source, destination);
         self.action.reset(Work::Send { tensor, source, destination }, time);
-        let copy = match problem.runtime {
-            Runtime::Dataflow => self.buffer_on(flow, destination),
+        let copy = match problem.runtime.schedule {
+            Schedule::Dataflow => self.buffer_on(flow, destination),
             _ => {
                 self.action.resources.push(Resource::link(problem.cluster, source, destination));
                 self.make_copy(flow, destination, readers)

@@ -6,14 +6,10 @@ use super::{Cluster, DeviceId, PerDevice, Portion, Timer};
 use crate::Result;
 use crate::control::Control;
 use crate::fusion::{self, Pass};
-use crate::graph::{EagerPass, Hold, NodeId, Runtime, Snapshot, TensorId};
+use crate::graph::{EagerPass, Hold, NodeId, Snapshot, TensorId};
+use crate::runtime::Runtime;
 use crate::units::{Bytes, Nanos};
 
-/// Waking a device's thread, one call into ONNX Runtime from Python, and starting with cold caches.
-const STAGE_OVERHEAD: Nanos = Nanos(250_000);
-/// The gap between the kernels of a CUDA graph, as NVIDIA's "Getting Started with CUDA Graphs"
-/// measures it, rounded up.
-const COMPILED_LAUNCH: Nanos = Nanos(1_000);
 /// A greater factor comes from activations so small that they say nothing.
 pub const MAX_ARENA_FACTOR: f64 = 8.0;
 
@@ -34,9 +30,9 @@ impl<'a> Meter<'a> {
             let passes = [Pass::Elementwise, Pass::MapReduce];
             Ok(fusion::fuse(&whole, &passes, None, &Control::default())?.0)
         };
-        let kernels = (runtime == Runtime::Compiled).then(fuse).transpose()?;
+        let kernels = runtime.fuses.then(fuse).transpose()?;
         let mut timers = Timer::all(graph, cluster)?;
-        timers.iter_mut().for_each(|timer| timer.is_eager = runtime == Runtime::Eager);
+        timers.iter_mut().for_each(|timer| timer.is_eager = runtime.is_eager);
         Ok(Self { graph, cluster, runtime, timers, kernels })
     }
 
@@ -53,7 +49,9 @@ impl<'a> Meter<'a> {
             _ if self.is_skipped(node) => Ok(Nanos::ZERO),
             None => timer.time_of(self.graph, node, portion, Nanos::MAX),
             Some(fused) if fused.root(fused.holder(root())) != root() => Ok(Nanos::ZERO),
-            Some(fused) => timer.time_of(fused, fused.holder(root()), portion, COMPILED_LAUNCH),
+            Some(fused) => {
+                timer.time_of(fused, fused.holder(root()), portion, self.runtime.max_launch)
+            }
         }
     }
 
@@ -64,7 +62,7 @@ impl<'a> Meter<'a> {
 
     /// The host's time to issue a node that takes `time` on the device.
     pub fn issue(&self, time: Nanos, device: DeviceId) -> Nanos {
-        let is_kernel = self.runtime == Runtime::Eager && !time.is_zero();
+        let is_kernel = self.runtime.is_eager && !time.is_zero();
         if is_kernel { self.cluster.devices[device].dispatch_ns } else { Nanos::ZERO }
     }
 
@@ -77,7 +75,7 @@ impl<'a> Meter<'a> {
     /// What ONNX Runtime keeps for the node beyond its weights and results: as a profile saw it on
     /// such a device, or else as the importer estimates it for a processor.
     pub fn kept(&self, node: NodeId, device: DeviceId) -> Bytes {
-        if self.runtime != Runtime::Stages {
+        if !self.runtime.runs_stages() {
             return Bytes::ZERO;
         }
         let (graph, seen) = (self.graph.unfused(), self.profiled(&self.graph.setting.kept, device));
@@ -96,7 +94,7 @@ impl<'a> Meter<'a> {
     pub fn arena_slack(&self, peak: Bytes, device: DeviceId) -> Bytes {
         let setting = &self.graph.setting;
         let factor = match self.profiled(&setting.kept, device) {
-            _ if self.runtime != Runtime::Stages => None,
+            _ if !self.runtime.runs_stages() => None,
             Some(_) => self.profiled(&setting.arena_factors, device).copied(),
             None => {
                 setting.arena_factor.filter(|_| self.cluster.devices[device].roofline.is_some())
@@ -110,7 +108,7 @@ impl<'a> Meter<'a> {
     /// memory. All of a cluster's cores together slow it no more than those in the profile did.
     pub fn contention(&self, device: DeviceId) -> f64 {
         let measured = |device| self.profiled(&self.graph.setting.contention, device);
-        match measured(device).filter(|_| self.runtime == Runtime::Stages) {
+        match measured(device).filter(|_| self.runtime.runs_stages()) {
             None => 0.0,
             Some(&(busy, slowdown)) => {
                 let cores = self.cluster.ids().filter(|&other| measured(other).is_some()).count();
@@ -123,7 +121,7 @@ impl<'a> Meter<'a> {
     /// What each stage adds. Times on a bare device are abstract, so it adds nothing there.
     pub fn overhead(&self, device: DeviceId) -> Nanos {
         let is_real = self.cluster.devices[device].roofline.is_some();
-        if self.runtime == Runtime::Stages && is_real { STAGE_OVERHEAD } else { Nanos::ZERO }
+        if is_real { self.runtime.stage_overhead } else { Nanos::ZERO }
     }
 
     /// What a stage adds for a tensor that it takes from another or gives to one: it is read and
@@ -134,7 +132,7 @@ impl<'a> Meter<'a> {
             .producer(tensor)
             .is_some_and(|node| self.graph.costs().least(node).is_none());
         let roofline = self.cluster.devices[device].roofline.as_ref();
-        match roofline.filter(|_| self.runtime == Runtime::Stages && is_estimated) {
+        match roofline.filter(|_| self.runtime.runs_stages() && is_estimated) {
             Some(roofline) => {
                 Nanos((2e9 * self.bytes(tensor).as_f64() / roofline.bytes_per_second) as u64)
             }
@@ -176,6 +174,6 @@ impl<'a> Meter<'a> {
     fn pass(&self) -> Option<&'a EagerPass> {
         let is_whole = || self.graph.unfused().num_nodes() == self.graph.num_nodes();
         let pass = self.graph.execution().pass.as_ref().filter(|pass| !pass.holds.is_empty());
-        pass.filter(|_| self.runtime == Runtime::Eager && is_whole())
+        pass.filter(|_| self.runtime.is_eager && is_whole())
     }
 }

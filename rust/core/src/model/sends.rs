@@ -6,7 +6,6 @@
 use rustc_hash::FxHashMap;
 
 use super::*;
-use crate::graph::Runtime;
 use crate::units::Nanos;
 
 /// Finds where one flow after another goes.
@@ -83,7 +82,7 @@ impl Problem<'_> {
                 let price = self.price(flow, home, device);
                 loads[device] += price * pays[device];
                 sending = if holds_up { sending + price } else { sending.max(price) };
-                if self.runtime != Runtime::Dataflow {
+                if !self.runtime.is_dataflow() {
                     let link = Resource::link(self.cluster, home, device);
                     let (load, ways) = links.entry(link).or_insert((Nanos::ZERO, 1));
                     *load += price;
@@ -94,11 +93,11 @@ impl Problem<'_> {
             }
             loads[home] += sending * pays[home];
         }
-        if self.runtime == Runtime::Stages {
+        if self.runtime.runs_stages() {
             let stages = self.stages(placement);
             let overheads = self.overheads(&stages, &self.stage_of(&placement.order, &stages));
             stages.iter().zip(overheads).for_each(|(stage, time)| loads[stage.device] += time);
-        } else if self.runtime == Runtime::Eager {
+        } else if self.runtime.is_eager {
             let mut issuing = self.cluster.per_device(Nanos::ZERO);
             for (task, &device) in devices.entries() {
                 issuing[device] += self.meter.issue(self.demand.time(task, device), device);

@@ -9,7 +9,7 @@ use std::convert::Infallible;
 use rustc_hash::FxHashMap;
 
 use super::*;
-use crate::graph::{PerNode, Runtime};
+use crate::graph::PerNode;
 use crate::tables::Table;
 use crate::units::{Bytes, Nanos};
 
@@ -190,7 +190,7 @@ impl Problem<'_> {
 
     /// The pace, and the simulation at that pace if finding it has made one.
     fn paced(&self, placement: &Placement) -> (Pace, Option<Simulation>) {
-        let can_run_ahead = self.runtime == Runtime::Dataflow;
+        let can_run_ahead = self.runtime.is_dataflow();
         let pace =
             Pace { peaks_in_time: can_run_ahead && !self.times_are_given, ..Pace::default() };
         if !can_run_ahead || !self.memory_may_bind {

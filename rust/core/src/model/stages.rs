@@ -9,7 +9,7 @@ use std::ops::Range;
 use itertools::Itertools;
 
 use super::*;
-use crate::graph::Runtime;
+use crate::runtime::Schedule;
 use crate::tables::{Lists, Table, inverse};
 use crate::units::Nanos;
 
@@ -85,7 +85,7 @@ impl Problem<'_> {
             };
             let is_arrival = stages.last().is_none_or(|stage| stage.device != device);
             if is_arrival {
-                opening = left_at[device].filter(|_| self.runtime == Runtime::Stages);
+                opening = left_at[device].filter(|_| self.runtime.runs_stages());
             }
             let has_opened = opening.take_if(|since| needs_news(*since)).is_some();
             match stages.last_mut() {
@@ -134,10 +134,10 @@ impl Problem<'_> {
 
     /// The placement in an order that suits its runtime, as near to its own as that allows.
     pub fn arranged(&self, placement: Placement) -> Placement {
-        match self.runtime {
-            Runtime::Dataflow => placement,
-            Runtime::Stages => self.in_fewest_stages(placement),
-            Runtime::Eager | Runtime::Compiled => Placement::in_canonical_order(placement.devices),
+        match self.runtime.schedule {
+            Schedule::Dataflow => placement,
+            Schedule::Stages => self.in_fewest_stages(placement),
+            Schedule::ProgramOrder => Placement::in_canonical_order(placement.devices),
         }
     }
 
@@ -145,7 +145,7 @@ impl Problem<'_> {
     /// freely, so it is gathered first.
     pub fn cut(&self, placement: &Placement) -> (Placement, Vec<Stage>) {
         let mut placement = placement.clone();
-        if self.runtime == Runtime::Dataflow {
+        if self.runtime.is_dataflow() {
             placement = self.in_fewest_stages(placement);
         }
         let stages = self.stages(&placement);

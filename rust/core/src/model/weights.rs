@@ -5,7 +5,8 @@ use rustc_hash::FxHashSet;
 
 use super::problem::WeightId;
 use super::*;
-use crate::graph::{NodeId, Runtime, Snapshot, TensorId};
+use crate::graph::{NodeId, Snapshot, TensorId};
+use crate::runtime::Schedule;
 use crate::units::Bytes;
 
 /// The storage of each weight or constant, with each node that holds it, sorted.
@@ -70,15 +71,15 @@ impl Problem<'_> {
     /// What the runtime keeps for the task on this device, beyond what it would on any.
     #[inline]
     fn further_kept(&self, task: TaskId, device: DeviceId) -> Bytes {
-        match self.runtime {
-            Runtime::Stages => self.meter.kept(self.node(task), device) - self.least_kept[task],
+        match self.runtime.schedule {
+            Schedule::Stages => self.meter.kept(self.node(task), device) - self.least_kept[task],
             _ => Bytes::ZERO,
         }
     }
 
     pub fn resident(&self, placement: &Placement) -> PerDevice<Bytes> {
         let (mut residency, devices) = (Residency::new(self), &placement.devices);
-        if self.runtime == Runtime::Stages && !self.shared_bytes.is_empty() {
+        if self.runtime.runs_stages() && !self.shared_bytes.is_empty() {
             for stage in self.stages(placement) {
                 residency.held.clear();
                 placement.order[stage.steps]

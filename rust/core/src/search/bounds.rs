@@ -1,7 +1,6 @@
 //! Lower bounds that need no search. Each relaxes the problem, so no placement can beat it.
 
 use crate::constraints::SetId;
-use crate::graph::Runtime;
 use crate::model::{Demand, DeviceId, PerTask, Problem, TaskId};
 use crate::search::budgets;
 use crate::tables::{Key, Table};
@@ -133,7 +132,7 @@ pub fn quick_bound(problem: &Problem, objective: Objective) -> u64 {
 /// What a bound under the rules of `dataflow` comes to under the problem's own runtime.
 pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64 {
     let is_timed = objective != Objective::MinTransfer && bound != u64::MAX;
-    if problem.runtime == Runtime::Dataflow || !is_timed {
+    if problem.runtime.is_dataflow() || !is_timed {
         return bound;
     }
     let (meter, demand, tails) = (&problem.meter, &problem.demand, Tails::new(problem));
@@ -141,7 +140,7 @@ pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64
         problem.cluster.ids().map(|device| meter.overhead(device)).min().unwrap_or_default();
     // No task starts before the host has issued it, and has run those of its own that come first.
     let (mut host, mut issuing, mut by_host) = (Nanos::ZERO, Nanos::ZERO, Nanos::ZERO);
-    for task in problem.tasks().filter(|_| problem.runtime == Runtime::Eager) {
+    for task in problem.tasks().filter(|_| problem.runtime.is_eager) {
         let usable =
             || problem.twins.iter().map(|twins| twins[0]).filter(|&d| demand.allows(task, d));
         let issue = |device| meter.issue(demand.time(task, device), device);

@@ -8,7 +8,6 @@ use itertools::Itertools;
 
 use super::pipeline::Units;
 use super::{Search, budgets};
-use crate::graph::Runtime;
 use crate::model::{DeviceId, PerTask, Placement, TaskId};
 use crate::tables::Lists;
 use crate::units::Nanos;
@@ -117,7 +116,7 @@ impl<'a> Descent<'a> {
 
     pub fn arranged(&self, placement: Placement) -> Placement {
         let problem = self.search.problem;
-        if self.is_prompt && problem.runtime == Runtime::Stages {
+        if self.is_prompt && problem.runtime.runs_stages() {
             return problem.in_prompt_stages(placement);
         }
         problem.arranged(placement)

@@ -2,16 +2,13 @@
 //!
 //! It is never above the simulation, so the judge may drop an offer whose estimate is too slow.
 
-use crate::graph::Runtime;
 use crate::model::{DeviceId, PerTask, Placement, Problem, TaskId};
 use crate::tables::{Table, sort_by_key};
 use crate::units::Nanos;
 
 /// Whether nothing that the estimate leaves out can matter.
 pub fn is_exact(problem: &Problem) -> bool {
-    problem.runtime == Runtime::Dataflow
-        && !problem.memory_may_bind
-        && problem.written_into.is_blank()
+    problem.runtime.is_dataflow() && !problem.memory_may_bind && problem.written_into.is_blank()
 }
 
 /// When all that the task waits for has reached `device`.

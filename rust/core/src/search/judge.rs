@@ -11,7 +11,6 @@ use rand_chacha::ChaCha8Rng;
 use super::{Budget, bounds, budgets, orders, simple};
 use crate::Stop;
 use crate::control::Control;
-use crate::graph::Runtime;
 use crate::memory::order;
 use crate::plan::Objective;
 
@@ -146,8 +145,7 @@ impl<'a> Best<'a> {
         if self.load_cap.is_some_and(exceeds) {
             return true;
         }
-        let is_estimable =
-            self.objective == Objective::Latency && problem.runtime == Runtime::Dataflow;
+        let is_estimable = self.objective == Objective::Latency && problem.runtime.is_dataflow();
         let estimate =
             is_estimable.then(|| estimate::latest(&estimate::finishes(problem, &placement)).0);
         let score = match estimate {
@@ -217,7 +215,7 @@ impl<'a> Best<'a> {
         else {
             return;
         };
-        if problem.runtime == Runtime::Dataflow {
+        if problem.runtime.is_dataflow() {
             for &task in gathered.order.iter().rev() {
                 for &before in problem.after[task].iter().filter(|&&before| weightless[before]) {
                     gathered.devices[before] = gathered.devices[task];

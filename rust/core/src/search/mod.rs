@@ -38,7 +38,7 @@ use itertools::Itertools;
 
 use self::pipeline::Units;
 use crate::Result;
-use crate::graph::{PerNode, Runtime};
+use crate::graph::PerNode;
 use crate::model::{DeviceId, Placement, Problem};
 use crate::plan::{Claims, Objective};
 
@@ -112,7 +112,7 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
         if objective != Objective::Latency && fit::borrow_schedule(&mut best, contiguous)? {
             explore(&mut best, strategy)?;
         }
-        let is_plain = problem.runtime == Runtime::Dataflow
+        let is_plain = problem.runtime.is_dataflow()
             && problem.times_are_given
             && problem.max_stages.is_none();
         let units = (contiguous && !is_plain).then(|| Units::new(problem)).transpose()?;

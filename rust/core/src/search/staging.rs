@@ -9,14 +9,14 @@ use super::descent::Descent;
 use super::pipeline::Units;
 use super::{Best, Budget, Search, Strategy, budgets};
 use crate::Result;
-use crate::graph::Runtime;
 use crate::model::{DeviceId, PerTask, Placement, Problem};
 use crate::plan::Objective;
+use crate::runtime::Runtime;
 use crate::units::Nanos;
 
 pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Result<()> {
     let (search, problem, objective) = (best.search, best.search.problem, best.objective);
-    let is_plain = problem.runtime == Runtime::Dataflow && problem.max_stages.is_none();
+    let is_plain = problem.runtime.is_dataflow() && problem.max_stages.is_none();
     if is_plain || best.is_settled() || (best.found.is_some() && !search.is_thorough()) {
         return Ok(());
     }
@@ -26,7 +26,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
     }
     let mut starts = Vec::from_iter(best.placement().cloned());
     starts.extend(best.longest.take().map(|(_, placement)| placement));
-    if objective != Objective::MinTransfer && problem.runtime != Runtime::Dataflow {
+    if objective != Objective::MinTransfer && !problem.runtime.is_dataflow() {
         let (sketch, budget) = (sketch(problem), search.budget);
         let budget = Budget { effort: budget.effort / 4.0, ..budget };
         let search = Search::new(&sketch, search.control, budget);
@@ -35,7 +35,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
         starts.extend(sketched.found.map(|(_, placement)| placement));
     }
 
-    let can_overlap = objective == Objective::Latency && problem.runtime == Runtime::Stages;
+    let can_overlap = objective == Objective::Latency && problem.runtime.runs_stages();
     let load_cap = best.load_cap.unwrap_or(Nanos::MAX);
     let rank = |placement: &Placement| {
         let run = problem.simulate(placement);
@@ -88,7 +88,7 @@ fn try_everything(best: &mut Best, units: Option<&Units>) -> bool {
 /// As `dataflow`, but each transfer starts a stage, and no kernel is quicker than its issue.
 fn sketch<'a>(problem: &Problem<'a>) -> Problem<'a> {
     let mut sketch = problem.clone();
-    sketch.runtime = Runtime::Dataflow;
+    sketch.runtime = Runtime::DATAFLOW;
     sketch.max_stages = None;
     let (meter, devices) = (&problem.meter, || problem.twins.iter().map(|twins| twins[0]));
     sketch.add_to_prices(|flow| {

@@ -7,6 +7,7 @@ use super::*;
 use crate::constraints::Rules;
 use crate::graph::PerTensor;
 use crate::limits::unaffordable;
+use crate::runtime::Runtime;
 use crate::tables::inverse;
 use crate::units::narrow;
 use crate::{Result, bail};
@@ -168,7 +169,7 @@ impl<'a> Problem<'a> {
     /// Returns the most that the runtime can keep in all.
     fn add_kept(&mut self) -> Result<Bytes> {
         let mut most = Bytes::ZERO;
-        for task in self.tasks().filter(|_| self.runtime == Runtime::Stages) {
+        for task in self.tasks().filter(|_| self.runtime.runs_stages()) {
             let sizes = self.twins.iter().map(|twins| self.meter.kept(self.node(task), twins[0]));
             let (least, greatest) = sizes.minmax().into_option().unwrap_or_default();
             most = Bytes::checked_sum([most, greatest], "The memory of the runtime")?;
@@ -235,7 +236,7 @@ impl<'a> Problem<'a> {
         let sizes = sizes.chain(self.holds.items().iter().map(|&(bytes, _)| bytes));
         let mut everything =
             u128::from(Bytes::checked_sum(sizes, "The total size of the tensors")?);
-        if self.runtime == Runtime::Stages {
+        if self.runtime.runs_stages() {
             let sharers = self.shared_bytes.iter().zip(self.sharers.iter());
             let all = Bytes(everything as u64);
             let slack = self.twins.iter().map(|twins| self.meter.arena_slack(all, twins[0])).max();
@@ -253,7 +254,7 @@ impl<'a> Problem<'a> {
         let (cluster, demand) = (self.cluster, &self.demand);
         let traits = |d: DeviceId| {
             let device = &cluster.devices[d];
-            let pace = (self.runtime != Runtime::Dataflow)
+            let pace = (!self.runtime.is_dataflow())
                 .then(|| (self.meter.overhead(d), device.dispatch_ns, device.is_host()));
             (demand.class_of[d], self.capacity[d], device.overlaps_transfers, pace)
         };

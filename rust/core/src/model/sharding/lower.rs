@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::*;
-use crate::graph::{PerTensor, Runtime};
+use crate::graph::PerTensor;
 use crate::model::{Action, Buffer, BufferId, Problem, Resource, Work};
 use crate::tables::Table;
 
@@ -166,7 +166,7 @@ impl<'a, F: FnMut(&Action) -> Result<()>> Lowering<'a, F> {
         self.action.issue = problem.meter.shared_issue(time, devices);
         self.action.resources.extend(devices.iter().copied().map(Resource::Device));
         let is_host = |&device: &DeviceId| problem.cluster.devices[device].is_host();
-        if problem.runtime == Runtime::Eager && devices.iter().any(is_host) {
+        if problem.runtime.is_eager && devices.iter().any(is_host) {
             self.action.resources.push(Resource::Host);
         }
     }

@@ -15,7 +15,6 @@ use super::bounds::{self, Tails};
 use super::fit;
 use super::pipeline::{self, Units};
 use crate::Result;
-use crate::graph::Runtime;
 use crate::plan::Objective;
 use crate::search::Best;
 use list::{Bias, Lister, Schedule};
@@ -80,7 +79,7 @@ pub fn search(best: &mut Best) -> Result<()> {
 
     search.control.enter("improving the critical path")?;
     exact::search(best, &tails, search.steps(budgets::QUICK_PROOF));
-    if problem.runtime == Runtime::Dataflow {
+    if problem.runtime.is_dataflow() {
         improve_critical_path(best);
     }
     search.control.enter("proving the schedule")?;

@@ -3,7 +3,6 @@
 //! Given the order, a device's memory depends only on which tasks it has. Measuring those costs
 //! O(m log m) for the m flows that they touch, where a simulation would take the whole graph.
 
-use crate::graph::Runtime;
 use crate::model::{
     DeviceId, FlowId, PerFlow, PerTask, Problem, Residency, TaskId, batches_in_flight,
 };
@@ -44,7 +43,7 @@ impl<'a> Occupancy<'a> {
         };
         // Other runtimes hold what crosses a cut until the stage ends.
         let crosses = |flow: FlowId| {
-            problem.runtime != Runtime::Dataflow
+            !problem.runtime.is_dataflow()
                 && !(is_own(flow) && problem.readers[flow].iter().all(is_here))
         };
         let mut touched = Vec::new();
@@ -77,7 +76,7 @@ impl<'a> Occupancy<'a> {
     /// Activations that no device exceeds under this order, whatever tasks it has.
     pub fn ceiling(&self) -> Bytes {
         let mut last = self.last_use.clone();
-        if self.problem.runtime != Runtime::Dataflow {
+        if !self.problem.runtime.is_dataflow() {
             last.fill(END);
         }
         for (id, flow) in self.problem.flows.entries().rev() {
@@ -120,7 +119,7 @@ impl<'a> Occupancy<'a> {
             live += bytes;
             peak = peak.max(live);
         }
-        let batches = if problem.runtime == Runtime::Stages {
+        let batches = if problem.runtime.runs_stages() {
             batches_in_flight(problem.cluster.len())
         } else {
             1

@@ -11,11 +11,11 @@ use super::{bound, even_choices, fitting};
 use crate::check::{LayoutChecker, check_groups};
 use crate::control::Control;
 use crate::graph::{
-    BinaryOp, DType, Graph, NewNode, NewTensor, Op, Runtime, Snapshot, TensorKind, TensorType,
-    UnaryOp,
+    BinaryOp, DType, Graph, NewNode, NewTensor, Op, Snapshot, TensorKind, TensorType, UnaryOp,
 };
 use crate::model::{Action, Cluster, Collective, Group, Link, Pace, Roofline, Work};
 use crate::plan::Objective;
+use crate::runtime::Runtime;
 use crate::search::{Budget, Rng, Search};
 use crate::testing::{Case, device};
 use crate::units::{Bytes, Nanos};
@@ -52,7 +52,7 @@ fn case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
         Link { latency_ns: Nanos(rng.random_range(0..900)), bytes_per_second: 1e9, ..Link::FREE };
     let cluster = Cluster::new(devices.collect(), vec![link], vec![0; 4]).unwrap();
     let graph = Snapshot::new(Arc::new(graph)).unwrap();
-    Case { graph, cluster, constraints: Default::default(), runtime: Runtime::Dataflow }
+    Case { graph, cluster, constraints: Default::default(), runtime: Runtime::DATAFLOW }
 }
 
 #[test]
