@@ -136,3 +136,74 @@ def test_what_cannot_be_sharded_is_refused(tmp_path):
     assert (result.exit_code, "ONNX Runtime has no collectives" in result.output) == (2, True)
     with pytest.raises(tl.PlacementError, match="latency and throughput"):
         tl.plan(two_products(), cards(), "min-transfer", shard=True)
+
+
+def wide_layers(width, batch, layers, expansion):
+    g = tl.Graph()
+    x = g.input("x", (batch, width), "float16")
+    for at in range(layers):
+        up = g.weight(f"up{at}", (width, expansion * width), "float16")
+        down = g.weight(f"down{at}", (expansion * width, width), "float16")
+        x = g.einsum("bj,jk->bk", g.unary("relu", g.einsum("bi,ij->bj", x, up)), down)
+    g.output(x)
+    return g
+
+
+def test_the_period_is_no_shorter_than_the_time_that_traffic_holds_the_bus():
+    # A byte takes a nanosecond, and an all-reduce between two cards moves its tensor's size.
+    card = {"type": "gpu", "count": 4, "memory": "2.4 GiB", "flops": 1e15, "bandwidth": 1e13}
+    link = {"between": ["gpu", "gpu"], "bandwidth": 1e9, "bus": 0}
+    g, devices = wide_layers(8192, 1024, 2, 16), {"device": [card], "link": [link]}
+
+    plan = tl.plan(g, devices, "throughput", shard=True, runtime="compiled")
+
+    reduced = sum(c.nbytes for c in plan.collectives() if c.kind == "all_reduce")
+    assert plan.period_ns >= reduced + sum(sent.tensor.nbytes for sent in plan.transfers()) > 0
+
+
+def test_a_sharded_group_can_have_replicas(tmp_path):
+    # The one weight needs two cards, and more than two only add traffic.
+    g = tl.Graph()
+    g.output(g.einsum("bi,ij->bj", g.input("x", (64, 256)), g.weight("w", (256, 1024))))
+    card = {"type": "gpu", "memory": "1 MiB", "flops": 1e9, "bandwidth": 1e13}
+    link = {"between": ["gpu", "gpu"], "bandwidth": 1e7}
+    pair, six = ({"device": [card | {"count": count}], "link": [link]} for count in (2, 6))
+    one = tl.plan(g, pair, "throughput", shard=True)
+
+    plan = tl.plan(g, six, "throughput", shard=True, replicate=True)
+
+    assert plan.period_ns == -(-one.period_ns // 3)
+    assert plan.peak_bytes.tolist() == 3 * one.peak_bytes.tolist()
+    assert [len(c.devices) for c in plan.collectives()] == [2]
+    assert "Tensor parallel size 2, data parallel size 3" in " ".join(plan.summary().split())
+    plan.save(tmp_path / "plan.json")
+    opened = tl.Plan.load(tmp_path / "plan.json", g)
+    assert (opened.period_ns, opened.stages()) == (plan.period_ns, plan.stages())
+    x, w = np.random.default_rng(0).random((64, 256), "f"), np.ones((256, 1024), "f")
+    np.testing.assert_allclose([*tl.run(plan, {"x": x, "w": w}).values()][0], x @ w, rtol=1e-4)
+    plan.write_report(tmp_path / "plan.html")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "fewer", "more", "strategy", "options"),
+    [
+        ((16384, 64, 3, 4), "3x4xT4", "3x4xT4+cpu", "latency", {"shard": True}),
+        ((16384, 64, 2, 4), "2x4xH100", "3x4xH100", "throughput", {"shard": True}),
+        ((8192, 256, 4, 4), "4xA10G", "6xA10G", "throughput", {"shard": True}),
+        ((2048, 1, 3, 1), "3x4xT4", "3x4xT4+cpu", "throughput", {"replicate": True}),
+        (
+            (16384, 64, 4, 4),
+            "2x4xT4",
+            "2x4xT4+L4",
+            "throughput",
+            {"shard": True, "replicate": True},
+        ),
+    ],
+)
+@pytest.mark.parametrize("runtime", ["eager", "compiled"])
+def test_more_devices_never_give_a_worse_plan(sizes, fewer, more, strategy, options, runtime):
+    before, after = (
+        tl.plan(wide_layers(*sizes), devices, strategy, runtime=runtime, **options).value
+        for devices in (fewer, more)
+    )
+    assert after <= 1.02 * before

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from tensorlogic import _core
-
 # The caveat of a node whose cost is only a lower bound. Stored graphs have these words too.
 UNKNOWN_TRIPS = "its trip count is unknown, so one iteration is counted"
 

@@ -51,7 +51,8 @@ def run_sharded(
     native, graph = plan._native, plan._job.placed._native
     unread = Counter(t for node in range(graph.num_nodes()) for t in graph.node(node).operands)
     unread.update(graph.outputs())
-    for stage, (ranks, nodes) in enumerate(native.stages()):
+    for stage, (_, nodes) in enumerate(native.stages()):
+        ranks = native.groups()[stage][0]
         parts: dict[int, list[Array]] = {}
         for node in nodes.tolist():
             recipe, reads = recipes[node], graph.node(node).operands

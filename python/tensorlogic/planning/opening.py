@@ -187,13 +187,8 @@ def _evaluate(stored: PlanFile, graph: Graph, path: StrPath) -> tuple[Job, _core
         max_stages=stored.constraints.max_stages,
     )
     objective = _core.Objective.parse(stored.objective)
-    if stored.sharding is None:
-        native = job.native.evaluate(assignment, order, objective)
-        return job, native.replicating(stored.replicas) if stored.replicas else native
-    native = job.native.evaluate_sharding(msgspec.json.encode(stored.sharding).decode(), objective)
-    if not all(map(np.array_equal, (assignment, order), (native.assignment(), native.order()))):
-        raise InvalidPlanError(f"The assignment and order in '{path}' are not those of its groups.")
-    return job, native
+    sharding = None if stored.sharding is None else msgspec.json.encode(stored.sharding).decode()
+    return job, job.native.evaluate(assignment, order, objective, sharding, stored.replicas)
 
 
 def _collapse(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -161,8 +162,11 @@ class Plan:
         return [Transfer(Tensor(graph, t), devices[a], devices[b]) for t, a, b in rows]
 
     def collectives(self) -> list[Collective]:
-        """In running order. There are none unless the plan is sharded."""
-        groups = [[self.cluster.devices[at] for at in group] for group in self._groups.values()]
+        """In running order. There are none unless the plan is sharded.
+
+        Where a group has replicas, these are the collectives of the first.
+        """
+        groups = [[self.cluster.devices[at] for at in own[0]] for own in self._native.groups()]
         return [
             Collective(c.kind.name, Tensor(self._job.graph, c.tensor), [*groups[c.stage]], c.nbytes)
             for c in self._native.collectives()
@@ -171,8 +175,7 @@ class Plan:
     @cached_property
     def _groups(self) -> dict[int, list[int]]:
         """The positions of the devices that share stages, by the first of them."""
-        shared = [group for group, _ in self._native.stages()] if self._is_sharded else []
-        return {group[0]: group for group in shared or self._native.replicas()}
+        return {replicas[0][0]: [*chain(*replicas)] for replicas in self._native.groups()}
 
     @property
     def _is_sharded(self) -> bool:

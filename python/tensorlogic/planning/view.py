@@ -55,6 +55,7 @@ def view_of(plan: Plan) -> PlanView:
         finish_ns=native.finish_ns(),
         transfers=native.transfers(),
         bottleneck=None if plan._is_sharded else native.bottleneck(),
+        replicas=native.groups(),
         groups=plan._groups,
         may_shard=plan._may_shard,
         sharding=sharding_of(plan),

@@ -175,9 +175,12 @@ def notes(plan: PlanView) -> list[str]:
             notes.append(f"Does not fit: {device} is over by {peak - spec.capacity_bytes:,} bytes.")
     if plan.sharding:
         notes.append(sharding.note(plan.sharding))
-    for group in () if plan.sharding else plan.groups.values():
-        names = text.some([str(plan.devices[at]) for at in group], 4)
-        notes.append(f"{names} hold the same stages, and take turns at batches.")
+    for replicas in (own for own in plan.replicas if len(own) > 1):
+        names = ["+".join(str(plan.devices[at]) for at in ranks) for ranks in replicas]
+        notes.append(f"{text.some(names, 4)} hold the same stages, and take turns at batches.")
+        if plan.sharding:
+            sizes = f"Tensor parallel size {len(replicas[0])}, data parallel size {len(replicas)}."
+            notes[-1] += f" {sizes}"
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:

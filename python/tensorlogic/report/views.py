@@ -89,6 +89,8 @@ class PlanView:
     bottleneck: _core.Bottleneck | None
     # The positions of the devices that share or copy stages, by the first of them.
     groups: dict[int, list[int]]
+    # For each group, the devices of each data-parallel replica by tensor-parallel rank.
+    replicas: list[list[list[int]]]
     may_shard: bool
     sharding: ShardingView | None
     # Each module, and the positions of its devices.

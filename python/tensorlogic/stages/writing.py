@@ -80,8 +80,9 @@ def _as_stages(plan: Plan) -> Plan:
     old, replicas = plan._job, plan._native.replicas()
     fused = None if old.placed is old.graph else old.placed
     job = Job(old.graph, old.cluster, old.constraints, fused, runtime="stages")
-    native = job.native.evaluate(plan._native.assignment(), None, plan._native.objective())
-    staged = Plan(job, native.replicating(replicas) if replicas else native, plan.strategy)
+    assignment, objective = plan._native.assignment(), plan._native.objective()
+    native = job.native.evaluate(assignment, None, objective, replicas=replicas)
+    staged = Plan(job, native, plan.strategy)
     if staged.fits is False and plan.fits is not False:
         raise DoesNotFitError(
             f"The plan is for the {plan.runtime} runtime, and does not fit in memory as ONNX "

@@ -112,9 +112,9 @@ impl Cluster {
     }
 
     /// The time of a collective among the first `count` devices.
-    fn collective_ns(&self, kind: Collective, count: usize, nbytes: u64) -> Result<u64> {
+    fn collective_ns(&self, kind: Collective, count: usize, nbytes: u64) -> u64 {
         let group: Vec<DeviceId> = self.0.ids().take(count).collect();
-        Ok(self.0.collective_time(kind.into(), &group, Bytes(nbytes))?.0)
+        self.0.collective_time(kind.into(), &group, Bytes(nbytes)).0
     }
 
     /// The core's own name for a dtype.

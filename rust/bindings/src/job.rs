@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
+use tensorlogic_core::check::check_order;
 use tensorlogic_core::constraints::{self, Rules};
 use tensorlogic_core::graph::{NodeId, Snapshot, TensorId};
 use tensorlogic_core::job;
-use tensorlogic_core::model::{DeviceId, Sharding};
+use tensorlogic_core::model::{DeviceId, Groups, Mapping};
+use tensorlogic_core::planner::Parallelism;
 use tensorlogic_core::runtime::Runtime;
 use tensorlogic_core::search::{self, Budget};
 use tensorlogic_core::units::Bytes;
@@ -118,21 +120,17 @@ impl Job {
             }
         };
         let (job, budget) = (this.get().get(), Budget { effort, seed, threads });
-        let plan = watch(this.py(), progress.as_ref(), |control| match (shard, replicate) {
-            (true, true) => job.shard_or_replicate(&strategy, budget, control),
-            (true, false) => job.plan_or_shard(&strategy, budget, control),
-            (false, true) => job.plan_or_replicate(&strategy, budget, control),
-            (false, false) => job.plan(&strategy, budget, control),
+        let parallelism = Parallelism { tensor: shard, data: replicate };
+        let plan = watch(this.py(), progress.as_ref(), |control| {
+            job.plan(&strategy, parallelism, budget, control)
         })?;
         Ok(Plan::new(this.unbind(), plan))
     }
 
     /// The sharded plan of least latency that leaves `reserve` bytes free on each device.
     fn shard(this: Bound<Self>, reserve: u64) -> Result<Option<Plan>> {
-        let (job, objective) = (this.get().get(), Objective::Latency.into());
-        let plan = watch(this.py(), None, |control| {
-            job.shard(objective, Budget::USUAL, Bytes(reserve), control)
-        })?;
+        let job = this.get().get();
+        let plan = watch(this.py(), None, |control| job.shard(Bytes(reserve), control))?;
         Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
     }
 
@@ -142,7 +140,7 @@ impl Job {
         starts: Vec<usize>,
         twins: Vec<(u32, u32)>,
     ) -> Result<Option<Plan>> {
-        let (job, Some(other)) = (this.get().get(), &other.plan.sharding) else { return Ok(None) };
+        let (job, other) = (this.get().get(), &other.plan.mapping.groups);
         let twins: Vec<_> = twins.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect();
         let plan =
             watch(this.py(), None, |control| job.shard_like(other, &starts, &twins, control))?;
@@ -156,23 +154,29 @@ impl Job {
         Ok((sizes, terms.collect()))
     }
 
-    fn evaluate_sharding(this: Bound<Self>, json: &str, objective: Objective) -> Result<Plan> {
-        let (job, sharding) = (this.get().get(), Sharding::from_json(json)?);
-        let plan = this.py().detach(|| job.evaluate_sharding(sharding, objective.into()))?;
-        Ok(Plan::new(this.unbind(), plan))
-    }
-
+    /// `sharding` and `replicas` are as in a plan file.
+    #[pyo3(signature = (assignment, order, objective, sharding = None, replicas = Vec::new()))]
     fn evaluate(
         this: Bound<Self>,
         assignment: Ints,
         order: Option<Ints>,
         objective: Objective,
+        sharding: Option<&str>,
+        replicas: Vec<Vec<u32>>,
     ) -> Result<Plan> {
+        let (job, arranges) = (this.get().get(), order.is_none());
         let assignment = ids(&assignment, "the assignment", DeviceId)?.into();
         let order = order.map(|order| ids(&order, "the order", NodeId)).transpose()?;
-        let job = this.get().get();
+        let order = order.unwrap_or_else(|| job.graph.order().into());
+        let mut mapping = Mapping { assignment, order, groups: Groups::default() };
+        let replicas: Vec<Vec<_>> =
+            replicas.into_iter().map(|own| own.into_iter().map(DeviceId).collect()).collect();
+        if sharding.is_some() || !replicas.is_empty() {
+            check_order(job.graph, job.cluster, &mapping.assignment, &mapping.order)?;
+            mapping = mapping.with_stored(sharding, &replicas)?;
+        }
         let plan = watch_if_large(this.py(), job.graph, |control| {
-            job.evaluate(&assignment, order.as_deref(), objective.into(), control)
+            job.evaluate(&mapping, arranges, objective.into(), control)
         })?;
         Ok(Plan::new(this.unbind(), plan))
     }

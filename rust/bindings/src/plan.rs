@@ -106,12 +106,12 @@ impl Plan {
         if let Some(transfers) = self.transfers.get() {
             return Ok(transfers);
         }
-        let listed = py.detach(|| self.job().transfers(&self.plan))?;
+        let listed = py.detach(|| self.job().traffic(&self.plan))?.1;
         Ok(self.transfers.get_or_init(|| listed))
     }
 
     fn groups(&self) -> &[model::Group] {
-        self.plan.sharding.as_ref().map_or(&[], |sharding| &sharding.groups)
+        &self.plan.mapping.groups.0
     }
 
     fn job(&self) -> job::Job<'_> {
@@ -205,18 +205,24 @@ impl Plan {
     /// The devices and the nodes of each.
     fn stages(&self, py: Python) -> Result<Vec<(Vec<u32>, Column)>> {
         let stages = py.detach(|| self.job().stages(&self.plan))?.into_iter();
-        let plain = |devices: Vec<model::DeviceId>| devices.iter().map(|device| device.0).collect();
-        Ok(stages.map(|(devices, nodes)| (plain(devices), column(py, &nodes, |n| n.0))).collect())
+        let members = |leader| plain(&self.plan.mapping.groups.members(leader));
+        Ok(stages.map(|(leader, nodes)| (members(leader), column(py, &nodes, |n| n.0))).collect())
+    }
+
+    /// For each group, the devices of each data-parallel replica by tensor-parallel rank.
+    #[pyo3(name = "groups")]
+    fn group_devices(&self) -> Vec<Vec<Vec<u32>>> {
+        self.groups().iter().map(|own| own.replicas.iter().map(|r| plain(r)).collect()).collect()
     }
 
     /// As the plan file stores it.
     fn sharding(&self) -> Option<String> {
-        self.plan.sharding.as_ref().map(model::Sharding::to_json)
+        self.plan.mapping.stored_sharding()
     }
 
     /// `None` unless the plan is sharded.
     fn has_best_layouts(&self) -> Option<bool> {
-        self.plan.sharding.as_ref().map(|sharding| sharding.is_exact)
+        self.plan.mapping.groups.is_sharded().then(|| self.groups().iter().all(|own| own.is_exact))
     }
 
     /// Of the node's operands, and then its results.
@@ -243,12 +249,12 @@ impl Plan {
         let convert = |own: &model::Exchange| Exchange {
             kind: own.kind.into(),
             tensor: own.tensor.0,
-            stage: own.group,
+            stage: self.groups().iter().take_while(|group| group.leader() != own.leader).count(),
             nbytes: job.graph.known_bytes(own.tensor).0,
             start_ns: own.start_ns.0,
             time_ns: own.time_ns.0,
         };
-        Ok(py.detach(|| job.collectives(&self.plan))?.iter().map(convert).collect())
+        Ok(py.detach(|| job.traffic(&self.plan))?.0.iter().map(convert).collect())
     }
 
     /// The device of each input and state in use, by tensor.
@@ -261,25 +267,17 @@ impl Plan {
         self.job().holders(&self.plan).iter().map(|(weight, device)| (weight.0, device.0)).collect()
     }
 
+    /// As the plan file stores them.
     fn replicas(&self) -> Vec<Vec<u32>> {
-        self.plan.replicas.iter().map(|group| group.iter().map(|d| d.0).collect()).collect()
-    }
-
-    /// The same placement with these replicas, checked again.
-    fn replicating(&self, py: Python, replicas: Vec<Vec<u32>>) -> Result<Self> {
-        let typed = |group: Vec<u32>| group.into_iter().map(model::DeviceId).collect();
-        let (job, replicas) = (self.job(), replicas.into_iter().map(typed).collect());
-        let plan =
-            watch_if_large(py, job.graph, |control| job.replicate(&self.plan, replicas, control))?;
-        Ok(Self::new(self.job.clone_ref(py), plan))
+        self.plan.mapping.stored_replicas().iter().map(|copies| plain(copies)).collect()
     }
 
     fn assignment(&self, py: Python) -> Column {
-        column(py, &self.plan.assignment, |device| device.0)
+        column(py, &self.plan.mapping.assignment, |device| device.0)
     }
 
     fn order(&self, py: Python) -> Column {
-        column(py, &self.plan.order, |node| node.0)
+        column(py, &self.plan.mapping.order, |node| node.0)
     }
 
     fn start_ns(&self, py: Python) -> Column {
@@ -343,6 +341,10 @@ impl Plan {
         let (job, sent) = (self.job(), self.sent(py)?);
         Ok(py.detach(|| transfers::with_copies(job.graph, job.cluster, &self.plan, sent))?.into())
     }
+}
+
+fn plain(devices: &[model::DeviceId]) -> Vec<u32> {
+    devices.iter().map(|device| device.0).collect()
 }
 
 /// How many batches a pipeline on this many devices holds at once.

@@ -68,7 +68,7 @@ impl Division {
                 && (graph.kernel(node).kind.is_product() || graph.operator(node) == "embedding");
             Some(Self { node: node.0, factor: factor.name, shares, runs: split.outer, is_major })
         };
-        group.ways.iter().filter_map(division).collect()
+        group.ops.iter().filter_map(division).collect()
     }
 }
 

@@ -1,24 +1,23 @@
-//! The way in: search, lower, simulate, check. No plan leaves here unchecked.
+//! A job, and what can be asked of its plans. Every plan is lowered, simulated and checked here.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::check::{Checker, check_arenas, check_order, check_stages};
+use crate::check::{Checker, check_arenas, check_mapping, check_stages};
 use crate::constraints::{Constraints, Requirements};
-use crate::control::{Control, with_threads};
-use crate::graph::{Graph, NodeId, PerNode, Snapshot, TensorId};
+use crate::control::Control;
+use crate::graph::{Graph, NodeId, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
-    Cluster, DeviceId, Exchange, Group, Lifetime, Pace, PerDevice, Placement, Problem, Sharding,
+    Cluster, DeviceId, Exchange, Groups, Lifetime, Mapping, Pace, PerDevice, Placement, Problem,
     TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::runtime::Runtime;
-use crate::search::{self, Budget, Search, Strategy};
 use crate::units::Bytes;
-use crate::{ErrorKind, Result, Stop, bail, explain};
+use crate::{Result, bail, search};
 
 /// What is to be placed, where, under which constraints, and for which runtime.
 #[derive(Clone, Copy)]
@@ -30,98 +29,49 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    /// The best plan that the strategy finds. It keeps every constraint and memory limit.
-    pub fn plan(self, strategy: &Strategy, budget: Budget, control: &Control) -> Result<Plan> {
-        control.enter("reading the graph")?;
-        if let Strategy::Given(assignment) = strategy {
-            check_order(self.graph, self.cluster, assignment, self.graph.order())?;
-        }
-        let is_given = matches!(strategy, Strategy::Given(_));
-        let Some(constraints) = &self.with_units()?.filter(|_| !is_given) else {
-            return self.search(strategy, budget, control);
-        };
-        // Keeping quantized kernels whole is a preference of ours, not a constraint of the user's.
-        // So it gives way to fitting in memory, and the bound comes from a search without it.
-        let preferred = (Job { constraints, ..self }).search(strategy, budget, control);
-        match (preferred, self.search(strategy, budget, control)) {
-            (Err(error), free) if matches!(error.kind, ErrorKind::DoesNotFit(_)) => free,
-            (Err(error), _) => Err(error),
-            (_, Err(error)) if !matches!(error.kind, ErrorKind::DoesNotFit(_)) => Err(error),
-            (Ok(plan), Ok(free)) if free.claims.load_cap_ns == plan.claims.load_cap_ns => {
-                Ok(plan.bounded_by(free.claims.lower_bound))
-            }
-            (Ok(plan), _) => {
-                Ok(plan.bounded_by(search::quick_bound(&self.problem()?, strategy.objective())))
-            }
-        }
-    }
-
-    /// The constraints that also keep the graph's units whole, if it has some and they allow it.
-    pub(crate) fn with_units(self) -> Result<Option<Constraints>> {
-        let (graph, units) = (self.graph, &self.graph.execution().units);
-        if units.is_empty() {
-            return Ok(None);
-        }
-        let mut joined = self.constraints.clone();
-        joined.paired.extend(units.iter().flat_map(|&(a, b)| [graph.holder(a), graph.holder(b)]));
-        let is_allowed = joined.match_to(graph)?.solve(graph, self.cluster, false).is_ok();
-        Ok(is_allowed.then_some(joined))
-    }
-
-    fn search(self, strategy: &Strategy, budget: Budget, control: &Control) -> Result<Plan> {
-        let (needs, problem) = self.prepare()?;
-        let search = Search::new(&problem, control, budget);
-        let find = || match search::run(&search, strategy)? {
-            Ok(found) => Ok(found),
-            Err(failure) => Err(explain::misfit(*failure, strategy)),
-        };
-        let (placement, claims) = with_threads(budget.threads, search::MOST_THREADS, find)??;
-        drop(search);
-        control.enter("checking the plan")?;
-        self.checked(&needs, &problem, &placement, strategy.objective(), claims, control)
-    }
-
-    /// Scores a placement made elsewhere, whether or not it fits. Without an order, it takes the
-    /// one that the runtime would.
+    /// Scores a mapping made elsewhere, whether or not it fits. With `arranges`, its order gives
+    /// way to the one that the runtime would take.
     pub fn evaluate(
         self,
-        assignment: &PerNode<DeviceId>,
-        order: Option<&[NodeId]>,
+        mapping: &Mapping,
+        arranges: bool,
         objective: Objective,
         control: &Control,
     ) -> Result<Plan> {
-        let steps = order.unwrap_or(self.graph.order());
-        check_order(self.graph, self.cluster, assignment, steps)?;
-        if self.runtime.keeps_program_order() && steps != self.graph.order() {
+        check_mapping(self.graph, self.cluster, mapping)?;
+        let runtime = self.for_groups(&mapping.groups).runtime;
+        if runtime.keeps_program_order() && mapping.order != self.graph.order() {
             bail!(
                 InvalidPlan,
                 "The {} runtime keeps program order, so it cannot follow this one. Leave the order \
                  out, or use the dataflow runtime.",
-                self.runtime.name
+                runtime.name
             );
         }
-        let (needs, problem) = self.prepare()?;
-        let placement = problem.placement(assignment, steps);
-        let placement = if order.is_some() { placement } else { problem.arranged(placement) };
-        let claims =
-            Claims { lower_bound: search::quick_bound(&problem, objective), ..Claims::NONE };
-        let mut plan = self.checked(&needs, &problem, &placement, objective, claims, control)?;
-        if plan.figures.value == claims.lower_bound {
-            plan.claims.stopped = Stop::Proved;
+        let (needs, whole) = self.for_groups(&mapping.groups).prepare()?;
+        let has_replicas = mapping.groups.0.iter().any(|group| group.replicas.len() > 1);
+        if has_replicas && objective != Objective::Throughput {
+            bail!(InvalidPlan, "Only a plan for throughput can have replicas.");
         }
-        Ok(plan)
+        let mut bound = search::quick_bound(&whole, objective);
+        if has_replicas {
+            bound = search::replicas::bound(&whole);
+        }
+        if mapping.groups.is_sharded() {
+            bound = bound.min(search::shard::bound(&whole, objective)?);
+        }
+        let placement = whole.placement(mapping);
+        let problem = whole.with_groups(mapping.groups.clone(), &placement.devices)?;
+        let placement = if arranges { problem.arranged(placement) } else { placement };
+        let plan = self.checked(&needs, &problem, &placement, objective, Claims::NONE, control)?;
+        Ok(plan.bounded_by(bound))
     }
 
     pub fn check(self, plan: &Plan, control: &Control) -> Result<()> {
-        if let Some(sharding) = &plan.sharding {
-            return self.check_sharded(plan, sharding);
-        }
-        let (needs, problem) = self.prepare()?;
-        let (problem, checker) = (problem.with_replicas(&plan.replicas), Checker::new(self, plan)?);
-        let placement = problem.placement(&plan.assignment, &plan.order);
+        let (checker, (problem, placement)) = (Checker::new(self, plan)?, self.placed(plan)?);
         self.check_stage_limit(&problem, &placement, plan)?;
         replay(checker, &problem, &placement, &problem.pace(&placement), control)?
-            .finish(&needs, &plan.figures)
+            .finish(&self.constraints.match_to(self.graph)?, &plan.figures)
     }
 
     /// The activations that each device holds under the plan, and their offsets in one arena.
@@ -151,33 +101,19 @@ impl<'a> Job<'a> {
         Ok(arenas)
     }
 
-    /// The devices and the nodes of each of the plan's stages, in running order.
-    pub fn stages(self, plan: &Plan) -> Result<Vec<(Vec<DeviceId>, Vec<NodeId>)>> {
-        if let Some(Sharding { groups, .. }) = &plan.sharding {
-            let stage =
-                |group: &Group| (group.devices.clone(), plan.order[group.steps.clone()].into());
-            return Ok(groups.iter().map(stage).collect());
+    /// The leader and the nodes of each of the plan's stages, in running order.
+    pub fn stages(self, plan: &Plan) -> Result<Vec<(DeviceId, Vec<NodeId>)>> {
+        if plan.mapping.groups.is_sharded() {
+            return Ok(plan.mapping.stretches().map(|(at, nodes)| (at, nodes.into())).collect());
         }
         let (problem, placement) = self.placed(plan)?;
-        let group =
-            |first| plan.replicas.iter().find(|g| g[0] == first).cloned().unwrap_or(vec![first]);
-        let stages = stage_nodes(&problem, &placement).into_iter();
-        Ok(stages.map(|(device, nodes)| (group(device), nodes)).collect())
+        Ok(stage_nodes(&problem, &placement))
     }
 
-    /// Sorted by tensor, then destination.
-    pub fn transfers(self, plan: &Plan) -> Result<Vec<Transfer>> {
+    /// The collectives in running order, and the transfers by tensor and then destination.
+    pub fn traffic(self, plan: &Plan) -> Result<(Vec<Exchange>, Vec<Transfer>)> {
         let (problem, placement) = self.placed(plan)?;
-        match &plan.sharding {
-            Some(sharding) => Ok(problem.traffic(&sharding.groups)?.1),
-            None => Ok(problem.transfers(&placement)),
-        }
-    }
-
-    /// In running order.
-    pub fn collectives(self, plan: &Plan) -> Result<Vec<Exchange>> {
-        let Some(sharding) = &plan.sharding else { return Ok(Vec::new()) };
-        Ok(self.problem()?.traffic(&sharding.groups)?.0)
+        Ok(problem.traffic(&placement))
     }
 
     /// The weakest source of the plan's times, and their expected relative error.
@@ -190,7 +126,9 @@ impl<'a> Job<'a> {
     pub fn holders(self, plan: &Plan) -> FxHashMap<TensorId, DeviceId> {
         let holders = weight_holders(self.graph).into_iter();
         let mut firsts = FxHashMap::default();
-        for (weight, device) in holders.map(|(weight, node)| (weight, plan.assignment[node])) {
+        for (weight, device) in
+            holders.map(|(weight, node)| (weight, plan.mapping.assignment[node]))
+        {
             firsts.entry(weight).and_modify(|first| *first = device.min(*first)).or_insert(device);
         }
         let owners = self.graph.storage_owners();
@@ -201,10 +139,15 @@ impl<'a> Job<'a> {
         Ok(self.prepare()?.1)
     }
 
+    /// The job with the runtime that runs these groups.
+    pub(crate) fn for_groups(self, groups: &Groups) -> Self {
+        if groups.is_sharded() { Self { runtime: self.runtime.sharded(), ..self } } else { self }
+    }
+
     pub(crate) fn placed(self, plan: &Plan) -> Result<(Problem<'a>, Placement)> {
-        let problem = self.problem()?.with_replicas(&plan.replicas);
-        let placement = problem.placement(&plan.assignment, &plan.order);
-        Ok((problem, placement))
+        let problem = self.for_groups(&plan.mapping.groups).problem()?;
+        let placement = problem.placement(&plan.mapping);
+        Ok((problem.with_groups(plan.mapping.groups.clone(), &placement.devices)?, placement))
     }
 
     pub(crate) fn prepare(self) -> Result<(Requirements<'a>, Problem<'a>)> {
@@ -229,24 +172,10 @@ impl<'a> Job<'a> {
     ) -> Result<Plan> {
         let pace = problem.pace(placement);
         let draft = problem.draft(objective, placement, &pace, claims);
-        self.check_draft(needs, problem, (placement, &pace), draft, control)
-    }
-
-    pub(crate) fn check_draft(
-        self,
-        needs: &Requirements,
-        problem: &Problem,
-        (placement, pace): (&Placement, &Pace),
-        draft: Plan,
-        control: &Control,
-    ) -> Result<Plan> {
         let mut checker = Checker::new(self, &draft)?;
-        let mut figures = problem.figures(draft.objective, placement, pace, |action, start| {
+        let figures = problem.figures(objective, placement, &pace, |action, start| {
             checker.replay(action, start).and_then(|()| control.check())
         })?;
-        for group in &draft.replicas {
-            group.iter().for_each(|&copy| figures.usage[copy] = figures.usage[group[0]]);
-        }
         checker.finish(needs, &figures)?;
         self.check_stage_limit(problem, placement, &draft)?;
         Ok(Plan { figures, ..draft })
@@ -259,7 +188,7 @@ impl<'a> Job<'a> {
         plan: &Plan,
     ) -> Result<()> {
         let Some(most) = self.constraints.max_stages else { return Ok(()) };
-        check_stages(self.graph, &plan.assignment, &stage_nodes(problem, placement), most)
+        check_stages(self.graph, &plan.mapping.assignment, &stage_nodes(problem, placement), most)
     }
 }
 

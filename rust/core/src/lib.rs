@@ -18,10 +18,9 @@ pub mod memory;
 pub mod model;
 mod named;
 pub mod plan;
-mod replicated;
+pub mod planner;
 pub mod runtime;
 pub mod search;
-mod sharded;
 #[cfg(test)]
 mod testing;
 pub mod timing;

@@ -1,8 +1,8 @@
 //! The one plan type: where and when each node runs, and what that costs.
 
 use crate::Stop;
-use crate::graph::{NodeId, PerNode, TensorId};
-use crate::model::{Cluster, DeviceId, PerDevice, Sharding};
+use crate::graph::{PerNode, TensorId};
+use crate::model::{Cluster, DeviceId, Mapping, PerDevice};
 use crate::units::{Bytes, Nanos};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,16 +64,11 @@ impl Claims {
 pub struct Plan {
     pub objective: Objective,
     pub claims: Claims,
-    pub assignment: PerNode<DeviceId>,
-    pub order: Vec<NodeId>,
+    pub mapping: Mapping,
     /// Where each input and state in use lives, by ascending tensor.
     pub input_homes: Vec<(TensorId, DeviceId)>,
     /// Whether the peaks are those of the timeline, and not of the order's steps.
     pub peaks_in_time: bool,
-    /// If groups of devices share the nodes. `assignment` then has the first device of each.
-    pub sharding: Option<Sharding>,
-    /// Each is a device, and then those that hold copies of its stages and take turns at batches.
-    pub replicas: Vec<Vec<DeviceId>>,
     pub figures: Figures,
 }
 

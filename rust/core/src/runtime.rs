@@ -28,8 +28,10 @@ pub struct Runtime {
     /// What users and files call it.
     pub name: &'static str,
     pub schedule: Schedule,
-    /// Whether Python issues each kernel from the host, and holds tensors as it was seen to.
+    /// Whether Python issues each kernel from the host.
     pub is_eager: bool,
+    /// Whether tensors live for as long as the model's own code was seen to hold them.
+    pub has_python_lifetimes: bool,
     /// Whether elementwise nodes are fused with each other and into reductions.
     pub fuses: bool,
     /// The longest that a fused kernel's launch takes, whatever the device.
@@ -46,6 +48,7 @@ impl Runtime {
         name: "dataflow",
         schedule: Schedule::Dataflow,
         is_eager: false,
+        has_python_lifetimes: false,
         fuses: false,
         max_launch: Nanos::MAX,
         stage_overhead: Nanos::ZERO,
@@ -60,8 +63,13 @@ impl Runtime {
     };
 
     /// PyTorch, one operator at a time.
-    pub const EAGER: Self =
-        Self { name: "eager", schedule: Schedule::ProgramOrder, is_eager: true, ..Self::DATAFLOW };
+    pub const EAGER: Self = Self {
+        name: "eager",
+        schedule: Schedule::ProgramOrder,
+        is_eager: true,
+        has_python_lifetimes: true,
+        ..Self::DATAFLOW
+    };
 
     /// `torch.compile` with CUDA graphs. The launch is the gap between two kernels of a graph, as
     /// NVIDIA's "Getting Started with CUDA Graphs" measures it, rounded up.
@@ -72,6 +80,12 @@ impl Runtime {
         max_launch: Nanos(1_000),
         ..Self::DATAFLOW
     };
+
+    /// The runtime of a sharded plan. Each rank runs a script in program order, which frees every
+    /// tensor at its last use.
+    pub fn sharded(self) -> Self {
+        Self { schedule: Schedule::ProgramOrder, has_python_lifetimes: false, ..self }
+    }
 
     pub fn is_dataflow(&self) -> bool {
         self.schedule == Schedule::Dataflow

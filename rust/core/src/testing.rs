@@ -5,7 +5,10 @@ use std::sync::Arc;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
+use crate::Result;
 use crate::constraints::{Constraints, Pin, Target};
+use crate::control::Control;
+use crate::graph::PerNode;
 use crate::graph::{
     CostKey, Detail, EagerPass, Execution, Graph, Hold, NewNode, NewTensor, NodeId, Snapshot,
     TensorId, TensorKind,
@@ -14,6 +17,8 @@ use crate::job::Job;
 use crate::model::{
     Cluster, Device, DeviceId, Efficiency, Link, Placement, Problem, Roofline, TaskId,
 };
+use crate::model::{Groups, Mapping};
+use crate::plan::{Objective, Plan};
 use crate::runtime::Runtime;
 use crate::search::Rng;
 use crate::tables::Lists;
@@ -83,6 +88,17 @@ fn random_graph(rng: &mut Rng, nodes: usize, devices: u32) -> Graph {
 }
 
 impl Case {
+    /// The plan with these devices, in the order that the runtime would take.
+    pub fn evaluate(
+        &self,
+        assignment: PerNode<DeviceId>,
+        groups: Groups,
+        objective: Objective,
+    ) -> Result<Plan> {
+        let mapping = Mapping { assignment, order: self.graph.order().into(), groups };
+        self.job().evaluate(&mapping, true, objective, &Control::default())
+    }
+
     /// Up to `most_nodes` on two or three devices. Its constraints may conflict.
     pub fn random(rng: &mut Rng, most_nodes: usize) -> Self {
         let (nodes, count) = (rng.random_range(2..=most_nodes), rng.random_range(2..=3));

@@ -67,7 +67,7 @@ pub fn with_copies(
     plan: &Plan,
     transfers: &[Transfer],
 ) -> Result<Arc<Graph>> {
-    let (graph, device) = (planned.unfused(), |node| plan.assignment[planned.holder(node)]);
+    let (graph, device) = (planned.unfused(), |node| plan.mapping.assignment[planned.holder(node)]);
     let mut result = Graph::default();
     // A record of how the model runs names the old tensors, and knows nothing of the copies.
     let execution = Execution { runtime: graph.execution().runtime, ..Execution::default() };

@@ -14,7 +14,6 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tensorlogic import _core
 from tensorlogic._records import Detail, Execution, Kernel
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph

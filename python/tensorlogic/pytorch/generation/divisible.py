@@ -7,7 +7,6 @@ stride of the axis in which it lies.
 from collections import Counter
 from collections.abc import Mapping
 
-from tensorlogic import _core
 from tensorlogic._records import Cost, Detail, Execution, Factor, Place
 from tensorlogic.pytorch.generation.graphs import PhaseGraph, bytes_of
 from tensorlogic.pytorch.generation.rehearsal import END, Operand, Step, Visit

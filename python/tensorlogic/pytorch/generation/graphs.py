@@ -6,7 +6,6 @@ from math import prod
 
 from torch.utils._pytree import tree_map_only
 
-from tensorlogic import _core
 from tensorlogic._records import Cost, Detail, Execution, Hold, Kernel
 from tensorlogic.graph import Graph
 from tensorlogic.importers.attention import masked_flops

@@ -76,7 +76,7 @@ impl Checker<'_> {
         self.check_inputs(needs, &readers)?;
         for (state, node) in self.graph.states() {
             let (is_home, name) = (
-                self.home(state) == Some(self.plan.assignment[node]),
+                self.home(state) == Some(self.plan.mapping.assignment[node]),
                 self.graph.tensor_name(state),
             );
             require!(is_home, "The state '{name}' is not with its first writer.");
@@ -89,7 +89,7 @@ impl Checker<'_> {
     pub(super) fn place(&self, subject: Subject) -> Option<DeviceId> {
         match subject {
             Subject::Input(input) => self.home(input),
-            _ => subject.node().map(|node| self.plan.assignment[node]),
+            _ => subject.node().map(|node| self.plan.mapping.assignment[node]),
         }
     }
 
@@ -152,7 +152,8 @@ impl Checker<'_> {
         }
         let passing = graph.outputs().filter(|&tensor| graph.is_input(tensor));
         for input in readers.keys().copied().chain(passing) {
-            let usual = readers.get(&input).map_or(DeviceId(0), |&node| plan.assignment[node]);
+            let usual =
+                readers.get(&input).map_or(DeviceId(0), |&node| plan.mapping.assignment[node]);
             let barred =
                 allowed.get(&Subject::Input(input)).filter(|set| !set.contains(usual.index()));
             let expected = barred.and_then(DeviceSet::minimum).map_or(usual, DeviceId::new);
@@ -168,7 +169,10 @@ impl Checker<'_> {
 
     fn check_support(&self) -> Result<()> {
         let Self { graph, cluster, plan, .. } = self;
-        for (node, &device) in plan.assignment.entries() {
+        let nodes = plan.mapping.assignment.entries();
+        for (node, device) in
+            nodes.flat_map(|(n, at)| self.groups.ranks(at).iter().map(move |&d| (n, d)))
+        {
             if cluster.devices[device].unsupported.is_empty() || graph.is_folded(node) {
                 continue;
             }
@@ -201,7 +205,7 @@ impl Checker<'_> {
         let turns =
             program.filter(|&n| !graph.is_backward(n) && !graph.is_folded(n)).tuple_windows();
         let hops = (graph.edges().filter_map(along).chain(turns))
-            .map(|(a, b)| (plan.assignment[a].0, plan.assignment[b].0))
+            .map(|(a, b)| (plan.mapping.assignment[a].0, plan.mapping.assignment[b].0))
             .filter(|(from, to)| from != to);
         let devices = DiGraph::<(), ()>::from_edges(hops.unique());
         let is_line = petgraph::algo::toposort(&devices, None).is_ok();

@@ -1,6 +1,6 @@
 //! Once the program has run: what must be left, and the figures that the plan states.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Checker;
 use crate::Result;
@@ -17,8 +17,11 @@ impl Checker<'_> {
             "The plan does not have times for every node and figures for every device."
         );
         self.check_constraints(needs)?;
-        self.check_replicas(needs)?;
+        self.check_groups(needs)?;
         self.check_what_is_left()?;
+        if self.is_sharded {
+            self.check_final_layouts()?;
+        }
         self.check_times(stated)?;
         self.check_loads(stated)?;
         self.check_memory(stated)?;
@@ -68,21 +71,23 @@ impl Checker<'_> {
 
     /// What the device spends on each batch if no other core slows it.
     fn load_alone(&self, id: DeviceId) -> Nanos {
-        let ((first, copies), device) = (self.turns(id), &self.cluster.devices[id]);
-        let totals = &self.totals[first];
+        let (role, device) = (self.groups.role(id), &self.cluster.devices[id]);
+        let totals = &self.totals[role.leader];
         let overlaps = device.overlaps_transfers && !self.runtime.keeps_program_order();
-        let own =
-            totals.busy + totals.overheads + if overlaps { Nanos::ZERO } else { totals.moving };
+        let own = totals.busy
+            + totals.exchanging
+            + totals.overheads
+            + if overlaps { Nanos::ZERO } else { totals.moving };
         let load = if device.is_host() { own + totals.issuing } else { own.max(totals.issuing) };
-        Nanos(load.0.div_ceil(copies))
+        Nanos(load.0.div_ceil(role.data_parallel))
     }
 
     fn check_loads(&self, stated: &Figures) -> Result<()> {
         let contention: PerDevice<_> =
             self.cluster.ids().map(|d| self.meter.contention(d)).collect();
         for (id, device) in self.cluster.devices.entries() {
-            let ((first, copies), usage) = (self.turns(id), stated.usage[id]);
-            let busy = Nanos(self.totals[first].busy.0.div_ceil(copies));
+            let (role, usage) = (self.groups.role(id), stated.usage[id]);
+            let busy = Nanos(self.totals[role.leader].busy.0.div_ceil(role.data_parallel));
             let mut load = self.load_alone(id);
             if contention[id] > 0.0 {
                 let others = self.cluster.ids().filter(|&d| d != id && contention[d] > 0.0);
@@ -116,15 +121,27 @@ impl Checker<'_> {
         }) as u64
     }
 
+    /// The most that a link or a bus carries for each batch.
+    fn link_load(&self) -> Option<Nanos> {
+        let replicas = |device| self.groups.role(device).data_parallel;
+        let sends = self.links.iter().map(|(&wire, &(_, sending))| match wire {
+            Resource::Link(a, b) => (wire, Nanos(sending.0.div_ceil(replicas(a).max(replicas(b))))),
+            _ => (wire, sending),
+        });
+        let mut loads: FxHashMap<_, _> = sends.collect();
+        for ranks in self.groups.0.iter().flat_map(|group| &group.replicas).filter(|r| r.len() > 1)
+        {
+            let role = self.groups.role(ranks[0]);
+            let share = Nanos(self.totals[role.leader].exchanging.0.div_ceil(role.data_parallel));
+            self.cluster.ring(ranks).for_each(|wire| *loads.entry(wire).or_default() += share);
+        }
+        loads.into_values().max()
+    }
+
     fn check_value(&self, stated: &Figures) -> Result<()> {
-        let plan = self.plan;
-        let shared = |(link, &(_, load)): (&Resource, &(Nanos, Nanos))| match *link {
-            Resource::Link(a, b) => Nanos(load.0.div_ceil(self.turns(a).1.max(self.turns(b).1))),
-            _ => load,
-        };
-        let (latency, links) = (self.end, self.links.iter().map(shared));
-        let load =
-            stated.usage.iter().map(|usage| usage.load_ns).chain(links).max().unwrap_or_default();
+        let (plan, latency) = (self.plan, self.end);
+        let loads = stated.usage.iter().map(|usage| usage.load_ns).chain(self.link_load());
+        let load = loads.max().unwrap_or_default();
         let period = if self.runtime.is_dataflow() { load } else { load.min(latency) };
         require!(
             (stated.latency_ns, stated.period_ns) == (latency, period),

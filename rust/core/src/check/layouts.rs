@@ -1,174 +1,58 @@
-//! Replaying a sharded program. Each buffer's layout is followed along with its tensor, so a partial
-//! sum or a slice that is read as anything else is caught.
+//! The layouts of a sharded program: what each node needs and makes, and what each collective does.
 
-use itertools::Itertools;
-use rustc_hash::FxHashMap;
-
-use crate::graph::{Layout, NodeId, PerNode, Snapshot, TensorId};
-use crate::job::Job;
-use crate::model::{
-    Action, Buffer, BufferId, Cluster, Collective, DeviceId, Group, Meter, PerDevice, Work,
-    transfer_time,
-};
-use crate::plan::{Claims, Figures, Objective};
+use super::Checker;
+use crate::graph::{Layout, NodeId, TensorId};
+use crate::model::{Action, Buffer, BufferId, Collective, DeviceId, Group};
 use crate::units::{Bytes, Nanos};
-use crate::{Result, error};
-
-struct Held {
-    buffer: Buffer,
-    layout: Layout,
-    written: Nanos,
-    views: usize,
-}
-
-/// What the actions so far add up to on one device.
-#[derive(Clone, Default)]
-struct Totals {
-    free_at: Nanos,
-    occupied: Nanos,
-    issuing: Nanos,
-    resident: Bytes,
-    used: Bytes,
-    peak: Bytes,
-}
-
-/// Give it groups that [`super::check_groups`] has passed, then every action with
-/// [`Self::replay`], and at last the plan's figures with [`Self::finish`].
-pub struct LayoutChecker<'a> {
-    graph: &'a Snapshot,
-    cluster: &'a Cluster,
-    meter: Meter<'a>,
-    groups: &'a [Group],
-    group_of: PerNode<usize>,
-    buffers: FxHashMap<BufferId, Held>,
-    totals: PerDevice<Totals>,
-    /// The stored tensors that each group reads.
-    stored: Vec<(TensorId, usize)>,
-    /// When each step ran.
-    spans: Vec<(Nanos, Nanos)>,
-    host: Nanos,
-}
+use crate::{Result, bail};
 
 fn describe(layout: &Layout) -> String {
     match layout {
-        Layout::Whole => "whole".into(),
+        Layout::Whole => "replicated".into(),
         Layout::Partial => "a partial sum".into(),
-        Layout::Cut(axis, split) => format!("cut in axis {axis} at {:?}", split.ends),
+        Layout::Cut(axis, split) => format!("sharded in axis {axis} at {:?}", split.ends),
     }
 }
 
-impl<'a> LayoutChecker<'a> {
-    pub fn new(job: Job<'a>, groups: &'a [Group], group_of: PerNode<usize>) -> Result<Self> {
-        let Job { graph, cluster, runtime, .. } = job;
-        let (meter, totals) =
-            (Meter::new(graph, cluster, runtime)?, cluster.per_device(Totals::default()));
-        let (buffers, stored, spans, host) = Default::default();
-        Ok(Self { graph, cluster, meter, groups, group_of, buffers, totals, stored, spans, host })
+impl Checker<'_> {
+    pub(super) fn layout(&self, buffer: BufferId) -> &Layout {
+        self.layouts.get(&buffer).map_or(&Layout::Whole, |(layout, _)| layout)
     }
 
-    pub fn replay(&mut self, action: &Action, start: Nanos) -> Result<()> {
-        let graph = self.graph;
-        for id in &action.reads {
-            let is_ready = self.buffers.get(id).is_some_and(|held| held.written <= start);
-            require!(is_ready, "The program reads a buffer that is freed, or not yet written.");
-        }
-        match action.work {
-            Work::Compute(node, _) => self.compute(action, start, node)?,
-            Work::Collective(kind, tensor) => self.exchange(action, start, kind, tensor)?,
-            Work::Send { tensor, source, destination } => {
-                self.require_read(action, tensor, &Layout::Whole, &[source])?;
-                let link = self.cluster.links[self.cluster.link(source, destination)];
-                let time =
-                    transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)?;
-                self.occupy(action, start, time, Nanos::ZERO, &[source, destination])?;
-                self.write(action, start, tensor, &Layout::Whole, &[destination])?;
-            }
-            _ => {
-                for &Buffer { tensor, device, .. } in &action.makes {
-                    require!(
-                        graph.is_input(tensor),
-                        "'{}' is no input.",
-                        graph.tensor_name(tensor)
-                    );
-                    self.write(action, start, tensor, &Layout::Whole, &[device])?;
-                }
-            }
-        }
-        action.frees.iter().try_for_each(|id| self.free(id))
-    }
-
-    fn compute(&mut self, action: &Action, start: Nanos, node: NodeId) -> Result<()> {
-        let (graph, at) = (self.graph, self.group_of[node]);
-        let (group, name) = (&self.groups[at], || graph.node_name(node));
-        let is_next = graph.order().get(self.spans.len()) == Some(&node)
-            && self.spans.last().is_none_or(|&(_, finish)| finish <= start);
-        require!(is_next, "'{}' does not run in its turn.", name());
-        let layouts = group.layouts(graph, node);
-        let (needed, made) = layouts.split_at(graph.operands(node).len());
-        for (&tensor, need) in graph.operands(node).iter().zip(needed) {
-            if graph.is_stored(tensor) {
-                let is_here = graph.producer(tensor).is_none_or(|maker| self.group_of[maker] == at);
-                require!(is_here, "'{}' stays in another group.", graph.tensor_name(tensor));
-                self.require_serves(tensor, group.held(tensor), need)?;
-                self.stored.extend((!graph.is_folded(node)).then_some((tensor, at)));
-            } else if !graph.is_folded(node) {
-                self.require_read(action, tensor, need, &group.devices)?;
-            }
-        }
-        let time = self.meter.shared_time(node, &layouts, &group.devices)?;
-        self.occupy(
-            action,
-            start,
-            time,
-            self.meter.shared_issue(time, &group.devices),
-            &group.devices,
-        )?;
-        self.spans.push((start, start + time));
-        for (&tensor, layout) in graph.results(node).iter().zip(made) {
-            match graph.is_static(tensor) {
-                true => self.require_serves(tensor, layout, group.held(tensor))?,
-                false => self.write(action, start, tensor, layout, &group.devices)?,
-            }
-        }
-        let cut = layouts.iter().find(|layout| matches!(layout, Layout::Cut(..)));
-        for (rank, &device) in group.devices.iter().enumerate() {
-            let own = cut.unwrap_or(&Layout::Whole).part_of(graph.resident_bytes(node), rank);
-            self.totals[device].resident += own;
-        }
-        Ok(())
-    }
-
-    fn exchange(
+    /// Notes a new buffer's layout, and gives the other ranks their parts of the tensor's `size`.
+    /// Returns the leader's part.
+    pub(super) fn lay_out(
         &mut self,
         action: &Action,
+        buffer: Buffer,
+        size: Bytes,
         start: Nanos,
-        kind: Collective,
-        tensor: TensorId,
-    ) -> Result<()> {
-        let name = || self.graph.tensor_name(tensor);
-        let parts = action.reads.iter().map(|id| &self.buffers[id]);
-        let devices = parts.clone().map(|held| held.buffer.device).collect_vec();
-        let from = parts.map(|held| (held.buffer.tensor, held.layout.clone())).all_equal_value();
-        let is_group = self.groups.iter().any(|group| group.devices == devices);
-        let Some((_, from)) = from.ok().filter(|from| from.0 == tensor && is_group) else {
-            return Err(error!(InvalidPlan, "A collective lacks a device's part of '{}'.", name()));
-        };
-        let does_it = match (kind, &from, &action.layout) {
-            (Collective::AllReduce, Layout::Partial, Layout::Whole)
-            | (Collective::ReduceScatter, Layout::Partial, Layout::Cut(..))
-            | (Collective::AllGather, Layout::Cut(..), Layout::Whole) => true,
-            (Collective::AllToAll, Layout::Cut(a, _), Layout::Cut(b, _)) => a != b,
-            _ => false,
-        };
-        let (before, after) = (describe(&from), describe(&action.layout));
-        require!(does_it, "'{}' is {before}, which {kind:?} does not leave {after}.", name());
-        let nbytes = self.meter.padded(tensor, [&from, &action.layout], devices.len());
-        let time = self.cluster.collective_time(kind, &devices, nbytes)?;
-        self.occupy(action, start, time, self.meter.shared_issue(time, &devices), &devices)?;
-        self.write(action, start, tensor, &action.layout, &devices)
+    ) -> Bytes {
+        let stated = action.layouts.iter().find(|(id, _)| *id == buffer.id);
+        let layout = stated.map_or(Layout::Whole, |(_, layout)| layout.clone());
+        for (rank, &device) in self.groups.ranks(&buffer.device).iter().enumerate().skip(1) {
+            self.tallies[device].take(start, layout.part_of(size, rank));
+        }
+        let own = layout.part_of(size, 0);
+        self.layouts.insert(buffer.id, (layout, size));
+        own
     }
 
-    fn require_serves(&self, tensor: TensorId, held: &Layout, need: &Layout) -> Result<()> {
+    /// The other ranks free their parts of the buffer.
+    pub(super) fn free_parts(&mut self, buffer: Buffer, time: Nanos) {
+        let Some((layout, size)) = self.layouts.remove(&buffer.id) else { return };
+        for (rank, &device) in self.groups.ranks(&buffer.device).iter().enumerate().skip(1) {
+            self.tallies[device].give_back(time, layout.part_of(size, rank));
+        }
+    }
+
+    /// A replicated tensor serves for any layout.
+    pub(super) fn require_serves(
+        &self,
+        tensor: TensorId,
+        held: &Layout,
+        need: &Layout,
+    ) -> Result<()> {
         require!(
             held == need || *held == Layout::Whole,
             "'{}' is {}, but is read as {}.",
@@ -179,150 +63,117 @@ impl<'a> LayoutChecker<'a> {
         Ok(())
     }
 
-    fn require_read(
+    pub(super) fn require_made(
+        &self,
+        tensor: TensorId,
+        buffer: BufferId,
+        layout: &Layout,
+    ) -> Result<()> {
+        require!(
+            self.layout(buffer) == layout,
+            "'{}' is {}, but its buffer says that it is {}.",
+            self.graph.tensor_name(tensor),
+            describe(layout),
+            describe(self.layout(buffer))
+        );
+        Ok(())
+    }
+
+    /// Checks the layouts of what the node reads and writes, and returns the group's time for it.
+    pub(super) fn compute_sharded(
         &self,
         action: &Action,
-        tensor: TensorId,
-        need: &Layout,
-        devices: &[DeviceId],
-    ) -> Result<()> {
-        devices.iter().try_for_each(|&device| {
-            let reads = action.reads.iter().map(|id| &self.buffers[id]);
-            let own =
-                reads.filter(|held| (held.buffer.tensor, held.buffer.device) == (tensor, device));
-            let outcomes = own.map(|held| self.require_serves(tensor, &held.layout, need));
-            outcomes.reduce(Result::or).unwrap_or_else(|| {
-                let (name, place) = (self.graph.tensor_name(tensor), &self.cluster.devices[device]);
-                Err(error!(InvalidPlan, "'{name}' never reaches {place}."))
-            })
-        })
-    }
-
-    fn occupy(
-        &mut self,
-        action: &Action,
-        start: Nanos,
-        time: Nanos,
-        issue: Nanos,
-        devices: &[DeviceId],
-    ) -> Result<()> {
-        require!(action.time == time, "An action does not last the {time} that it takes.");
-        self.host += issue;
-        require!(issue.is_zero() || self.host <= start, "An action starts before it is issued.");
-        for &device in devices {
-            let (totals, place) = (&mut self.totals[device], &self.cluster.devices[device]);
-            require!(totals.free_at <= start, "{place} does two things at {start}.");
-            totals.free_at = start + time;
-            totals.occupied += time;
-            totals.issuing += issue;
-        }
-        Ok(())
-    }
-
-    /// The action must make a buffer of the right size for the tensor on each device.
-    fn write(
-        &mut self,
-        action: &Action,
-        start: Nanos,
-        tensor: TensorId,
-        layout: &Layout,
-        devices: &[DeviceId],
-    ) -> Result<()> {
-        let graph = self.graph;
-        let base = graph.base(tensor).filter(|_| matches!(action.work, Work::Compute(..)));
-        let nbytes = if base.is_some() { Bytes::ZERO } else { self.meter.bytes(tensor) };
-        for (rank, &device) in devices.iter().enumerate() {
-            let bytes = layout.part_of(nbytes, rank);
-            let is_it = |b: &&Buffer| (b.tensor, b.device, b.bytes) == (tensor, device, bytes);
-            let Some(&buffer) = action.makes.iter().find(is_it) else {
-                let name = graph.tensor_name(tensor);
-                return Err(error!(InvalidPlan, "'{name}' has no buffer of its size."));
-            };
-            let within = buffer.within.and_then(|id| self.buffers.get_mut(&id));
-            require!(
-                within.as_ref().map(|held| held.buffer.tensor)
-                    == base.filter(|&b| !graph.is_stored(b)),
-                "'{}' does not lie within its base.",
-                graph.tensor_name(tensor)
-            );
-            within.into_iter().for_each(|held| held.views += 1);
-            let held =
-                Held { buffer, layout: layout.clone(), written: start + action.time, views: 0 };
-            require!(self.buffers.insert(buffer.id, held).is_none(), "A buffer is still in use.");
-            let totals = &mut self.totals[device];
-            totals.used += bytes;
-            totals.peak = totals.peak.max(totals.used);
-        }
-        Ok(())
-    }
-
-    fn free(&mut self, id: &BufferId) -> Result<()> {
-        let Some(Held { buffer, views: 0, .. }) = self.buffers.remove(id) else {
-            return Err(error!(
-                InvalidPlan,
-                "A buffer is freed twice, or while a view of it lives."
-            ));
+        node: NodeId,
+        group: &Group,
+    ) -> Result<Nanos> {
+        let (graph, layouts) = (self.graph, group.layouts(self.graph, node));
+        let (needed, made) = layouts.split_at(graph.operands(node).len());
+        let holding = |buffers: &[BufferId], tensor: TensorId| -> Vec<BufferId> {
+            let holds =
+                |id: &BufferId| self.buffers[*id].is_some_and(|h| h.buffer.tensor == tensor);
+            buffers.iter().copied().filter(holds).collect()
         };
-        let within = buffer.within.and_then(|id| self.buffers.get_mut(&id));
-        within.into_iter().for_each(|held| held.views -= 1);
-        self.totals[buffer.device].used -= buffer.bytes;
-        Ok(())
-    }
-
-    pub fn finish(mut self, objective: Objective, claims: &Claims, stated: &Figures) -> Result<()> {
-        self.check_what_is_left()?;
-        let (graph, owners) = (self.graph, self.graph.storage_owners());
-        let spans = graph.order().iter().map(|&n| (stated.start_ns[n], stated.finish_ns[n]));
-        require!(spans.eq(self.spans.iter().copied()), "The nodes do not run at the stated times.");
-        for (tensor, at) in self.stored.iter().map(|&(tensor, at)| (owners[tensor], at)).unique() {
-            let group = &self.groups[at];
-            for (rank, &device) in group.devices.iter().enumerate() {
-                self.totals[device].resident +=
-                    group.held(tensor).part_of(graph.known_bytes(tensor), rank);
+        for (&tensor, need) in graph.operands(node).iter().zip(needed) {
+            if graph.is_stored(tensor) {
+                let is_given = graph.is_static(tensor) && graph.producer(tensor).is_none();
+                let is_here = is_given || self.home(tensor) == Some(group.leader());
+                require!(is_here, "'{}' stays in another group.", graph.tensor_name(tensor));
+                self.require_serves(tensor, group.held(tensor), need)?;
+            }
+            let buffers = holding(&action.reads, tensor).into_iter();
+            let outcomes = buffers.map(|id| self.require_serves(tensor, self.layout(id), need));
+            outcomes.reduce(Result::or).transpose()?;
+        }
+        for (&tensor, layout) in graph.results(node).iter().zip(made) {
+            match holding(&action.writes, tensor)[..] {
+                [buffer] => self.require_made(tensor, buffer, layout)?,
+                _ => self.require_serves(tensor, layout, group.held(tensor))?,
             }
         }
-        let (mut latency, mut period) = (Nanos::ZERO, Nanos::ZERO);
-        for (id, device) in self.cluster.devices.entries() {
-            let Totals { free_at, occupied, issuing, resident, peak, .. } = self.totals[id];
-            let load = if device.is_host() { occupied + issuing } else { occupied.max(issuing) };
-            let (usage, peak) = (stated.usage[id], resident + peak);
-            require!(
-                (usage.load_ns, usage.resident_bytes, usage.peak_bytes) == (load, resident, peak),
-                "{device} has a load of {load} and a peak of {peak}, not as stated."
-            );
-            let is_within = !claims.fits || device.capacity.is_none_or(|bytes| peak <= bytes);
-            require!(is_within, "{device} needs {} bytes, which is more than it has.", peak.0);
-            (latency, period) = (latency.max(free_at), period.max(load));
-        }
-        let period = period.min(latency);
-        let value = if objective == Objective::Latency { latency.0 } else { period.0 };
+        self.meter.shared_time(node, &layouts, group.ranks())
+    }
+
+    pub(super) fn exchange(
+        &mut self,
+        action: &Action,
+        start: Nanos,
+        (kind, tensor, leader): (Collective, TensorId, DeviceId),
+    ) -> Result<()> {
+        let (graph, cluster) = (self.graph, self.cluster);
+        let name = || graph.tensor_name(tensor);
+        let (Some(group), &[from], &[into]) =
+            (self.groups.sharded_at(leader), &action.reads[..], &action.writes[..])
+        else {
+            bail!(InvalidPlan, "A collective on '{}' needs a group and two buffers.", name());
+        };
+        let (source, result) = (self.read(from, leader, start)?, self.held(into)?.buffer);
         require!(
-            (stated.latency_ns, stated.period_ns, stated.value) == (latency, period, value),
-            "The latency is {latency} and the period {period}, not as stated."
+            (source, result.tensor, result.device) == (tensor, tensor, leader),
+            "A collective on '{}' is not between buffers for it.",
+            name()
         );
-        let bound = claims.lower_bound;
-        require!(bound <= value, "The lower bound {bound} is above the value {value}.");
+        let (before, after) = (self.layout(from), self.layout(into));
+        let does_it = match (kind, before, after) {
+            (Collective::AllReduce, Layout::Partial, Layout::Whole)
+            | (Collective::ReduceScatter, Layout::Partial, Layout::Cut(..))
+            | (Collective::AllGather, Layout::Cut(..), Layout::Whole) => true,
+            (Collective::AllToAll, Layout::Cut(a, _), Layout::Cut(b, _)) => a != b,
+            _ => false,
+        };
+        require!(
+            does_it,
+            "'{}' is {}, which {kind:?} does not leave {}.",
+            name(),
+            describe(before),
+            describe(after)
+        );
+        let nbytes = self.meter.padded(tensor, [before, after], group.ranks().len());
+        let time = cluster.collective_time(kind, group.ranks(), nbytes);
+        require!(action.time == time, "A collective does not last the {time} that it takes.");
+        self.launch(start, time, leader, name)?;
+        for wire in cluster.ring(group.ranks()) {
+            self.use_wire(wire, start, time, name)?;
+        }
+        self.totals[leader].exchanging += time;
+        self.sent.0 += u128::from(graph.known_bytes(tensor));
         Ok(())
     }
 
-    fn check_what_is_left(&self) -> Result<()> {
+    /// Outputs must be left replicated, and what is written into a state must be laid out like it.
+    pub(super) fn check_final_layouts(&self) -> Result<()> {
         let graph = self.graph;
-        require!(self.spans.len() == graph.num_nodes(), "The program does not run every node.");
-        let whole = self.buffers.values().filter(|held| held.layout == Layout::Whole);
-        let left = whole.map(|held| held.buffer.tensor).counts();
-        for tensor in graph.outputs() {
-            let is_whole = match graph.is_stored(tensor) {
-                true => self.groups.iter().all(|group| *group.held(tensor) == Layout::Whole),
-                false => graph.is_input(tensor) || left.contains_key(&tensor),
-            };
-            require!(is_whole, "The output '{}' is not left whole.", graph.tensor_name(tensor));
+        for Buffer { id, tensor, .. } in self.buffers.iter().flatten().map(|held| held.buffer) {
+            if graph.is_output(tensor) {
+                self.require_serves(tensor, self.layout(id), &Layout::Whole)?;
+            }
         }
-        let homes = self.stored.iter().filter(|(tensor, _)| graph.is_state(*tensor)).unique();
-        require!(homes.map(|home| home.0).all_unique(), "Two groups hold the same state.");
-        for &(state, result) in &graph.execution().writes {
-            let Some(writer) = graph.producer(result) else { continue };
-            let group = &self.groups[self.group_of[writer]];
-            self.require_serves(result, group.held(result), group.held(state))?;
+        for group in &self.groups.0 {
+            for tensor in graph.outputs().filter(|&tensor| graph.is_stored(tensor)) {
+                self.require_serves(tensor, group.held(tensor), &Layout::Whole)?;
+            }
+            for &(state, result) in &graph.execution().writes {
+                self.require_serves(result, group.held(result), group.held(state))?;
+            }
         }
         Ok(())
     }

@@ -4,8 +4,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Checker;
 use crate::Result;
-use crate::graph::{NodeId, TensorId};
-use crate::model::{Action, DeviceId, PerDevice};
+use crate::graph::{Layout, NodeId, TensorId};
+use crate::model::{Action, DeviceId, Group, PerDevice, Role};
 use crate::plan::Figures;
 use crate::tables::sort_by_key;
 use crate::units::{Bytes, Nanos};
@@ -64,7 +64,7 @@ impl Checker<'_> {
         for hold in self.meter.holds() {
             index.entry(hold.node).or_default().0 += hold.nbytes;
             if let Some(last) = hold.until {
-                let device = self.plan.assignment[hold.node];
+                let device = self.plan.mapping.assignment[hold.node];
                 index.entry(last).or_default().1.push((device, hold.nbytes));
             }
         }
@@ -79,7 +79,7 @@ impl Checker<'_> {
             "'{}' does not take the memory that it was seen to.",
             self.graph.node_name(node)
         );
-        self.tallies[self.plan.assignment[node]].take(start, taken);
+        self.tallies[self.plan.mapping.assignment[node]].take(start, taken);
         for (device, bytes) in ending {
             self.tallies[device].give_back(start + action.time, bytes);
         }
@@ -89,17 +89,29 @@ impl Checker<'_> {
     fn resident_bytes(&self) -> PerDevice<Bytes> {
         let Self { graph, plan, .. } = self;
         let mut resident = self.cluster.per_device(Bytes::ZERO);
-        for (node, &device) in plan.assignment.entries() {
-            resident[device] += graph.resident_bytes(node) + self.meter.kept(node, device);
+        // A tensor-parallel group's ranks hold their parts, in the layout that `of` gives.
+        let mut add = |leader: DeviceId, nbytes: Bytes, of: &dyn Fn(&Group) -> Layout| {
+            let Some(group) = self.groups.sharded_at(leader) else {
+                return resident[leader] += nbytes;
+            };
+            for (rank, &device) in group.ranks().iter().enumerate() {
+                resident[device] += of(group).part_of(nbytes, rank);
+            }
+        };
+        for (node, &device) in plan.mapping.assignment.entries() {
+            add(device, graph.resident_bytes(node) + self.meter.kept(node, device), &|group| {
+                let mut layouts = group.layouts(graph, node).into_iter();
+                layouts.find(|layout| matches!(layout, Layout::Cut(..))).unwrap_or_default()
+            });
         }
         for &(tensor, home) in plan.input_homes.iter().filter(|home| graph.is_state(home.0)) {
-            resident[home] += graph.known_bytes(tensor);
+            add(home, graph.known_bytes(tensor), &|group| group.held(tensor).clone());
         }
         if graph.statics().next().is_none() {
             return resident;
         }
         // Where stages are models of their own, each has its own copy.
-        let place = |node| (plan.assignment[node], self.stage_of[node]);
+        let place = |node| (plan.mapping.assignment[node], self.stage_of[node]);
         let (owners, mut held) = (graph.storage_owners(), FxHashSet::default());
         for node in graph.nodes() {
             let weights = graph.data_operands(node).iter().filter(|&&t| graph.is_static(t));
@@ -115,18 +127,18 @@ impl Checker<'_> {
             }
         }
         for (weight, (device, _)) in held {
-            resident[device] += graph.known_bytes(weight);
+            add(device, graph.known_bytes(weight), &|group| group.held(weight).clone());
         }
         resident
     }
 
     pub(super) fn check_memory(&mut self, stated: &Figures) -> Result<()> {
         let resident = self.resident_bytes();
-        let turns = self.cluster.ids().map(|id| self.turns(id)).collect::<PerDevice<_>>();
-        let staged = turns.iter().filter(|(first, _)| self.totals[*first].has_stage).count() as u64;
+        let roles: PerDevice<Role> = self.cluster.ids().map(|id| self.groups.role(id)).collect();
+        let staged = roles.iter().filter(|role| self.totals[role.leader].has_stage).count() as u64;
         let batches = if self.runtime.runs_stages() && staged > 1 { staged + 1 } else { 1 };
         for (id, device) in self.cluster.devices.entries() {
-            let (first, copies) = turns[id];
+            let Role { original: first, data_parallel: copies, .. } = roles[id];
             let (usage, tally, resident) =
                 (stated.usage[id], &mut self.tallies[first], resident[first]);
             let arenas = tally.peak + self.meter.arena_slack(tally.peak, first);

@@ -4,6 +4,9 @@
 //! so a node that reads what never reached its device is caught, whichever rule lost it. On the way
 //! it adds up every figure afresh.
 //!
+//! In a sharded plan it also follows each buffer's layout, so a partial sum or a shard that is read
+//! as anything else is caught.
+//!
 //! It reads the graph and the user's constraints, not the planner's tables or the unifier's answer.
 //! All that it takes on trust is the cost of one node, tensor or stage, and which nodes a name matches.
 
@@ -29,13 +32,11 @@ mod layouts;
 mod memory;
 mod pacing;
 mod replay;
-mod replicas;
 #[cfg(test)]
 mod tests;
 
 pub use arenas::{check_arena, check_arenas};
-pub use groups::check_groups;
-pub use layouts::LayoutChecker;
+pub use groups::check_mapping;
 pub use replay::Checker;
 
 /// As [`check_steps`], and that every node has a device.

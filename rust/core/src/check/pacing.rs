@@ -1,10 +1,13 @@
 //! What a runtime adds to the flow of values: stages, the host, and links that carry one thing.
 
+use std::fmt::Display;
+
+use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use super::Checker;
 use crate::graph::{NodeId, TensorId};
-use crate::model::{Action, BufferId, DeviceId, Resource};
+use crate::model::{Action, BufferId, DeviceId, Resource, hops};
 use crate::plan::Transfer;
 use crate::units::Nanos;
 use crate::{Result, bail};
@@ -22,7 +25,8 @@ pub(super) struct OpenStage {
 impl Checker<'_> {
     /// The device, and the host if that is the same thing, do nothing else for this time.
     fn occupy(&mut self, device: DeviceId, start: Nanos, time: Nanos) -> bool {
-        let is_host = self.runtime.is_eager && self.cluster.devices[device].is_host();
+        let is_host = self.runtime.is_eager
+            && self.groups.ranks(&device).iter().any(|&rank| self.cluster.devices[rank].is_host());
         let was_free = start >= self.totals[device].free_at && (!is_host || start >= self.host);
         self.totals[device].free_at = start + time;
         self.host = if is_host { start + time } else { self.host };
@@ -77,16 +81,16 @@ impl Checker<'_> {
             name(),
             self.runtime.name
         );
+        if self.is_sharded && self.step > 1 {
+            let (_, ready) = self.spans[graph.order()[self.step - 2]];
+            require!(start >= ready, "'{}' starts before the node before it has ended.", name());
+        }
         // Such a node is worked out wherever it is needed.
         let is_passive = action.resources.is_empty() && action.time.is_zero();
         if !self.runtime.is_dataflow() && is_passive && graph.is_folded(node) {
             return Ok(());
         }
-        let issue = self.meter.issue(action.time, device);
-        self.host += issue;
-        self.totals[device].issuing += issue;
-        require!(issue.is_zero() || start >= self.host, "'{}' starts before it is issued.", name());
-        require!(self.occupy(device, start, action.time), "'{}' starts on a busy device.", name());
+        self.launch(start, action.time, device, name)?;
         if !self.runtime.runs_stages() {
             return Ok(());
         }
@@ -113,6 +117,36 @@ impl Checker<'_> {
         Ok(())
     }
 
+    /// A kernel must have been issued, and its device must be free.
+    pub(super) fn launch<Name: Display>(
+        &mut self,
+        start: Nanos,
+        time: Nanos,
+        device: DeviceId,
+        name: impl Fn() -> Name,
+    ) -> Result<()> {
+        let issue = self.meter.shared_issue(time, self.groups.ranks(&device));
+        self.host += issue;
+        self.totals[device].issuing += issue;
+        require!(issue.is_zero() || start >= self.host, "'{}' starts before it is issued.", name());
+        require!(self.occupy(device, start, time), "'{}' starts on a busy device.", name());
+        Ok(())
+    }
+
+    /// A link or a bus carries one thing at a time. Returns the time of its sends so far.
+    pub(super) fn use_wire<Name: Display>(
+        &mut self,
+        wire: Resource,
+        start: Nanos,
+        time: Nanos,
+        name: impl Fn() -> Name,
+    ) -> Result<&mut Nanos> {
+        let (free_at, sending) = self.links.entry(wire).or_default();
+        require!(start >= *free_at, "'{}' is sent over a busy link.", name());
+        *free_at = start + time;
+        Ok(sending)
+    }
+
     /// Checks that the link is free, and in program order both its ends too.
     pub(super) fn carry(&mut self, transfer: Transfer) -> Result<()> {
         let Transfer { tensor, source, destination, start_ns, time_ns } = transfer;
@@ -121,13 +155,15 @@ impl Checker<'_> {
         }
         let name = self.graph.tensor_name(tensor);
         require!(self.stage.is_none(), "'{name}' is sent in the middle of a stage.");
-        let wire = match self.cluster.links[self.cluster.link(source, destination)].bus {
+        let Self { cluster, groups, .. } = *self;
+        let wire = |(a, b): (DeviceId, DeviceId)| match cluster.links[cluster.link(a, b)].bus {
             Some(bus) => Resource::Bus(bus),
-            None => Resource::Link(source.min(destination), source.max(destination)),
+            None => Resource::Link(a.min(b), a.max(b)),
         };
-        let (free_at, load) = self.links.entry(wire).or_default();
-        require!(start_ns >= *free_at, "'{name}' is sent over a busy link.");
-        (*free_at, *load) = (start_ns + time_ns, *load + time_ns);
+        let wires = hops(groups.ranks(&source), groups.ranks(&destination)).map(wire);
+        for wire in wires.sorted_unstable().dedup() {
+            *self.use_wire(wire, start_ns, time_ns, || &name)? += time_ns;
+        }
         if self.runtime.keeps_program_order() {
             let host = self.host;
             for end in [source, destination] {

@@ -2,13 +2,14 @@
 
 use rustc_hash::FxHashMap;
 
-use super::check_order;
+use super::check_mapping;
 use super::memory::Tally;
 use super::pacing::OpenStage;
-use crate::graph::{NodeId, PerNode, Snapshot, TensorId};
+use crate::graph::{Layout, NodeId, PerNode, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
-    Action, Buffer, BufferId, Cluster, DeviceId, Meter, PerDevice, Resource, Work, transfer_time,
+    Action, Buffer, BufferId, Cluster, DeviceId, Groups, Meter, PerDevice, Resource, Work,
+    transfer_time,
 };
 use crate::plan::{Plan, Transfer};
 use crate::runtime::Runtime;
@@ -54,6 +55,7 @@ pub(super) struct Totals {
     pub free_at: Nanos,
     pub busy: Nanos,
     pub moving: Nanos,
+    pub exchanging: Nanos,
     pub overheads: Nanos,
     pub issuing: Nanos,
     pub has_stage: bool,
@@ -66,12 +68,16 @@ pub struct Checker<'a> {
     pub(super) cluster: &'a Cluster,
     pub(super) runtime: Runtime,
     pub(super) plan: &'a Plan,
+    pub(super) groups: &'a Groups,
+    pub(super) is_sharded: bool,
     pub(super) meter: Meter<'a>,
     pub(super) buffers: Table<BufferId, Option<Held>>,
+    /// In a sharded plan, each live buffer's layout, and its size if it were replicated.
+    pub(super) layouts: FxHashMap<BufferId, (Layout, Bytes)>,
     pub(super) totals: PerDevice<Totals>,
     pub(super) tallies: PerDevice<Tally>,
     pub(super) holds: FxHashMap<NodeId, (Bytes, Vec<(DeviceId, Bytes)>)>,
-    /// When the host is free; and per link or bus, that and its load.
+    /// When the host is free; and per link or bus, that and the time of its sends.
     pub(super) host: Nanos,
     pub(super) links: FxHashMap<Resource, (Nanos, Nanos)>,
     pub(super) stage: Option<OpenStage>,
@@ -94,8 +100,9 @@ pub struct Checker<'a> {
 
 impl<'a> Checker<'a> {
     pub fn new(job: Job<'a>, plan: &'a Plan) -> Result<Self> {
-        let Job { graph, cluster, runtime, .. } = job;
-        check_order(graph, cluster, &plan.assignment, &plan.order)?;
+        let groups = &plan.mapping.groups;
+        let Job { graph, cluster, runtime, .. } = job.for_groups(groups);
+        check_mapping(graph, cluster, &plan.mapping)?;
         let can_run_ahead = runtime.is_dataflow();
         let sizes = graph.tensors().map(|tensor| graph.known_bytes(tensor));
         let sizes = sizes.chain(graph.nodes().map(|node| graph.resident_bytes(node)));
@@ -109,6 +116,9 @@ impl<'a> Checker<'a> {
             cluster,
             runtime,
             plan,
+            groups,
+            is_sharded: groups.is_sharded(),
+            layouts: FxHashMap::default(),
             meter: Meter::new(graph, cluster, runtime)?,
             buffers: Table::with_capacity(graph.num_tensors()),
             totals: cluster.per_device(Totals::default()),
@@ -138,10 +148,12 @@ impl<'a> Checker<'a> {
     pub fn replay(&mut self, action: &Action, start: Nanos) -> Result<()> {
         let finish = start + action.time;
         self.end = self.end.max(finish);
-        action.makes.iter().try_for_each(|&buffer| self.make(buffer, start, finish))?;
+        action.makes.iter().try_for_each(|&buffer| self.make(action, buffer, start))?;
         match action.work {
             Work::Start => self.arrive(action)?,
-            Work::Collective(..) => return Err(error!(InvalidPlan, "The plan is not sharded.")),
+            Work::Collective(kind, tensor, at) => {
+                self.exchange(action, start, (kind, tensor, at))?
+            }
             Work::Open(device) => return self.open(action, start, device),
             Work::Close(device) => return self.close(action, device),
             Work::Compute(node, device) => self.compute(action, start, node, device)?,
@@ -167,22 +179,24 @@ impl<'a> Checker<'a> {
     pub(super) fn home(&self, tensor: TensorId) -> Option<DeviceId> {
         let homes = &self.plan.input_homes;
         match self.graph.producer(tensor) {
-            Some(node) => Some(self.plan.assignment[node]),
+            Some(node) => Some(self.plan.mapping.assignment[node]),
             None => homes.binary_search_by_key(&tensor, |home| home.0).ok().map(|at| homes[at].1),
         }
     }
 
-    fn held(&mut self, id: BufferId) -> Result<&mut Held> {
+    pub(super) fn held(&mut self, id: BufferId) -> Result<&mut Held> {
         let held = self.buffers.get_mut(id.index()).and_then(Option::as_mut);
         held.ok_or_else(|| error!(InvalidPlan, "The program uses a buffer that has been freed."))
     }
 
-    fn make(&mut self, buffer: Buffer, made: Nanos, last_use: Nanos) -> Result<()> {
+    fn make(&mut self, action: &Action, buffer: Buffer, made: Nanos) -> Result<()> {
+        let last_use = made + action.time;
         let Buffer { id, tensor, device, bytes, within } = buffer;
         let graph = self.graph;
         let name = || graph.tensor_name(tensor);
         let is_vacant = self.buffers.get(id.index()).is_none_or(Option::is_none);
         require!(is_vacant, "The buffer for '{}' is still in use.", name());
+        let mut size = Bytes::ZERO;
         if let Some(base) = within {
             let base = self.held(base)?;
             base.views += 1;
@@ -191,11 +205,13 @@ impl<'a> Checker<'a> {
                 "'{}' lies within a buffer that does not hold its base.",
                 name()
             );
-        } else {
-            let is_apart = self.meter.is_counted_apart(tensor) && self.home(tensor) == Some(device);
-            let size = if is_apart { Bytes::ZERO } else { self.meter.bytes(tensor) };
-            require!(bytes == size, "'{}' does not fill its buffer.", name());
+        } else if !self.meter.is_counted_apart(tensor) || self.home(tensor) != Some(device) {
+            size = self.meter.bytes(tensor);
         }
+        if self.is_sharded {
+            size = self.lay_out(action, buffer, size, made);
+        }
+        require!(bytes == size, "'{}' does not fill its buffer.", name());
         if let Some((lives, places)) = &mut self.lives {
             places.put(id, lives.len());
             lives.push(Life {
@@ -220,6 +236,9 @@ impl<'a> Checker<'a> {
             (base.views, base.last_use) = (base.views - 1, base.last_use.max(held.last_use));
         }
         self.buffers[id] = None;
+        if self.is_sharded {
+            self.free_parts(held.buffer, held.last_use);
+        }
         self.tallies[held.buffer.device].give_back(held.last_use, held.buffer.bytes);
         if let Some((lives, places)) = &mut self.lives {
             (lives[places[id]].steps.1, lives[places[id]].times.1) = (self.step, held.last_use);
@@ -228,7 +247,12 @@ impl<'a> Checker<'a> {
     }
 
     /// The tensor that a buffer holds on `device` at `start`.
-    fn read(&mut self, id: BufferId, device: DeviceId, start: Nanos) -> Result<TensorId> {
+    pub(super) fn read(
+        &mut self,
+        id: BufferId,
+        device: DeviceId,
+        start: Nanos,
+    ) -> Result<TensorId> {
         let Self { graph, cluster, .. } = *self;
         let held = self.held(id)?;
         held.is_unread_copy = false;
@@ -249,8 +273,13 @@ impl<'a> Checker<'a> {
     fn arrive(&mut self, action: &Action) -> Result<()> {
         for &id in &action.writes {
             let Buffer { tensor, device, .. } = self.held(id)?.buffer;
+            // Every rank of a sharded plan is called with the inputs.
+            let is_given = self.is_sharded && self.graph.is_input(tensor);
+            let group = self.groups.led_by(device).filter(|_| !is_given);
+            self.require_made(tensor, id, group.map_or(&Layout::Whole, |own| own.held(tensor)))?;
             require!(
-                self.graph.producer(tensor).is_none() && self.home(tensor) == Some(device),
+                is_given
+                    || (self.graph.producer(tensor).is_none() && self.home(tensor) == Some(device)),
                 "'{}' is not an input that arrives on {}.",
                 self.graph.tensor_name(tensor),
                 self.cluster.devices[device]
@@ -269,24 +298,29 @@ impl<'a> Checker<'a> {
         let Self { graph, cluster, plan, .. } = *self;
         let (name, finish) = (|| graph.node_name(node), start + action.time);
         require!(
-            plan.order.get(self.step) == Some(&node) && plan.assignment[node] == device,
+            plan.mapping.order.get(self.step) == Some(&node)
+                && plan.mapping.assignment[node] == device,
             "'{}' does not run where the plan says, or in its turn.",
             name()
         );
         if self.step.is_multiple_of(BLOCK) {
-            self.warm(&plan.order[self.step..plan.order.len().min(self.step + BLOCK)]);
+            self.warm(
+                &plan.mapping.order[self.step..plan.mapping.order.len().min(self.step + BLOCK)],
+            );
         }
         self.step += 1;
         self.check_operands(action, start, node, device)?;
         self.check_results(action, node, device)?;
 
-        let place = &cluster.devices[device];
-        require!(
-            self.meter.timers[device].can_run(graph, node),
-            "'{}' is on {place}, for which it has no cost.",
-            name()
-        );
-        let time = self.meter.time(node, device)?;
+        for &rank in self.groups.ranks(&device) {
+            let (place, can_run) =
+                (&cluster.devices[rank], self.meter.timers[rank].can_run(graph, node));
+            require!(can_run, "'{}' is on {place}, for which it has no cost.", name());
+        }
+        let time = match self.groups.sharded_at(device) {
+            Some(group) => self.compute_sharded(action, node, group)?,
+            None => self.meter.time(node, device)?,
+        };
         require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
         self.take_turn(action, start, node, device)?;
         self.spans[node] = (start, finish);
@@ -302,7 +336,7 @@ impl<'a> Checker<'a> {
             std::hint::black_box((
                 self.spans[node],
                 graph.costs().least(node),
-                plan.assignment[node],
+                plan.mapping.assignment[node],
             ));
         }
     }
@@ -371,11 +405,21 @@ impl<'a> Checker<'a> {
         );
         require!(copy.written().is_none(), "'{}' is sent to {to}, which has it.", name());
         copy.is_unread_copy = true;
-        let link = cluster.links[cluster.link(source, destination)];
-        let time = transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)?;
+        let hop = |a, b| {
+            let link = cluster.links[cluster.link(a, b)];
+            transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)
+        };
+        let (senders, receivers) = (self.groups.ranks(&source), self.groups.ranks(&destination));
+        let mut time = hop(source, destination)?;
+        if self.is_sharded {
+            self.require_serves(tensor, self.layout(from), &Layout::Whole)?;
+            self.require_made(tensor, into, &Layout::Whole)?;
+            time =
+                cluster.handover_time(senders, receivers, |a, b| hop(a, b).unwrap_or(Nanos::MAX));
+        }
         require!(time_ns == time, "Sending '{}' to {to} takes {time}, not {time_ns}.", name());
 
-        self.sent.0 += u128::from(graph.known_bytes(tensor));
+        self.sent.0 += receivers.len() as u128 * u128::from(graph.known_bytes(tensor));
         self.sent.1 += graph.transfer_cost(tensor).map_or(0, u128::from);
         self.sent.2 += 1;
         // A device sends to all at once, unless each copy holds it up.

@@ -2,15 +2,20 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
+use rand::SeedableRng;
 use rand::seq::IteratorRandom;
 
 use super::Checker;
 use crate::constraints::{Constraints, Pin, Target};
 use crate::control::Control;
 use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Snapshot};
+use crate::graph::{Layout, Split, TensorId};
 use crate::model::{Action, Cluster, Device, DeviceId, Link, Work};
+use crate::model::{Collective, Group, Groups, Way};
 use crate::plan::{Claims, Objective, Plan};
 use crate::runtime::Runtime;
+use crate::search::shard::tests::{odd_plan, random_case, square_graph};
 use crate::testing::{Case, device, for_runs, random_placement};
 use crate::units::{Bytes, Nanos};
 use crate::{ErrorKind, Result};
@@ -24,8 +29,7 @@ struct Run {
 }
 
 fn program_of(case: &Case, plan: &Plan) -> Program {
-    let (problem, mut program) = (case.job().problem().unwrap(), Vec::new());
-    let placement = problem.placement(&plan.assignment, &plan.order);
+    let ((problem, placement), mut program) = (case.job().placed(plan).unwrap(), Vec::new());
     problem.follow(&placement, &problem.pace(&placement), |action, start| {
         program.push((action.clone(), start))
     });
@@ -57,7 +61,7 @@ fn diamond(runtime: Runtime) -> Run {
     let cluster = Cluster::new(devices, vec![link], vec![0; 9]).unwrap();
     let case = Case { graph, cluster, constraints: Constraints::default(), runtime };
     let on = [0, 1, 0, 0].into_iter().map(DeviceId).collect();
-    let mut plan = case.job().evaluate(&on, None, Objective::Latency, &Control::default()).unwrap();
+    let mut plan = case.evaluate(on, Default::default(), Objective::Latency).unwrap();
     let starts = match runtime {
         Runtime::DATAFLOW => [0, 15, 10, 30],
         // Nodes 0 and 2 are one stage.
@@ -74,8 +78,12 @@ fn diamond(runtime: Runtime) -> Run {
 type Damage = fn(&mut Run);
 
 fn assert_refused(runtime: Runtime, cases: &[(&str, Damage)]) {
+    assert_each_refused(|| diamond(runtime), cases);
+}
+
+fn assert_each_refused(good: impl Fn() -> Run, cases: &[(&str, Damage)]) {
     for &(expected, damage) in cases {
-        let mut run = diamond(runtime);
+        let mut run = good();
         replay(&run.case, &run.plan, &run.program).unwrap();
         damage(&mut run);
         let error = replay(&run.case, &run.plan, &run.program).expect_err(expected);
@@ -108,7 +116,7 @@ fn a_damaged_program_is_refused_by_name() {
             }),
             // Two tasks at once on one resource.
             ("busy device", |run| {
-                run.plan.assignment.fill(DeviceId(0));
+                run.plan.mapping.assignment.fill(DeviceId(0));
                 run.program = program_of(&run.case, &run.plan);
                 run.plan.figures.start_ns[NodeId(1)] = Nanos(10);
                 run.plan.figures.finish_ns[NodeId(1)] = Nanos(20);
@@ -167,11 +175,11 @@ fn a_plan_that_misstates_its_program_is_refused_by_name() {
     assert_refused(
         Runtime::DATAFLOW,
         &[
-            ("3 entries", |run| run.plan.assignment = vec![DeviceId(0); 3].into()),
-            ("device 3", |run| run.plan.assignment[NodeId(0)] = DeviceId(3)),
-            ("twice", |run| run.plan.order[1] = NodeId(0)),
-            ("depends on", |run| run.plan.order.swap(2, 3)),
-            ("in its turn", |run| run.plan.order.swap(1, 2)),
+            ("3 entries", |run| run.plan.mapping.assignment = vec![DeviceId(0); 3].into()),
+            ("device 3", |run| run.plan.mapping.assignment[NodeId(0)] = DeviceId(3)),
+            ("twice", |run| run.plan.mapping.order[1] = NodeId(0)),
+            ("depends on", |run| run.plan.mapping.order.swap(2, 3)),
+            ("in its turn", |run| run.plan.mapping.order.swap(1, 2)),
             ("every node", |run| run.plan.figures.finish_ns = Vec::new().into()),
             ("from 30 ns to 40 ns", |run| run.plan.figures.finish_ns[NodeId(3)] = Nanos(39)),
             ("sends 16 bytes", |run| run.plan.figures.transfer_bytes = 8),
@@ -223,4 +231,176 @@ fn no_send_of_a_random_program_can_be_dropped_and_no_read_outlives_its_buffer() 
         damaged += 1;
     });
     assert!(damaged > 150);
+}
+
+/// Four products in a chain, on two groups of two devices that each have a replica. In each group
+/// the first product is sharded by columns and the second by rows, and the sum is all-reduced.
+///
+/// The program is: start; nodes 0 and 1, their all-reduce; a send; nodes 2 and 3, their all-reduce.
+fn two_sharded_stages() -> Run {
+    let graph = square_graph(&mut crate::search::Rng::seed_from_u64(0), 4, true);
+    let mut case = random_case(&mut crate::search::Rng::seed_from_u64(0), 1, None);
+    let card = &case.cluster.devices[DeviceId(0)];
+    let cards = (0..9).map(|id| Device { id, dispatch_ns: Nanos(2), ..card.clone() }).collect();
+    let link = Link { latency_ns: Nanos(50), bytes_per_second: 1e9, bus: Some(0), ..Link::FREE };
+    case.cluster = Cluster::new(cards, vec![link], vec![0; 81]).unwrap();
+    (case.graph, case.runtime) = (graph, Runtime::EAGER);
+    let (graph, halves) = (&case.graph, Split { outer: 1, ends: [1, 2].into() });
+    let group = |first: u32| {
+        let replica = |at: u32| vec![DeviceId(at), DeviceId(at + 1)];
+        let mut group = Group::new(vec![replica(first), replica(first + 4)]);
+        for (node, name) in [(NodeId(first), "'k'"), (NodeId(first + 1), "'j'")] {
+            let factor = graph.factors(node).iter().position(|own| own.name == name).unwrap();
+            group.ops.insert(node, Way { factor, split: Some(halves.clone()) });
+            let layouts = graph.tensors_of(node).zip(group.layouts(graph, node));
+            group.held.extend(layouts.filter(|(_, layout)| matches!(layout, Layout::Cut(..))));
+        }
+        group
+    };
+    let on = [0, 0, 2, 2].into_iter().map(DeviceId).collect();
+    let groups = Groups(vec![group(0), group(2)]);
+    let mut plan = case.evaluate(on, groups, Objective::Throughput).unwrap();
+    plan.claims.fits = true;
+    Run { program: program_of(&case, &plan), case, plan }
+}
+
+impl Run {
+    fn group(&mut self, at: usize) -> &mut Group {
+        &mut self.plan.mapping.groups.0[at]
+    }
+
+    fn set_collective(&mut self, kind: Collective, tensor: u32, leader: u32) {
+        self.program[3].0.work = Work::Collective(kind, TensorId(tensor), DeviceId(leader));
+    }
+}
+
+#[test]
+fn a_damaged_sharded_program_is_refused_by_name() {
+    assert_each_refused(
+        two_sharded_stages,
+        &[
+            // A dropped all-reduce, whose readers get the partial sum.
+            ("is a partial sum, but is read as replicated", |run| {
+                let sum = run.program.remove(3).0.reads[0];
+                run.program[3].0.reads = vec![sum];
+            }),
+            ("has been freed", |run| _ = run.program.remove(3)),
+            ("has been freed", |run| _ = run.program.remove(4)),
+            ("has been freed", |run| {
+                let shard = run.program[1].0.writes[0];
+                run.program[1].0.frees.push(shard);
+            }),
+            ("AllGather does not leave", |run| run.set_collective(Collective::AllGather, 4, 0)),
+            ("not between buffers for it", |run| run.set_collective(Collective::AllReduce, 2, 0)),
+            ("needs a group", |run| run.set_collective(Collective::AllReduce, 4, 8)),
+            ("is read on gpu:2", |run| run.set_collective(Collective::AllReduce, 4, 2)),
+            ("AllReduce does not leave a partial sum", |run| {
+                let id = run.program[3].0.writes[0];
+                run.program[3].0.layouts.push((id, Layout::Partial));
+            }),
+            ("its buffer says that it is replicated", |run| run.program[2].0.layouts.clear()),
+            ("does not fill its buffer", |run| run.program[1].0.layouts.clear()),
+            ("does not fill its buffer", |run| run.program[1].0.makes[0].bytes -= Bytes(1)),
+            ("its buffer says that it is a partial sum", |run| {
+                let id = run.program[4].0.writes[0];
+                run.program[4].0.layouts.push((id, Layout::Partial));
+            }),
+            ("its buffer says that it is a partial sum", |run| {
+                let id = run.program[0].0.writes[0];
+                run.program[0].0.layouts.push((id, Layout::Partial));
+            }),
+            ("collective does not last", |run| run.program[3].0.time -= Nanos(1)),
+            ("does not last", |run| run.program[2].0.time -= Nanos(1)),
+            // Both ranks' copies cross the one bus.
+            ("Sending", |run| run.program[4].0.time.0 /= 2),
+            ("but is ready at", |run| run.program[3].1 -= Nanos(1)),
+            ("but is ready at", |run| run.program[4].1 -= Nanos(1)),
+            ("before it is issued", |run| run.program[1].1 -= Nanos(1)),
+            ("does not get", |run| run.program[5].0.reads.clear()),
+            ("does not run every node", |run| run.program.truncate(6)),
+            // The output is left as a partial sum.
+            ("is a partial sum, but is read as replicated", |run| _ = run.program.pop()),
+        ],
+    );
+}
+
+#[test]
+fn a_sharded_plan_that_misstates_its_program_is_refused_by_name() {
+    assert_each_refused(
+        two_sharded_stages,
+        &[
+            ("none of another group's", |run| run.group(1).replicas[1][0] = DeviceId(1)),
+            ("devices of the cluster", |run| run.group(1).replicas[1][0] = DeviceId(9)),
+            ("in turn", |run| run.plan.mapping.groups.0.swap(0, 1)),
+            ("in turn", |run| run.plan.mapping.assignment[NodeId(1)] = DeviceId(1)),
+            ("cannot be divided", |run| run.group(0).ops.get_mut(&NodeId(0)).unwrap().factor = 9),
+            ("cannot be divided", |run| {
+                let fifths = Split { outer: 1, ends: [2, 5].into() };
+                run.group(0).ops.get_mut(&NodeId(0)).unwrap().split = Some(fifths);
+            }),
+            ("cannot be held", |run| _ = run.group(0).held.insert(TensorId(1), Layout::Partial)),
+            // A weight that is held by rows is read by columns.
+            ("is sharded in axis 0", |run| {
+                let rows = run.group(0).held[&TensorId(3)].clone();
+                run.group(0).held.insert(TensorId(1), rows);
+            }),
+            ("peak of gpu:0", |run| _ = run.group(0).held.remove(&TensorId(1))),
+            ("peak of gpu:1", |run| run.plan.figures.usage[DeviceId(1)].peak_bytes -= Bytes(1)),
+            ("peak of gpu:7", |run| run.plan.figures.usage[DeviceId(7)].resident_bytes -= Bytes(1)),
+            ("load of gpu:3", |run| run.plan.figures.usage[DeviceId(3)].load_ns -= Nanos(1)),
+            ("load of gpu:5", |run| run.plan.figures.usage[DeviceId(5)].busy_ns -= Nanos(1)),
+            ("sends", |run| run.plan.figures.transfer_bytes -= 1),
+            ("period", |run| run.plan.figures.period_ns -= Nanos(1)),
+            ("lower bound", |run| run.plan.claims.lower_bound = run.plan.figures.value + 1),
+            ("gpu:7 needs", |run| run.case.cluster.devices[DeviceId(7)].capacity = Some(Bytes(9))),
+            ("not like the device", |run| {
+                run.case.cluster.devices[DeviceId(5)].dispatch_ns = Nanos(3)
+            }),
+            ("not support", |run| {
+                run.case.cluster.devices[DeviceId(3)].unsupported.push("einsum".into())
+            }),
+            ("together", |run| run.case.constraints.paired = vec![NodeId(1), NodeId(2)]),
+            ("gpu:1 shares or copies what is pinned", |run| {
+                let devices = run.case.cluster.subset(|device| device.0 != 1);
+                run.case.constraints.pins.push(Pin { target: Target::Index(0), devices });
+            }),
+        ],
+    );
+}
+
+#[test]
+fn the_bus_carries_the_collectives_of_every_replica() {
+    let Run { plan, program, .. } = two_sharded_stages();
+    let on_bus: Nanos = [3, 4, 7].into_iter().map(|at| program[at].0.time).sum();
+    // Each replica's share is rounded up.
+    assert!(on_bus.min(plan.figures.latency_ns) <= plan.figures.period_ns);
+}
+
+#[test]
+fn no_collective_of_a_random_sharded_program_can_be_dropped() {
+    let mut caught = Vec::new();
+    for seed in 0..60 {
+        let rng = &mut crate::search::Rng::seed_from_u64(seed);
+        let case = random_case(rng, 5, None);
+        let plan = odd_plan(&case, rng);
+        let program = program_of(&case, &plan);
+        for (at, (dropped, _)) in program.iter().enumerate() {
+            let Work::Collective(kind, ..) = dropped.work else { continue };
+            // Its reader gets what the collective would have read.
+            let mut damaged = program.clone();
+            damaged[at].0.frees.clear();
+            if let Some((reader, _)) =
+                damaged[at + 1..].iter_mut().find(|own| own.0.reads.contains(&dropped.writes[0]))
+            {
+                let reads = reader.reads.iter_mut().filter(|id| **id == dropped.writes[0]);
+                reads.for_each(|id| *id = dropped.reads[0]);
+            }
+            caught.push((kind, replay(&case, &plan, &damaged).unwrap_err().message));
+        }
+    }
+    let has =
+        |kind, words: &str| caught.iter().any(|(own, said)| *own == kind && said.contains(words));
+    assert!(has(Collective::AllReduce, "is a partial sum, but is read as"), "{caught:?}");
+    assert!(has(Collective::AllGather, "is sharded in axis"), "{caught:?}");
+    assert_eq!(caught.iter().map(|own| own.0).unique().count(), 4);
 }

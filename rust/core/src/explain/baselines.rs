@@ -29,7 +29,7 @@ impl Job<'_> {
     pub fn alone(self, plan: &Plan, control: &Control) -> Result<PerDevice<Alone>> {
         let (needs, problem) = self.prepare()?;
         let search = Search::new(&problem, control, Budget::USUAL);
-        let own = problem.placement(&plan.assignment, &plan.order).order;
+        let own = problem.placement(&plan.mapping).order;
         let alone = |device: DeviceId| {
             let (devices, capacity) =
                 (Table::filled(problem.len(), device), problem.capacity[device]);

@@ -97,7 +97,7 @@ impl Job<'_> {
             }
         }
         let sends = || transfers.iter().map(|t| (pair(t.source, t.destination), t.time_ns));
-        let first = plan.assignment[NodeId(0)];
+        let first = plan.mapping.assignment[NodeId(0)];
         let (objective, device, link) = if plan.objective == Objective::Latency {
             let device = heaviest(computing.into_iter()).unwrap_or(first);
             (Objective::Latency, device, heaviest(sending.into_iter()))
@@ -111,7 +111,7 @@ impl Job<'_> {
         let device = (device, Nanos(problem.value(objective, &placement)));
         let with_faster = |(a, b): Pair| {
             let cluster = &self.cluster.with_own_link(a, b);
-            let mut problem = Job { cluster, ..self }.problem()?.with_replicas(&plan.replicas);
+            let mut problem = Job { cluster, ..self }.placed(plan)?.0;
             problem.halve_prices(cluster.link(a, b));
             Ok(((a, b), Nanos(problem.value(objective, &placement))))
         };

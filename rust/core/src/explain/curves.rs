@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::job::Job;
-use crate::model::{Ledger, Pace, PerDevice};
+use crate::model::{Ledger, PerDevice};
 use crate::plan::{Plan, Usage};
 use crate::units::{Bytes, Nanos};
 
@@ -12,7 +12,7 @@ impl Job<'_> {
         let (problem, placement) = self.placed(plan)?;
         let scale = bins as f64 / plan.figures.latency_ns.as_f64().max(1.0);
         let bin = |time: Nanos| ((time.as_f64() * scale) as usize).min(bins - 1);
-        let curve = |(ledger, usage): (&mut Ledger, &Usage)| {
+        let curve = |(mut ledger, usage): (Ledger, &Usage)| {
             let (mut curve, mut live, mut at) = (vec![Bytes::ZERO; bins], usage.resident_bytes, 0);
             let changes = ledger.timeline().iter().map(|change| (bin(change.time), change.bytes));
             for (next, bytes) in changes.chain([(bins - 1, 0)]) {
@@ -21,16 +21,8 @@ impl Job<'_> {
             }
             curve
         };
-        let recording = Pace { records: true, ..Pace::default() };
-        let mut ledgers = match &plan.sharding {
-            Some(sharding) => {
-                problem.simulate_sharded(&sharding.groups, &recording, |_, _| Ok(()))?.ledgers
-            }
-            None => problem.ledgers(&placement),
-        };
-        for group in &plan.replicas {
-            group.iter().for_each(|&copy| ledgers[copy] = ledgers[group[0]].clone());
-        }
-        Ok(ledgers.iter_mut().zip(&plan.figures.usage).map(curve).collect())
+        let ledgers = problem.ledgers(&placement);
+        let own = self.cluster.ids().map(|id| ledgers[problem.groups.role(id).original].clone());
+        Ok(own.zip(&plan.figures.usage).map(curve).collect())
     }
 }

@@ -1,11 +1,12 @@
-//! How long a group of devices takes to exchange a tensor, as a ring does it.
+//! How long devices take to exchange a tensor: as a ring within a group, and between two groups.
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::times::duration;
-use super::{Cluster, DeviceId};
-use crate::Result;
-use crate::units::{Bytes, Nanos};
+use super::{Cluster, DeviceId, Resource};
+use crate::graph::Layout;
+use crate::units::{Bytes, LIMIT, Nanos};
 
 /// Of a link's latency, the part that each further step of a ring repeats. The rest is the launch.
 const STEP: f64 = 0.1;
@@ -20,14 +21,23 @@ pub enum Collective {
     AllToAll,
 }
 
+impl Collective {
+    /// What turns one layout into another, with the layout that it leaves, if anything must.
+    pub fn between(from: &Layout, to: &Layout) -> Option<(Self, Layout)> {
+        match (from, to) {
+            _ if from == to => None,
+            (Layout::Whole, _) => None,
+            (Layout::Partial, Layout::Cut(..)) => Some((Self::ReduceScatter, to.clone())),
+            (Layout::Partial, _) => Some((Self::AllReduce, Layout::Whole)),
+            (Layout::Cut(a, _), Layout::Cut(b, _)) if a != b => Some((Self::AllToAll, to.clone())),
+            (Layout::Cut(..), _) => Some((Self::AllGather, Layout::Whole)),
+        }
+    }
+}
+
 impl Cluster {
     /// `nbytes` is the size of the whole tensor. The ring goes at the pace of its slowest link.
-    pub fn collective_time(
-        &self,
-        kind: Collective,
-        group: &[DeviceId],
-        nbytes: Bytes,
-    ) -> Result<Nanos> {
+    pub fn collective_time(&self, kind: Collective, group: &[DeviceId], nbytes: Bytes) -> Nanos {
         let link = |a: DeviceId, b: DeviceId| self.links[self.link(a, b)];
         // An all-reduce is a reduce-scatter and then an all-gather.
         let rounds = if kind == Collective::AllReduce { 2.0 } else { 1.0 };
@@ -48,10 +58,31 @@ impl Cluster {
             // Buffers of a middling size are too small to fill the ring's own pipeline.
             (latency + sending + (latency * sending).sqrt()) as u128
         };
-        Nanos::narrow(
-            group.iter().tuple_combinations().map(time).max().unwrap_or(0),
-            "A collective's time",
-        )
+        let slowest = group.iter().tuple_combinations().map(time).max().unwrap_or(0);
+        Nanos(slowest.min(LIMIT.into()) as u64)
+    }
+
+    /// The links and buses that a collective among these devices occupies.
+    pub fn ring(&self, group: &[DeviceId]) -> impl Iterator<Item = Resource> {
+        group.iter().circular_tuple_windows().map(|(&a, &b)| Resource::link(self, a, b)).unique()
+    }
+
+    /// How long one group takes to hand a tensor to another, given the `time` of each of the
+    /// [`hops`]. Hops that share a sender or a bus take turns.
+    pub fn handover_time(
+        &self,
+        senders: &[DeviceId],
+        receivers: &[DeviceId],
+        time: impl Fn(DeviceId, DeviceId) -> Nanos,
+    ) -> Nanos {
+        let mut busy = FxHashMap::<Resource, Nanos>::default();
+        for (from, to) in hops(senders, receivers) {
+            for resource in [Resource::Device(from), Resource::link(self, from, to)] {
+                let total = busy.entry(resource).or_default();
+                *total = total.saturating_add(time(from, to));
+            }
+        }
+        busy.into_values().max().unwrap_or_default()
     }
 
     /// How many times slower a bus is for the group than for two cards. Measurements show the square
@@ -68,4 +99,12 @@ impl Cluster {
         }
         (users.len().max(2) as f64 / 2.0).powi(2)
     }
+}
+
+/// Between groups a tensor travels whole. Each receiver gets it from the sender of its own rank.
+pub fn hops<'a>(
+    senders: &'a [DeviceId],
+    receivers: &'a [DeviceId],
+) -> impl Iterator<Item = (DeviceId, DeviceId)> + 'a {
+    senders.iter().copied().cycle().zip(receivers.iter().copied())
 }

@@ -18,6 +18,16 @@ pub struct Lifetime {
     pub span: arena::Buffer,
 }
 
+/// A collective that a plan runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Exchange {
+    pub kind: Collective,
+    pub tensor: TensorId,
+    pub leader: DeviceId,
+    pub start_ns: Nanos,
+    pub time_ns: Nanos,
+}
+
 impl Problem<'_> {
     /// In nanoseconds, or for a volume, in the graph's [`VolumeUnit`].
     pub fn value(&self, objective: Objective, placement: &Placement) -> u64 {
@@ -126,12 +136,9 @@ impl Problem<'_> {
         Plan {
             objective,
             claims,
-            assignment: self.task_of.map(|&task| placement.devices[task]),
-            order: placement.order.iter().map(|&task| self.node(task)).collect(),
+            mapping: self.mapping(placement),
             input_homes: self.inputs().map(home).sorted_unstable().collect(),
             peaks_in_time: pace.peaks_in_time,
-            sharding: None,
-            replicas: Vec::new(),
             figures: Figures::default(),
         }
     }
@@ -151,20 +158,27 @@ impl Problem<'_> {
                 Work::Compute(node, _) => {
                     (start_ns[node], finish_ns[node]) = (start, start + action.time)
                 }
-                Work::Send { tensor, .. } => {
+                Work::Send { tensor, destination, .. } => {
+                    let copies = self.groups.ranks(&destination).len() as u128;
+                    transfer_bytes += copies * u128::from(self.graph.known_bytes(tensor))
+                }
+                Work::Collective(_, tensor, _) => {
                     transfer_bytes += u128::from(self.graph.known_bytes(tensor))
                 }
-                Work::Start | Work::Open(_) | Work::Close(_) | Work::Collective(..) => {}
+                Work::Start | Work::Open(_) | Work::Close(_) => {}
             }
             watch(action, start)
         })?;
         let (busy, loads) = (self.busy(&placement.devices), self.loads(placement));
         let period_ns = self.period(&loads, || run.latency);
-        let usage = |device| Usage {
-            busy_ns: Nanos(busy[device].0.div_ceil(self.copies[device])),
-            load_ns: loads.0[device],
-            resident_bytes: run.footprints[device].resident,
-            peak_bytes: run.footprints[device].peak(),
+        let usage = |device| {
+            let Role { leader, original, data_parallel } = self.groups.role(device);
+            Usage {
+                busy_ns: Nanos(busy[leader].0.div_ceil(data_parallel)),
+                load_ns: loads.0[original],
+                resident_bytes: run.footprints[original].resident,
+                peak_bytes: run.footprints[original].peak(),
+            }
         };
         let value = match objective {
             Objective::Throughput => period_ns.0,
@@ -174,22 +188,30 @@ impl Problem<'_> {
         Ok(Figures { value, latency_ns, period_ns, transfer_bytes, start_ns, finish_ns, usage })
     }
 
-    /// Sorted by tensor, then destination.
-    pub fn transfers(&self, placement: &Placement) -> Vec<Transfer> {
-        let mut transfers = Vec::new();
+    /// The collectives in running order, and the transfers by tensor and then destination.
+    pub fn traffic(&self, placement: &Placement) -> (Vec<Exchange>, Vec<Transfer>) {
+        let (mut exchanges, mut transfers) = (Vec::new(), Vec::new());
         self.follow(placement, &self.pace(placement), |action, start_ns| {
-            if let Work::Send { tensor, source, destination } = action.work {
-                transfers.push(Transfer {
-                    tensor,
-                    destination,
-                    source,
-                    start_ns,
-                    time_ns: action.time,
-                });
+            let time_ns = action.time;
+            match action.work {
+                Work::Collective(kind, tensor, leader) => {
+                    exchanges.push(Exchange { kind, tensor, leader, start_ns, time_ns });
+                }
+                Work::Send { tensor, source, destination } => {
+                    let hops = hops(self.groups.ranks(&source), self.groups.ranks(&destination));
+                    transfers.extend(hops.map(|(source, destination)| Transfer {
+                        tensor,
+                        destination,
+                        source,
+                        start_ns,
+                        time_ns,
+                    }));
+                }
+                _ => {}
             }
         });
         sort_by_key(&mut transfers, |transfer| transfer.tensor.0);
         transfers.chunk_by_mut(|a, b| a.tensor == b.tensor).for_each(<[_]>::sort_unstable);
-        transfers
+        (exchanges, transfers)
     }
 }

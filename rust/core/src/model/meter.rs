@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::{Cluster, DeviceId, PerDevice, Portion, Timer};
 use crate::Result;
 use crate::control::Control;
 use crate::fusion::{self, Pass};
-use crate::graph::{EagerPass, Hold, NodeId, Snapshot, TensorId};
+use crate::graph::{EagerPass, Hold, Layout, NodeId, Snapshot, TensorId};
 use crate::runtime::Runtime;
 use crate::units::{Bytes, Nanos};
 
@@ -53,6 +55,41 @@ impl<'a> Meter<'a> {
                 timer.time_of(fused, fused.holder(root()), portion, self.runtime.max_launch)
             }
         }
+    }
+
+    /// The time of the slowest of `devices` for its portion of the node.
+    pub fn shared_time(
+        &self,
+        node: NodeId,
+        layouts: &[Layout],
+        devices: &[DeviceId],
+    ) -> Result<Nanos> {
+        let graph = self.graph;
+        let sizes = || graph.tensors_of(node).map(|tensor| graph.known_bytes(tensor).as_f64());
+        let whole: f64 = sizes().sum();
+        let portion = |rank: usize| {
+            let shares = || layouts.iter().map(|layout| layout.share(rank));
+            let flops = shares().fold(1.0, f64::min);
+            let own: f64 = sizes().zip(shares()).map(|(size, share)| size * share).sum();
+            Portion { flops, traffic: if whole > 0.0 { own / whole } else { flops } }
+        };
+        let parts = devices.iter().enumerate().map(|(rank, &device)| (device, portion(rank)));
+        parts
+            .dedup_by(|a, b| a.1 == b.1 && self.timers[a.0] == self.timers[b.0])
+            .try_fold(Nanos::ZERO, |most, (d, part)| Ok(most.max(self.time_of(node, d, part)?)))
+    }
+
+    /// The size for which a collective is timed: uneven parts are padded to the largest.
+    pub fn padded(&self, tensor: TensorId, layouts: [&Layout; 2], ranks: usize) -> Bytes {
+        let cuts = layouts.into_iter().filter(|layout| matches!(layout, Layout::Cut(..)));
+        let nbytes = self.bytes(tensor);
+        let parts = cuts.flat_map(|cut| (0..ranks).map(move |rank| cut.part_of(nbytes, rank)));
+        parts.max().map_or(nbytes, |largest| largest * ranks as u64)
+    }
+
+    /// Each device has a process of its own, so their hosts issue side by side.
+    pub fn shared_issue(&self, time: Nanos, devices: &[DeviceId]) -> Nanos {
+        devices.iter().map(|&device| self.issue(time, device)).max().unwrap_or_default()
     }
 
     /// Whether the tensor exists only within a fused kernel, where no collective can reach it.
@@ -174,6 +211,6 @@ impl<'a> Meter<'a> {
     fn pass(&self) -> Option<&'a EagerPass> {
         let is_whole = || self.graph.unfused().num_nodes() == self.graph.num_nodes();
         let pass = self.graph.execution().pass.as_ref().filter(|pass| !pass.holds.is_empty());
-        pass.filter(|_| self.runtime.is_eager && is_whole())
+        pass.filter(|_| self.runtime.has_python_lifetimes && is_whole())
     }
 }

@@ -12,7 +12,7 @@
 //! | What waits for what, and how long a tensor lives | `lower` |
 //! | When each action starts | `simulate` |
 //! | What a device's memory holds, and when there is room | `memory` |
-//! | What changes when groups of devices share nodes | `sharding` |
+//! | Which devices form a group, and the layouts of its tensors | `mapping` |
 //!
 //! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
 //! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
@@ -22,28 +22,28 @@ mod demand;
 mod figures;
 mod hardware;
 mod lower;
+mod mapping;
 mod memory;
 mod meter;
 mod problem;
 mod program;
 mod roofline;
 mod sends;
-mod sharding;
 mod simulate;
 mod stages;
 mod times;
 mod weights;
 
-pub use collectives::Collective;
+pub use collectives::{Collective, hops};
 pub use demand::Demand;
-pub use figures::Lifetime;
+pub use figures::{Exchange, Lifetime};
 pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice};
+pub use mapping::{Group, Groups, Mapping, Role, Way};
 pub use memory::{Footprint, Ledger};
 pub use meter::{MAX_ARENA_FACTOR, Meter};
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
 pub use roofline::{Efficiency, Portion, Roofline};
-pub use sharding::{Exchange, Group, Sharding, Way};
 pub use simulate::{Pace, Simulation};
 pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};

@@ -14,7 +14,8 @@ use crate::units::{Bytes, Nanos};
 
 id!(BufferId);
 
-/// A place for one tensor on one device.
+/// A place for one tensor on one device. In a tensor-parallel group it is the leader's part, and
+/// the other ranks take theirs through [`Action::takes`].
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Buffer {
     pub id: BufferId,
@@ -25,6 +26,7 @@ pub struct Buffer {
     pub within: Option<BufferId>,
 }
 
+/// A device here stands for its whole group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Work {
     /// The batch arrives: this writes the inputs.
@@ -33,9 +35,8 @@ pub enum Work {
     /// Under the `stages` runtime: a stage takes its inputs, and later hands over its outputs.
     Open(DeviceId),
     Close(DeviceId),
-    /// In a sharded plan this is the first device of a group, and all of them take part.
     Compute(NodeId, DeviceId),
-    Collective(Collective, TensorId),
+    Collective(Collective, TensorId, DeviceId),
     Send {
         tensor: TensorId,
         source: DeviceId,
@@ -44,7 +45,7 @@ pub enum Work {
 }
 
 /// Whatever does one thing at a time, in the order of the stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Resource {
     Device(DeviceId),
     /// The link between two devices, the lower first.
@@ -67,14 +68,14 @@ impl Resource {
 pub struct Action {
     pub work: Work,
     pub time: Nanos,
-    /// How a collective leaves its tensor.
-    pub layout: Layout,
     /// The host's time to issue it. The host then goes on to the next action without waiting.
     pub issue: Nanos,
     pub resources: Vec<Resource>,
     pub after: Vec<NodeId>,
     /// Allocated as it starts.
     pub makes: Vec<Buffer>,
+    /// The layouts of those that are not replicated.
+    pub layouts: Vec<(BufferId, Layout)>,
     pub reads: Vec<BufferId>,
     pub writes: Vec<BufferId>,
     /// Not read, but kept until it ends.
@@ -93,6 +94,7 @@ impl Action {
         self.resources.clear();
         self.after.clear();
         self.makes.clear();
+        self.layouts.clear();
         self.reads.clear();
         self.writes.clear();
         self.keeps.clear();

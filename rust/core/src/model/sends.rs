@@ -3,6 +3,8 @@
 //! A flow goes from its home to each other device that reads it, once. What is written into a
 //! state also goes to the home of that. O(flows + reads).
 
+use std::convert::Infallible;
+
 use rustc_hash::FxHashMap;
 
 use super::*;
@@ -69,47 +71,65 @@ impl Problem<'_> {
     /// That is its node time and its stages' overheads. Unless it overlaps them, each flow that it
     /// receives is added, and each that it sends, once, at its slowest link. In program order every
     /// copy holds up both ends, and a device is no faster than its own host can issue kernels.
-    /// Copies of a stage divide its load, and that of their links unless those share a bus.
+    /// Collectives load their group and its links. Replicas of a stage divide its load, and that of
+    /// their links unless those share a bus. The load stands with the first replica.
     pub fn loads(&self, placement: &Placement) -> (PerDevice<Nanos>, Nanos) {
         let (devices, holds_up) = (&placement.devices, self.runtime.keeps_program_order());
         let (mut loads, mut router) = (self.busy(devices), Router::new(self));
         let pays =
             self.cluster.devices.map(|device| u64::from(holds_up || !device.overlaps_transfers));
-        let mut links = FxHashMap::<Resource, (Nanos, u64)>::default();
-        for flow in self.flows.ids() {
+        let mut links = FxHashMap::<Resource, Nanos>::default();
+        for flow in self.flows.ids().filter(|&flow| !self.is_given_to_all(flow)) {
             let (home, mut sending) = (router.route(self, flow, devices), Nanos::ZERO);
             for &device in &router.destinations {
-                let price = self.price(flow, home, device);
+                let price = self.send_time(flow, home, device);
                 loads[device] += price * pays[device];
                 sending = if holds_up { sending + price } else { sending.max(price) };
                 if !self.runtime.is_dataflow() {
-                    let link = Resource::link(self.cluster, home, device);
-                    let (load, ways) = links.entry(link).or_insert((Nanos::ZERO, 1));
-                    *load += price;
-                    if let Resource::Link(a, b) = link {
-                        *ways = self.copies[a].max(self.copies[b]);
-                    }
+                    self.wires(home, device, |wire| *links.entry(wire).or_default() += price);
                 }
             }
             loads[home] += sending * pays[home];
+        }
+        for (link, load) in &mut links {
+            if let Resource::Link(a, b) = *link {
+                load.0 = load.0.div_ceil(self.copies[a].max(self.copies[b]));
+            }
         }
         if self.runtime.runs_stages() {
             let stages = self.stages(placement);
             let overheads = self.overheads(&stages, &self.stage_of(&placement.order, &stages));
             stages.iter().zip(overheads).for_each(|(stage, time)| loads[stage.device] += time);
-        } else if self.runtime.is_eager {
-            let mut issuing = self.cluster.per_device(Nanos::ZERO);
-            for (task, &device) in devices.entries() {
-                issuing[device] += self.meter.issue(self.demand.time(task, device), device);
-            }
-            for (id, device) in self.cluster.devices.entries() {
-                let (own, host) = (loads[id], issuing[id]);
-                loads[id] = if device.is_host() { own + host } else { own.max(host) };
-            }
         }
-        let each = |(load, copies): (Nanos, u64)| Nanos(load.0.div_ceil(copies));
-        let loads = loads.iter().copied().zip(self.copies.iter().copied()).map(each).collect();
-        (self.contended(loads), links.into_values().map(each).max().unwrap_or_default())
+        let mut issuing = self.cluster.per_device(Nanos::ZERO);
+        for (task, device) in devices.entries().filter(|_| self.runtime.is_eager) {
+            let time = self.demand.time(task, *device);
+            issuing[*device] += self.meter.shared_issue(time, self.groups.ranks(device));
+        }
+        let mut exchanging = self.cluster.per_device(Nanos::ZERO);
+        if self.groups.is_sharded() {
+            let Ok(()) = self.lower::<Infallible>(placement, |action| {
+                if let Work::Collective(_, _, leader) = action.work {
+                    exchanging[leader] += action.time;
+                    issuing[leader] += action.issue;
+                }
+                Ok(())
+            });
+        }
+        // Each replica's collectives occupy its own links, for its share of the batches.
+        for group in self.groups.0.iter().filter(|group| group.ranks().len() > 1) {
+            let share = Nanos(exchanging[group.leader()].0.div_ceil(group.replicas.len() as u64));
+            let wires = group.replicas.iter().flat_map(|ranks| self.cluster.ring(ranks));
+            wires.for_each(|wire| *links.entry(wire).or_default() += share);
+        }
+        let load = |(id, device): (DeviceId, &Device)| {
+            let Role { leader, original, data_parallel } = self.groups.role(id);
+            let (own, host) = (loads[leader] + exchanging[leader], issuing[leader]);
+            let load = if device.is_host() { own + host } else { own.max(host) };
+            if original == id { Nanos(load.0.div_ceil(data_parallel)) } else { Nanos::ZERO }
+        };
+        let loads = self.cluster.devices.entries().map(load).collect();
+        (self.contended(loads), links.into_values().max().unwrap_or_default())
     }
 
     /// Two cores slow each other for as long as both are busy, which is the lesser of their loads.

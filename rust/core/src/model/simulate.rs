@@ -38,7 +38,7 @@ struct Live {
     last_use: Nanos,
 }
 
-pub(super) struct Simulator {
+struct Simulator {
     devices: PerDevice<Nanos>,
     /// When the links and the host are free.
     others: FxHashMap<Resource, Nanos>,
@@ -50,7 +50,7 @@ pub(super) struct Simulator {
 }
 
 impl Simulator {
-    pub(super) fn new(problem: &Problem, pace: &Pace) -> Self {
+    fn new(problem: &Problem, pace: &Pace) -> Self {
         let ledger = |device| match pace.records || pace.peaks_in_time {
             true => Ledger::recording(pace.room.as_ref().map(|room| room[device])),
             false => Ledger::default(),
@@ -66,12 +66,7 @@ impl Simulator {
         }
     }
 
-    pub(super) fn finish(
-        self,
-        problem: &Problem,
-        pace: &Pace,
-        resident: &PerDevice<Bytes>,
-    ) -> Simulation {
+    fn finish(self, problem: &Problem, pace: &Pace, resident: &PerDevice<Bytes>) -> Simulation {
         let Self { mut ledgers, has_stage, latency, .. } = self;
         let copies = &problem.copies;
         let staged = has_stage.iter().zip(copies).map(|(&has, &count)| u64::from(has) * count);
@@ -96,7 +91,7 @@ impl Simulator {
     }
 
     /// Returns the action's start.
-    pub(super) fn run(&mut self, action: &Action) -> Nanos {
+    fn run(&mut self, action: &Action) -> Nanos {
         let nodes = action.after.iter().map(|&node| self.finish[node]);
         let operands = action.reads.iter().map(|&buffer| self.buffers[buffer].written);
         let mut start = nodes.chain(operands).fold(Nanos::ZERO, Nanos::max);

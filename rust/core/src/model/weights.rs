@@ -1,11 +1,12 @@
 //! What a weight occupies: its storage, once, on each device where a node holds it. Under
 //! the `stages` runtime each stage is a model of its own, so it counts once in each.
 
+use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use super::problem::WeightId;
 use super::*;
-use crate::graph::{NodeId, Snapshot, TensorId};
+use crate::graph::{Layout, NodeId, Snapshot, TensorId};
 use crate::runtime::Schedule;
 use crate::units::Bytes;
 
@@ -89,6 +90,36 @@ impl Problem<'_> {
         } else {
             devices.entries().for_each(|(task, &device)| residency.add(task, device));
         }
-        residency.used
+        let mut used = residency.used;
+        for group in self.groups.0.iter().filter(|group| group.ranks().len() > 1) {
+            self.divide_resident(group, devices, &mut used);
+        }
+        used
+    }
+
+    /// Each rank of a tensor-parallel group holds all that its leader would alone, but for the
+    /// other ranks' shards.
+    fn divide_resident(
+        &self,
+        group: &Group,
+        devices: &PerTask<DeviceId>,
+        used: &mut PerDevice<Bytes>,
+    ) {
+        let (graph, owners, whole) =
+            (self.graph, self.graph.storage_owners(), used[group.leader()]);
+        let nodes = self.tasks().filter(|&t| devices[t] == group.leader()).map(|t| self.node(t));
+        let reads = nodes.clone().flat_map(|node| graph.data_operands(node));
+        let stored = reads.filter(|&&t| graph.is_stored(t)).map(|&t| owners[t]).unique();
+        let stored = stored.map(|tensor| (graph.known_bytes(tensor), group.held(tensor).clone()));
+        let kept = nodes.filter_map(|node| {
+            Some((graph.resident_bytes(node), Layout::Cut(0, group.ops.get(&node)?.split.clone()?)))
+        });
+        group.ranks().iter().for_each(|&device| used[device] = whole);
+        for (nbytes, layout) in stored.chain(kept) {
+            for (rank, &device) in group.ranks().iter().enumerate() {
+                used[device] = used[device]
+                    .saturating_sub(nbytes.saturating_sub(layout.part_of(nbytes, rank)));
+            }
+        }
     }
 }

@@ -11,6 +11,7 @@ mod descent;
 mod estimate;
 mod exhaustive;
 mod fit;
+pub mod groups;
 mod hypergraph;
 mod judge;
 mod latency;

@@ -6,20 +6,11 @@
 use itertools::Itertools;
 
 use super::bounds::{Speeds, quick_bound, round_bound, with_contention};
+use super::groups::{Candidate, are_evenly_linked, kinds};
 use super::{Budget, Search, Strategy, budgets, tied_with};
 use crate::Result;
-use crate::model::{DeviceId, Placement, Problem};
+use crate::model::{DeviceId, Group, Groups, Problem};
 use crate::plan::Objective;
-
-pub type Replicas = Vec<Vec<DeviceId>>;
-
-pub struct Replicated {
-    pub period: u64,
-    pub placement: Placement,
-    pub replicas: Replicas,
-    /// How many devices it uses, and how many stages it has.
-    pub size: (usize, usize),
-}
 
 /// No plan has a lower period, however it is copied: the work is at best divided by speed.
 pub fn bound(problem: &Problem) -> u64 {
@@ -29,22 +20,25 @@ pub fn bound(problem: &Problem) -> u64 {
     with_contention(problem, level).min(in_turn).max(level)
 }
 
-/// The best plan that has copies, if there is one.
-pub fn search(search: &Search, strategy: &Strategy) -> Result<Option<Replicated>> {
-    let (problem, mut best) = (search.problem, None::<(Replicated, Replicas)>);
+/// The best plan that has replicas, if there is one.
+pub fn search(search: &Search, strategy: &Strategy) -> Result<Option<Candidate>> {
+    let (problem, mut best) = (search.problem, None::<(Candidate, Vec<Group>)>);
     if !problem.graph.states().is_empty() {
         return Ok(None);
     }
     let good_enough = tied_with(problem, bound(problem));
     let most = (search.steps(budgets::REPLICAS) / problem.size()).clamp(2, budgets::GROUPINGS);
-    for grouping in groupings(problem).into_iter().take(most) {
+    // Each kind is also tried alone, so that adding devices of another never makes a plan worse.
+    let kinds = kinds(problem, problem.cluster.ids());
+    let pools = [&kinds[..]].into_iter().chain(kinds.chunks(1).filter(|_| kinds.len() > 1));
+    for grouping in pools.flat_map(|pool| groupings(pool).into_iter().take(most)) {
         let found = attempt(search, strategy, &grouping, 0.0)?;
         // A later one has more groups, and so must gain more than a tie.
-        let gains = |new: &Replicated| {
-            best.as_ref().is_none_or(|old| tied_with(problem, new.period) < old.0.period)
+        let gains = |new: &Candidate| {
+            best.as_ref().is_none_or(|old| tied_with(problem, new.value) < old.0.value)
         };
         if let Some(found) = found.filter(gains) {
-            let is_done = found.period <= good_enough;
+            let is_done = found.value <= good_enough;
             best = Some((found, grouping));
             if is_done {
                 break;
@@ -53,64 +47,49 @@ pub fn search(search: &Search, strategy: &Strategy) -> Result<Option<Replicated>
     }
     let Some((quick, grouping)) = best else { return Ok(None) };
     let full = attempt(search, strategy, &grouping, search.budget.effort)?;
-    Ok(Some(full.filter(|full| full.period < quick.period).unwrap_or(quick)))
+    Ok(Some(full.filter(|full| full.value < quick.value).unwrap_or(quick)))
 }
 
 fn attempt(
     search: &Search,
     strategy: &Strategy,
-    grouping: &Replicas,
+    grouping: &[Group],
     effort: f64,
-) -> Result<Option<Replicated>> {
-    let (problem, cluster) = (search.problem, search.problem.cluster);
+) -> Result<Option<Candidate>> {
+    let problem = search.problem;
     let Some(merged) = problem.merging(grouping) else { return Ok(None) };
     let inner = Search::new(&merged, search.control, Budget { effort, ..search.budget });
     let Ok((placement, _)) = super::run(&inner, strategy)? else { return Ok(None) };
     let homes = problem.inputs().map(|input| problem.home(input, &placement.devices));
-    let used = placement.devices.iter().copied().chain(homes).unique().collect_vec();
-    let group_of = |first: &DeviceId| {
-        grouping.iter().find(|g| g[0] == *first).cloned().unwrap_or(vec![*first])
+    let group_of = |leader: DeviceId| {
+        let found = grouping.iter().find(|group| group.leader() == leader);
+        found.cloned().unwrap_or(Group::new(vec![vec![leader]]))
     };
-    let groups = used.iter().map(group_of).sorted().collect_vec();
-    let link = |a: &DeviceId, b: &DeviceId| cluster.links[cluster.link(*a, *b)];
-    let is_even = |(a, b): (&Vec<_>, &Vec<_>)| {
-        a.iter().cartesian_product(b).map(|(a, b)| link(a, b)).all_equal()
-    };
-    let replicas = groups.iter().filter(|group| group.len() > 1).cloned().collect_vec();
-    if replicas.is_empty()
-        || !groups.iter().flatten().all_unique()
-        || !groups.iter().tuple_combinations().all(is_even)
-    {
+    let leaders = placement.devices.iter().copied().chain(homes).unique().sorted();
+    let mut groups = leaders.map(group_of).collect_vec();
+    let is_sound =
+        groups.iter().flat_map(Group::devices).all_unique() && are_evenly_linked(problem, &groups);
+    groups.retain(|group| group.replicas.len() > 1);
+    if groups.is_empty() || !is_sound {
         return Ok(None);
     }
-    let exact = problem.clone().with_replicas(&replicas);
-    let size = (groups.iter().flatten().count(), exact.cut(&placement).1.len());
-    let score = exact.score(Objective::Throughput, &placement, u64::MAX);
-    let period = score.filter(|(_, overflow)| overflow.is_zero()).map(|(period, _)| period);
-    Ok(period.map(|period| Replicated { period, placement, replicas, size }))
+    Candidate::judge(problem, Objective::Throughput, &placement, Groups(groups))
 }
 
-/// Ways of grouping the devices that only their links tell apart. Groups of one are not listed.
-fn groupings(problem: &Problem) -> Vec<Replicas> {
-    let traits = |&id: &DeviceId| {
-        let device = &problem.cluster.devices[id];
-        let allowed = problem.demand.sets.iter().map(|set| set.contains(id.index())).collect_vec();
-        let pace = (device.overlaps_transfers, device.dispatch_ns, device.is_host());
-        (problem.demand.class_of[id], problem.capacity[id], pace, &device.unsupported, allowed)
-    };
-    let kinds = problem.cluster.ids().into_group_map_by(traits).into_values().sorted();
-    let mut groupings: Vec<Replicas> = vec![Vec::new()];
+/// Ways of grouping each kind of device into replicas, the fewest groups first.
+fn groupings(kinds: &[Vec<DeviceId>]) -> Vec<Vec<Group>> {
+    let mut groupings: Vec<Vec<Group>> = vec![Vec::new()];
     for alike in kinds {
         let grouped = |sizes: Vec<usize>| {
-            let mut rest = alike.iter().copied();
-            sizes.iter().map(|&size| rest.by_ref().take(size).collect_vec()).collect_vec()
+            let mut rest = alike.iter().map(|&device| vec![device]);
+            sizes.iter().map(|&size| Group::new(rest.by_ref().take(size).collect())).collect_vec()
         };
         let own = partitions(alike.len()).into_iter().map(grouped).collect_vec();
         let joined = groupings.iter().cartesian_product(&own).map(|(a, b)| [&a[..], b].concat());
         groupings = joined.sorted_by_key(Vec::len).take(budgets::GROUPINGS).collect();
     }
-    groupings.iter_mut().for_each(|grouping| grouping.retain(|group| group.len() > 1));
-    groupings.into_iter().filter(|grouping| !grouping.is_empty()).collect()
+    groupings.retain(|grouping| grouping.iter().any(|group| group.replicas.len() > 1));
+    groupings
 }
 
 /// Lists of sizes that add up to `count`. For a few devices they are all there are. For more, they

@@ -24,7 +24,7 @@ fn no_placement_that_the_checker_accepts_is_below_a_bound() {
             let (job, budget) =
                 (case.job(), Budget { effort: 0.02, threads: Some(1), ..Budget::USUAL });
             let contiguous = *strategy == Strategy::Throughput { contiguous: true };
-            let claims = match job.plan(strategy, budget, &control) {
+            let claims = match job.plan(strategy, Default::default(), budget, &control) {
                 Ok(plan) => plan.claims,
                 Err(error) if error.kind == ErrorKind::InvalidPlan => panic!("{error}"),
                 Err(error) if error.message.contains("balanced") => continue,
@@ -36,7 +36,7 @@ fn no_placement_that_the_checker_accepts_is_below_a_bound() {
             proofs += usize::from(claims.stopped == Stop::Proved);
             let choices = case.graph.nodes().map(|_| case.cluster.ids());
             for on in choices.multi_cartesian_product() {
-                let rival = job.evaluate(&on.into(), None, strategy.objective(), &control);
+                let rival = case.evaluate(on.into(), Default::default(), strategy.objective());
                 if let Some(rival) =
                     rival.ok().filter(|rival| rival.figures.value < claims.lower_bound)
                 {

@@ -54,6 +54,7 @@ impl<'a> Problem<'a> {
             written_into: Column::default(),
             holds: Lists::default(),
             least_kept: Column::default(),
+            groups: Groups::default(),
             copies: cluster.per_device(1),
             shared_bytes: Table::default(),
             sharers: Lists::default(),

@@ -4,6 +4,7 @@
 //! that can travel.
 
 mod build;
+mod groups;
 
 use std::sync::OnceLock;
 
@@ -13,7 +14,6 @@ use crate::constraints::SetId;
 use crate::graph::{NodeId, PerNode, Snapshot, TensorId};
 use crate::runtime::Runtime;
 use crate::tables::{BLOCK, Column, Lists, Table, id};
-use crate::unify::Lattice;
 use crate::units::{Bytes, Nanos};
 
 id!(TaskId);
@@ -101,7 +101,9 @@ pub struct Problem<'a> {
     pub least_kept: Column<TaskId, Bytes>,
     /// As [`Meter::contention`].
     pub contention: PerDevice<f64>,
-    /// How many devices take turns at the batches of each one's stages.
+    /// The devices that some devices stand for. A search sees none.
+    pub groups: Groups,
+    /// How many replicas take turns at the batches of each device's stages.
     pub copies: PerDevice<u64>,
     /// Weights that several tasks read. The others are in `demand.bytes`.
     pub shared_bytes: Table<WeightId, Bytes>,
@@ -156,8 +158,17 @@ impl<'a> Problem<'a> {
         })
     }
 
+    /// The decisions in the caller's ids, with this problem's groups.
+    pub fn mapping(&self, placement: &Placement) -> Mapping {
+        Mapping {
+            assignment: self.task_of.map(|&task| placement.devices[task]),
+            order: placement.order.iter().map(|&task| self.node(task)).collect(),
+            groups: self.groups.clone(),
+        }
+    }
+
     /// From the caller's ids.
-    pub fn placement(&self, assignment: &PerNode<DeviceId>, order: &[NodeId]) -> Placement {
+    pub fn placement(&self, Mapping { assignment, order, .. }: &Mapping) -> Placement {
         let order = order.iter().map(|&node| self.task_of[node]).collect();
         Placement { devices: self.graph.per_step(assignment), order }
     }
@@ -196,36 +207,6 @@ impl<'a> Problem<'a> {
         for (prices, flow) in self.prices.chunks_mut(self.cluster.links.len()).zip(&self.flows) {
             prices.iter_mut().for_each(|price| *price += extra(flow));
         }
-    }
-
-    /// Each list of `replicas` is a device, and then those that take turns with it.
-    pub fn with_replicas(mut self, replicas: &[Vec<DeviceId>]) -> Self {
-        replicas.iter().for_each(|group| self.copies[group[0]] = group.len() as u64);
-        self
-    }
-
-    /// A picture for the searches, in which the first device of each list stands for them all.
-    /// `None` if that leaves a task with no device.
-    pub fn merging(&self, replicas: &[Vec<DeviceId>]) -> Option<Self> {
-        // Which tasks are passive must not change.
-        let (skeleton, (twins, twins_of)) = (self.skeleton().clone().into(), Default::default());
-        let mut problem = Self { twins, twins_of, skeleton, ..self.clone() };
-        let demand = &mut problem.demand;
-        let is_copy = |device| replicas.iter().any(|group| group[1..].contains(&device));
-        let firsts = demand.sets.intern(self.cluster.subset(|device| !is_copy(device)))?;
-        for allowed in demand.allowed.iter_mut() {
-            *allowed = demand.sets.merge(*allowed, firsts)?;
-        }
-        let mut classes: Vec<(_, usize)> = Vec::new();
-        for group in replicas {
-            let key = (demand.class_of[group[0]], group.len());
-            match classes.iter().find(|(other, _)| *other == key) {
-                Some(&(_, class)) => demand.class_of[group[0]] = class,
-                None => classes.push((key, demand.speed_up(group[0], group.len() as u64))),
-            }
-        }
-        problem.find_twins();
-        Some(problem)
     }
 
     /// The same problem for other capacities, none of them greater.

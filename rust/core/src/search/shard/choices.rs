@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::candidates::{Axes, Candidates};
 use super::eliminate::Term;
@@ -34,25 +34,25 @@ struct Prices<'a> {
 }
 
 impl Prices<'_> {
-    fn of(&mut self, tensor: TensorId, from: &Layout, to: &Layout) -> Result<f64> {
+    fn of(&mut self, tensor: TensorId, from: &Layout, to: &Layout) -> f64 {
         let Problem { graph, meter, cluster, .. } = self.problem;
-        let Some((kind, left)) = Collective::between(from, to) else { return Ok(0.0) };
+        let Some((kind, left)) = Collective::between(from, to) else { return 0.0 };
         if graph.is_stored(tensor) || meter.is_within_kernel(tensor) {
-            return Ok(f64::INFINITY);
+            return f64::INFINITY;
         }
         let nbytes = meter.padded(tensor, [from, &left], self.devices.len());
         let time = match self.known.get(&(kind, nbytes)) {
             Some(&time) => time,
-            None => cluster.collective_time(kind, self.devices, nbytes)?,
+            None => cluster.collective_time(kind, self.devices, nbytes),
         };
         self.known.insert((kind, nbytes), time);
-        Ok((time + meter.shared_issue(time, self.devices)).as_f64() + self.nudge)
+        (time + meter.shared_issue(time, self.devices)).as_f64() + self.nudge
     }
 
     /// A result is held as it is made, or as one collective leaves it.
-    fn of_holding(&mut self, tensor: TensorId, made: &Layout, held: &Layout) -> Result<f64> {
+    fn of_holding(&mut self, tensor: TensorId, made: &Layout, held: &Layout) -> f64 {
         let left = Collective::between(made, held).map_or(made.clone(), |(_, left)| left);
-        if left == *held { self.of(tensor, made, held) } else { Ok(f64::INFINITY) }
+        if left == *held { self.of(tensor, made, held) } else { f64::INFINITY }
     }
 }
 
@@ -64,14 +64,19 @@ impl Choices {
         steps: Range<usize>,
         given: &[(TensorId, Layout)],
     ) -> Result<Self> {
-        let (graph, outlasts) = (problem.graph, problem.outlasts(&steps));
+        let graph = problem.graph;
+        // Outputs, and what a later group reads, must end up replicated.
+        let later = graph.order()[steps.end..].iter().flat_map(|&node| graph.data_operands(node));
+        let outlasting: FxHashSet<_> = later.copied().chain(graph.outputs()).collect();
         let order = &graph.order()[steps.clone()];
         let given: FxHashMap<_, _> = given.iter().cloned().collect();
         let layouts = |tensor: TensorId| {
             let step = graph.producer(tensor).map(|node| problem.task_of[node].index());
             let is_free = match graph.is_stored(tensor) {
                 true => !graph.is_output(tensor),
-                false => step.is_some_and(|step| steps.contains(&step)) && !outlasts[tensor],
+                false => {
+                    step.is_some_and(|step| steps.contains(&step)) && !outlasting.contains(&tensor)
+                }
             };
             let may_be = |layout: &&Layout| {
                 is_free && (**layout != Layout::Partial || !graph.is_stored(tensor))
@@ -84,8 +89,8 @@ impl Choices {
         let tensors = order.iter().flat_map(|&node| graph.tensors_of(node)).unique();
         let tensors = tensors.map(layouts).collect_vec();
         let sizes = nodes.iter().map(|n| n.1.len() + 1).chain(tensors.iter().map(|t| t.1.len()));
-        let (sizes, (ways, held, terms, storage)) = (sizes.collect(), Default::default());
-        let group = Group { devices: devices.to_vec(), steps, ways, held };
+        let (sizes, (terms, storage)) = (sizes.collect(), Default::default());
+        let group = Group::new(vec![devices.to_vec()]);
         let mut choices = Self { group, nodes, tensors, sizes, terms, storage };
         choices.add_terms(problem, axes)?;
         Ok(choices)
@@ -93,7 +98,7 @@ impl Choices {
 
     fn add_terms(&mut self, problem: &Problem, axes: &Axes) -> Result<()> {
         let Self { group, nodes, tensors, terms, storage, .. } = self;
-        let (graph, devices) = (problem.graph, &group.devices);
+        let (graph, devices) = (problem.graph, group.ranks());
         let nudge = 0.1 / (nodes.len() + tensors.len()) as f64;
         let mut prices = Prices { problem, devices, known: FxHashMap::default(), nudge };
         let variables: FxHashMap<_, _> =
@@ -121,11 +126,11 @@ impl Choices {
                 let ((other, held), is_read) =
                     (variables[&tensor], at < graph.operands(*node).len());
                 let cost = |(option, held): (&Vec<Layout>, &Layout)| match is_read {
-                    true if graph.is_folded(*node) && !graph.is_stored(tensor) => Ok(0.0),
+                    true if graph.is_folded(*node) && !graph.is_stored(tensor) => 0.0,
                     true => prices.of(tensor, held, &option[at]),
                     false => prices.of_holding(tensor, &option[at], held),
                 };
-                let costs = options.iter().cartesian_product(held).map(cost).try_collect()?;
+                let costs = options.iter().cartesian_product(held).map(cost).collect();
                 terms.push(Term { variables: vec![own, other], costs });
             }
         }
@@ -161,7 +166,7 @@ impl Choices {
         let held = self.tensors.iter().zip(&choices[self.nodes.len()..]);
         let held = held.map(|((tensor, layouts), &choice)| (*tensor, layouts[choice].clone()));
         Group {
-            ways: ways.map(|((node, ways), choice)| (*node, ways[choice - 1].clone())).collect(),
+            ops: ways.map(|((node, ways), choice)| (*node, ways[choice - 1].clone())).collect(),
             held: held.filter(|(_, layout)| *layout != Layout::Whole).collect(),
             ..self.group.clone()
         }

@@ -7,7 +7,7 @@
 use super::choices::Choices;
 use super::eliminate::{Term, minimize};
 use crate::Result;
-use crate::model::{Group, Pace};
+use crate::model::{Group, Groups, Placement};
 use crate::search::{Search, budgets};
 use crate::units::Bytes;
 
@@ -17,6 +17,7 @@ const PRICES: (f64, f64) = (1e-7, 1e7);
 struct Fitting<'a> {
     search: &'a Search<'a>,
     choices: &'a Choices,
+    placement: &'a Placement,
     reserve: Bytes,
     /// A price at which all the bytes together are worth less than a nanosecond.
     token_price: f64,
@@ -27,18 +28,20 @@ struct Fitting<'a> {
     weights_fit: bool,
 }
 
-/// With `reserve` left free on each device. Also says whether nothing that fits is faster.
+/// With `reserve` left free on each device. The `placement` has the other groups too.
 pub fn fastest(
     search: &Search,
     choices: &Choices,
+    placement: &Placement,
     reserve: Bytes,
-) -> Result<Option<(Group, bool)>> {
+) -> Result<Option<Group>> {
     let bytes: f64 = choices.storage.iter().map(|term| term.costs[0]).sum();
     let (token_price, branches) =
         (0.1 / bytes.max(1.0), search.steps(budgets::STORAGE_PROOF) / choices.sizes.len());
     let mut fitting = Fitting {
         search,
         choices,
+        placement,
         reserve,
         token_price,
         best: None,
@@ -55,7 +58,7 @@ pub fn fastest(
             fitting.branch(&mut Vec::new())?;
         }
     }
-    Ok(fitting.best.map(|(_, group)| (group, fitting.is_exact)))
+    Ok(fitting.best.map(|(_, group)| Group { is_exact: fitting.is_exact, ..group }))
 }
 
 impl Fitting<'_> {
@@ -77,12 +80,13 @@ impl Fitting<'_> {
     }
 
     fn fits(&mut self, group: &Group) -> Result<bool> {
-        let (problem, groups) = (self.search.problem, std::slice::from_ref(group));
-        let run = problem.simulate_sharded(groups, &Pace::default(), |_, _| Ok(()))?;
-        let has_room = |&device: &_| run.footprints[device].resident < problem.capacity[device];
-        self.weights_fit = group.devices.iter().all(has_room);
-        let needed = |device| run.footprints[device].peak().saturating_add(self.reserve);
-        Ok(group.devices.iter().all(|&device| needed(device) <= problem.capacity[device]))
+        let (whole, groups) = (self.search.problem.clone(), Groups(vec![group.clone()]));
+        let problem = whole.with_groups(groups, &self.placement.devices)?;
+        let footprints = problem.needs(self.placement);
+        let has_room = |&device: &_| footprints[device].resident < problem.capacity[device];
+        self.weights_fit = group.ranks().iter().all(has_room);
+        let needed = |device| footprints[device].peak().saturating_add(self.reserve);
+        Ok(group.ranks().iter().all(|&device| needed(device) <= problem.capacity[device]))
     }
 
     /// Whether the best choices fit when each weight's bytes have this price.

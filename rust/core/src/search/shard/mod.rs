@@ -1,15 +1,15 @@
 //! Tensor parallelism: which devices form groups, and how each group divides its nodes.
 //!
-//! `groups` lists the groups and the lines of groups to try. For each, `candidates` finds the ways
+//! `lines` lists the groups and the lines of groups to try. For each, `candidates` finds the ways
 //! of every node, `choices` prices them, and `fitting` has `eliminate` find the best that fit.
 
 mod candidates;
 mod choices;
 mod eliminate;
 mod fitting;
-mod groups;
+mod lines;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::ops::Range;
 
@@ -19,10 +19,11 @@ use rayon::prelude::*;
 use self::candidates::{Axes, Candidates};
 pub use self::choices::Choices;
 use super::bounds::round_bound;
-use super::{Search, tied_with};
+use super::groups::Candidate;
+use super::{Budget, Search, Strategy, tied_with};
 use crate::Result;
 use crate::graph::{Layout, TensorId};
-use crate::model::{DeviceId, Group, PerDevice, Portion, Problem, Sharding};
+use crate::model::{DeviceId, Group, Groups, PerDevice, Placement, Portion, Problem, Stage};
 use crate::plan::Objective;
 use crate::units::Bytes;
 
@@ -33,80 +34,117 @@ pub struct Sharder<'a> {
     reserve: Bytes,
     axes: Axes,
     speeds: PerDevice<f64>,
+    /// As [`lines::crossing`].
+    crossing: Vec<Option<i128>>,
 }
 
 impl<'a> Sharder<'a> {
     pub fn new(search: &'a Search, objective: Objective, reserve: Bytes) -> Result<Self> {
-        let (axes, speeds) = (Axes::new(search.problem), groups::speeds(search.problem)?);
-        Ok(Self { search, objective, reserve, axes, speeds })
+        let (axes, speeds) = (Axes::new(search.problem), lines::speeds(search.problem)?);
+        Ok(Self {
+            search,
+            objective,
+            reserve,
+            axes,
+            speeds,
+            crossing: lines::crossing(search.problem),
+        })
     }
 
-    /// The best sharding that fits, and its value. Of those that are tied, it has the
-    /// fewest devices, but groups of a power of two go first: serving engines run no others.
-    pub fn best(&self) -> Result<Option<(u64, Sharding)>> {
+    /// The mappings that fit, one for each line of groups that has one.
+    pub fn candidates(&self, replicates: bool) -> Result<Vec<Candidate>> {
         let problem = self.search.problem;
-        let usable = groups::usable(problem);
-        let alone = groups::groups(problem, &usable, &self.speeds).into_iter().map(|g| vec![g]);
-        let lines = alone.chain(groups::lines(problem, &usable)).collect_vec();
-        let found: Vec<_> = lines.par_iter().map(|l| self.along(l)).collect::<Result<_>>()?;
-        let found = found.into_iter().flatten().collect_vec();
-        let limit = found.iter().map(|(value, _)| tied_with(problem, *value)).min();
-        let devices = |s: &Sharding| s.groups.iter().map(|g| g.devices.len()).sum::<usize>();
-        let is_odd = |s: &Sharding| !s.groups[0].devices.len().is_power_of_two();
-        let tied = found.into_iter().filter(|(value, _)| Some(*value) <= limit);
-        Ok(tied.min_by_key(|(value, sharding)| {
-            (is_odd(sharding), devices(sharding), sharding.groups.len(), *value)
-        }))
+        let usable = lines::usable(problem);
+        let mut lines = lines::lines(problem, &usable, &self.speeds);
+        if replicates && problem.graph.states().is_empty() {
+            lines.extend(lines::replicated(problem, &usable));
+        }
+        let found: Vec<_> = lines.par_iter().map(|line| self.along(line)).collect::<Result<_>>()?;
+        Ok(found.into_iter().flatten().collect())
     }
 
-    /// A pipeline takes the whole line. For latency, a further group only adds memory.
-    fn along(&self, line: &[Vec<DeviceId>]) -> Result<Option<(u64, Sharding)>> {
-        let problem = self.search.problem;
-        let most = self.search.problem.max_stages.map_or(line.len(), |most| most.min(line.len()));
-        let is_latency = self.objective == Objective::Latency;
-        for line in (if is_latency { 1 } else { most }..=most).map(|count| &line[..count]) {
-            let room = |group: &Vec<DeviceId>| -> f64 {
-                group.iter().map(|&device| problem.capacity[device].as_f64()).sum()
-            };
-            let speed = |group: &Vec<DeviceId>| group.iter().map(|&d| self.speeds[d]).sum();
-            let (amounts, means): (Vec<f64>, Vec<f64>) = match is_latency {
-                true => (
-                    problem.demand.bytes.iter().map(|b| b.as_f64() + 1.0).collect(),
-                    line.iter().map(room).collect(),
-                ),
-                false => {
-                    let times =
-                        problem.tasks().map(|task| problem.demand.least_time(task).as_f64());
-                    (times.collect(), line.iter().map(speed).collect())
-                }
-            };
-            if line.iter().map(room).sum::<f64>() >= problem.total_resident.as_f64()
-                && let Some(ranges) = groups::ranges(problem, &amounts, &means)
-                && let Some(found) =
-                    self.laid_out(line.iter().zip(ranges).map(|(d, s)| (&d[..], s, &[][..])))?
-            {
-                return Ok(Some(found));
+    /// Tries the first so many groups of the line. For latency, a further group only adds memory,
+    /// so the fewest that fit are best. For throughput, fewer are tried while they could be faster.
+    fn along(&self, line: &[Group]) -> Result<Vec<Candidate>> {
+        let (problem, mut found) = (self.search.problem, Vec::<Candidate>::new());
+        let most = problem.max_stages.map_or(line.len(), |most| most.min(line.len()));
+        if self.objective == Objective::Latency {
+            let tries = (1..=most).map(|count| self.cut_by_memory(&line[..count]));
+            return tries.flatten_ok().take(1).collect();
+        }
+        // A single group without replicas is a line of its own.
+        let fewest = if line[0].replicas.len() > 1 { 1 } else { most.min(2) };
+        for line in (fewest..=most).rev().map(|count| &line[..count]) {
+            let speed: f64 = line.iter().flat_map(Group::devices).map(|d| self.speeds[d]).sum();
+            if found.iter().any(|other| tied_with(problem, other.value) < (1.0 / speed) as u64) {
+                break;
+            }
+            found.extend(match self.cut_by_time(line)? {
+                None => self.cut_by_memory(line)?,
+                pipeline => pipeline,
+            });
+        }
+        Ok(found)
+    }
+
+    /// Has the search for pipelines cut the graph, with each group as one fast and large device.
+    fn cut_by_time(&self, line: &[Group]) -> Result<Option<Candidate>> {
+        let Search { problem, control, budget, .. } = *self.search;
+        let merged = if line.len() > 1 { problem.merging(line) } else { None };
+        let Some(mut merged) = merged else { return Ok(None) };
+        for (before, task) in problem.tasks().tuple_windows() {
+            if self.crossing[task.index()].is_none() {
+                merged.leader[task] = merged.leader[before];
             }
         }
-        Ok(None)
+        let search = Search::new(&merged, control, Budget { effort: 0.0, ..budget });
+        let Ok((placement, _)) = super::run(&search, &Strategy::Throughput { contiguous: true })?
+        else {
+            return Ok(None);
+        };
+        let stages = merged.stages(&placement);
+        let is_line = stages.iter().map(|stage| stage.device).all_unique()
+            && stages.iter().all(|stage| self.crossing[stage.steps.start].is_some());
+        let group_of = |stage: Stage| {
+            Some((line.iter().find(|group| group.leader() == stage.device)?, stage.steps))
+        };
+        match stages.into_iter().map(group_of).collect::<Option<Vec<_>>>() {
+            Some(stages) if is_line => self.laid_out(&stages, &[]),
+            _ => Ok(None),
+        }
     }
 
-    /// The best layouts for groups that have their devices, their steps, and any given layouts.
-    pub fn laid_out<'b>(
-        &self,
-        line: impl Iterator<Item = (&'b [DeviceId], Range<usize>, &'b [(TensorId, Layout)])>,
-    ) -> Result<Option<(u64, Sharding)>> {
-        let mut sharding = Sharding { groups: Vec::new(), is_exact: true };
-        for (devices, steps, given) in line {
-            let Some((group, is_exact)) = self.group(devices, steps, given)? else {
-                return Ok(None);
-            };
-            sharding.groups.push(group);
-            sharding.is_exact &= is_exact;
-        }
+    /// Gives each group a part of the weights in proportion to its memory.
+    fn cut_by_memory(&self, line: &[Group]) -> Result<Option<Candidate>> {
         let problem = self.search.problem;
-        let figures = problem.sharded_figures(self.objective, &sharding.groups, |_, _| Ok(()))?;
-        Ok(Some((figures.value, sharding)))
+        let room = |group: &Group| -> f64 {
+            group.ranks().iter().map(|&device| problem.capacity[device].as_f64()).sum()
+        };
+        let rooms = line.iter().map(room).collect_vec();
+        let has_room = rooms.iter().sum::<f64>() >= problem.total_resident.as_f64();
+        match lines::ranges(problem, &self.crossing, &rooms).filter(|_| has_room) {
+            Some(ranges) => self.laid_out(&line.iter().zip(ranges).collect_vec(), &[]),
+            None => Ok(None),
+        }
+    }
+
+    /// The best layouts for groups that have their steps. Each may be `given` some layouts.
+    pub fn laid_out(
+        &self,
+        line: &[(&Group, Range<usize>)],
+        given: &[Vec<(TensorId, Layout)>],
+    ) -> Result<Option<Candidate>> {
+        let leaders = line.iter().flat_map(|(group, steps)| steps.clone().map(|_| group.leader()));
+        let (placement, mut groups) =
+            (Placement::in_canonical_order(leaders.collect()), Vec::new());
+        for (at, (group, steps)) in line.iter().enumerate() {
+            let given = given.get(at).map_or(&[][..], Vec::as_slice);
+            match self.group(group.ranks(), steps.clone(), &placement, given)? {
+                Some(found) => groups.push(Group { replicas: group.replicas.clone(), ..found }),
+                None => return Ok(None),
+            }
+        }
+        Candidate::judge(self.search.problem, self.objective, &placement, Groups(groups))
     }
 
     /// Shares go by speed. If that does not fit, they move by steps towards going by memory.
@@ -114,8 +152,9 @@ impl<'a> Sharder<'a> {
         &self,
         devices: &[DeviceId],
         steps: Range<usize>,
+        placement: &Placement,
         given: &[(TensorId, Layout)],
-    ) -> Result<Option<(Group, bool)>> {
+    ) -> Result<Option<Group>> {
         let problem = self.search.problem;
         let parts = |of: &dyn Fn(DeviceId) -> f64| {
             let total: f64 = devices.iter().map(|&device| of(device)).sum();
@@ -130,7 +169,7 @@ impl<'a> Sharder<'a> {
                 Candidates::new(problem.graph, &self.axes, &blend.collect_vec(), given);
             let choices =
                 Choices::new(problem, (&self.axes, &candidates), devices, steps.clone(), given)?;
-            if let Some(found) = fitting::fastest(self.search, &choices, self.reserve)? {
+            if let Some(found) = fitting::fastest(self.search, &choices, placement, self.reserve)? {
                 return Ok(Some(found));
             }
         }

@@ -1,4 +1,4 @@
-//! The search beside enumeration, and the checker beside damaged programs.
+//! The search beside enumeration.
 
 use std::sync::Arc;
 
@@ -8,20 +8,20 @@ use rand::{RngExt, SeedableRng};
 
 use super::eliminate::{Term, minimize};
 use super::{bound, even_choices, fitting};
-use crate::check::{LayoutChecker, check_groups};
 use crate::control::Control;
 use crate::graph::{
     BinaryOp, DType, Graph, NewNode, NewTensor, Op, Snapshot, TensorKind, TensorType, UnaryOp,
 };
-use crate::model::{Action, Cluster, Collective, Group, Link, Pace, Roofline, Work};
-use crate::plan::Objective;
+use crate::job::Job;
+use crate::model::{Cluster, DeviceId, Group, Groups, Link, Placement, Roofline};
+use crate::plan::{Objective, Plan};
 use crate::runtime::Runtime;
 use crate::search::{Budget, Rng, Search};
 use crate::testing::{Case, device};
 use crate::units::{Bytes, Nanos};
 
-/// Square matrices, so that any two can meet.
-fn case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
+/// Square matrices, so that any two can meet. In a chain, each node multiplies by a new weight.
+pub fn square_graph(rng: &mut Rng, nodes: usize, is_chain: bool) -> Snapshot {
     let mut graph = Graph::default();
     let source = |graph: &mut Graph, kind| {
         let tensor_type = Some(TensorType { dtype: DType::Float32, shape: Some(vec![12, 12]) });
@@ -31,7 +31,7 @@ fn case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
     for _ in 0..nodes {
         let (last, other) = (made[made.len() - 1], *made.choose(rng).unwrap());
         let product = Op::Einsum(Arc::new("ij,jk->ik".parse().unwrap()));
-        let (op, operands) = match rng.random_range(0..5) {
+        let (op, operands) = match if is_chain { 4 } else { rng.random_range(0..5) } {
             0 => (Op::Unary(UnaryOp::Relu), vec![last]),
             1 => (Op::Binary(BinaryOp::Add), vec![last, other]),
             2 => (product, vec![last, other]),
@@ -40,6 +40,11 @@ fn case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
         made.push(graph.apply(NewNode { op, operands, ..NewNode::default() }).unwrap());
     }
     graph.add_outputs(&made[nodes..]).unwrap();
+    Snapshot::new(Arc::new(graph)).unwrap()
+}
+
+pub fn random_case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
+    let graph = square_graph(rng, nodes, false);
     let (launch_ns, flops_by_dtype, efficiency) = Default::default();
     let (flops, bytes_per_second) = (rng.random_range(1e8..1e9), rng.random_range(1e8..1e9));
     let roofline =
@@ -51,8 +56,21 @@ fn case(rng: &mut Rng, nodes: usize, capacity: Option<Bytes>) -> Case {
     let link =
         Link { latency_ns: Nanos(rng.random_range(0..900)), bytes_per_second: 1e9, ..Link::FREE };
     let cluster = Cluster::new(devices.collect(), vec![link], vec![0; 4]).unwrap();
-    let graph = Snapshot::new(Arc::new(graph)).unwrap();
     Case { graph, cluster, constraints: Default::default(), runtime: Runtime::DATAFLOW }
+}
+
+fn plan_of(case: &Case, group: Group) -> Plan {
+    let on = case.graph.nodes().map(|_| DeviceId(0)).collect();
+    case.evaluate(on, Groups(vec![group]), Objective::Latency).unwrap()
+}
+
+/// Random costs give odd plans, with every kind of collective.
+pub fn odd_plan(case: &Case, rng: &mut Rng) -> Plan {
+    let mut choices = case.job().even_choices().unwrap();
+    let costs = choices.terms.iter_mut().flat_map(|term| &mut term.costs);
+    costs.filter(|cost| cost.is_finite()).for_each(|cost| *cost = rng.random());
+    let odd = minimize(&choices.sizes, choices.terms.clone(), usize::MAX, &Control::default());
+    plan_of(case, choices.group(&odd.choices))
 }
 
 #[test]
@@ -80,13 +98,13 @@ fn the_search_equals_enumeration_with_the_checker_as_judge() {
     for seed in 0..40 {
         let rng = &mut Rng::seed_from_u64(seed);
         let capacity = (seed % 2 == 1).then(|| Bytes(rng.random_range(2200..3200)));
-        let case = case(rng, 2 + usize::from(seed % 8 < 2), capacity);
-        let (job, control) = (case.job(), Control::default());
+        let case = random_case(rng, 2 + usize::from(seed % 8 < 2), capacity);
+        let (job, control) =
+            (Job { runtime: case.runtime.sharded(), ..case.job() }, Control::default());
         let problem = job.problem().unwrap();
         let choices = even_choices(&problem).unwrap();
         let latency = |group: Group| {
-            let sharding = crate::model::Sharding { groups: vec![group], is_exact: true };
-            let plan = job.evaluate_sharding(sharding, Objective::Latency).unwrap();
+            let plan = plan_of(&case, group);
             assert!(bound(&problem, Objective::Throughput).unwrap() <= plan.figures.period_ns.0);
             plan.is_within(&case.cluster).then_some(plan.figures.latency_ns)
         };
@@ -94,59 +112,14 @@ fn the_search_equals_enumeration_with_the_checker_as_judge() {
         let sound = all.filter(|all| choices.time(all).is_finite());
         let least = sound.filter_map(|all| latency(choices.group(&all))).min();
         let search = Search::new(&problem, &control, Budget::USUAL);
-        let found = fitting::fastest(&search, &choices, Bytes::ZERO).unwrap();
+        let placement =
+            Placement::in_canonical_order(problem.tasks().map(|_| DeviceId(0)).collect());
+        let found = fitting::fastest(&search, &choices, &placement, Bytes::ZERO).unwrap();
         proved_under_memory +=
-            usize::from(capacity.is_some() && found.as_ref().is_some_and(|f| f.1));
-        if capacity.is_none() || found.as_ref().is_some_and(|found| found.1) {
-            assert_eq!(found.and_then(|(group, _)| latency(group)), least, "seed {seed}");
+            usize::from(capacity.is_some() && found.as_ref().is_some_and(|f| f.is_exact));
+        if capacity.is_none() || found.as_ref().is_some_and(|found| found.is_exact) {
+            assert_eq!(found.and_then(latency), least, "seed {seed}");
         }
     }
     assert!(proved_under_memory > 5);
-}
-
-#[test]
-fn the_checker_catches_a_sum_or_a_slice_that_is_read_as_whole() {
-    let mut caught = Vec::new();
-    for seed in 0..60 {
-        let rng = &mut Rng::seed_from_u64(seed);
-        let case = case(rng, 5, None);
-        let job = case.job();
-        let (needs, problem) = job.prepare().unwrap();
-        // Random costs give odd plans, with every kind of collective.
-        let mut choices = even_choices(&problem).unwrap();
-        let costs = choices.terms.iter_mut().flat_map(|term| &mut term.costs);
-        costs.filter(|cost| cost.is_finite()).for_each(|cost| *cost = rng.random());
-        let odd = minimize(&choices.sizes, choices.terms.clone(), usize::MAX, &Control::default());
-        let groups = [choices.group(&odd.choices)];
-        let mut program: Vec<(Action, Nanos)> = Vec::new();
-        let record = |action: &Action, start| {
-            program.push((action.clone(), start));
-            Ok(())
-        };
-        problem.simulate_sharded(&groups, &Pace::default(), record).unwrap();
-        for (at, (dropped, _)) in program.iter().enumerate() {
-            let Work::Collective(kind, _) = dropped.work else { continue };
-            // Its readers get what it would have read.
-            let mut damaged = program.clone();
-            for (action, _) in &mut damaged[at + 1..] {
-                for id in &mut action.reads {
-                    let rank = dropped.writes.iter().position(|made| made == id);
-                    *id = rank.map_or(*id, |rank| dropped.reads[rank]);
-                }
-            }
-            damaged.remove(at);
-            let group_of = check_groups(&case.graph, &case.cluster, &needs, &groups).unwrap();
-            let mut checker = LayoutChecker::new(job, &groups, group_of).unwrap();
-            let is_read =
-                program.iter().any(|(action, _)| action.reads.contains(&dropped.writes[0]));
-            let outcome =
-                damaged.iter().try_for_each(|(action, start)| checker.replay(action, *start));
-            assert!(outcome.is_err() || !is_read, "seed {seed}");
-            caught.extend(outcome.err().map(|error| (kind, error.message)));
-        }
-    }
-    let has =
-        |kind, words: &str| caught.iter().any(|(own, said)| *own == kind && said.contains(words));
-    assert!(has(Collective::AllReduce, "is a partial sum, but is read as"), "{caught:?}");
-    assert!(has(Collective::AllGather, "is cut in axis"), "{caught:?}");
 }

@@ -8,6 +8,10 @@
 //! | `dataflow` | As soon as it is made | Nothing | |
 //! | `stages` | When its stage ends | The link | With the batch |
 //! | `eager`, `compiled` | Just before its first reader | The link and both ends | When the stage ends |
+//!
+//! A sharded plan is lowered in the same way, in program order. `layouts` adds its collectives.
+
+mod layouts;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -42,6 +46,8 @@ struct Lowering<'a, F> {
     unasked: FxHashMap<(FlowId, DeviceId), u32>,
     /// What tasks have taken for themselves, by the task that gives it back.
     due: FxHashMap<TaskId, Vec<(DeviceId, Bytes)>>,
+    /// What only a sharded plan needs.
+    sharded: Option<layouts::Sharded>,
 }
 
 impl Problem<'_> {
@@ -63,6 +69,7 @@ impl Problem<'_> {
             unsent: Vec::new(),
             unasked: FxHashMap::default(),
             due: FxHashMap::default(),
+            sharded: self.groups.is_sharded().then(Default::default),
         };
         self.inputs().for_each(|input| lowering.write(input));
         lowering.emit()?;
@@ -174,11 +181,15 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
                     }
                 }
             }
-            self.compute(task);
-            if at + 1 == tasks.len() {
-                arguments.iter().for_each(|&buffer| self.release(buffer));
+            if self.sharded.is_some() {
+                self.compute_sharded(task)?;
+            } else {
+                self.compute(task);
+                if at + 1 == tasks.len() {
+                    arguments.iter().for_each(|&buffer| self.release(buffer));
+                }
+                self.emit()?;
             }
-            self.emit()?;
             self.send_all()?;
         }
         Ok(())
@@ -194,18 +205,22 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         if is_dataflow {
             self.occupy(device);
         } else if !problem.skeleton().is_passive[task] {
-            self.action.issue = problem.meter.issue(time, device);
+            self.action.issue = problem.meter.shared_issue(time, problem.groups.ranks(&device));
             self.occupy(device);
         }
         self.action.after.extend(problem.after[task].iter().map(|&before| problem.node(before)));
         problem.makes[task].iter().for_each(|&flow| self.write(flow));
-        for &flow in &problem.reads[task] {
-            let (original, local) = (self.originals[flow], self.buffer_on(flow, device));
-            self.action.reads.push(local);
-            self.release(original);
-            if local != original {
-                self.action.keeps.extend(is_dataflow.then_some(original));
-                self.release(local);
+        if self.sharded.is_some() {
+            self.read_converted();
+        } else {
+            for &flow in &problem.reads[task] {
+                let (original, local) = (self.originals[flow], self.buffer_on(flow, device));
+                self.action.reads.push(local);
+                self.release(original);
+                if local != original {
+                    self.action.keeps.extend(is_dataflow.then_some(original));
+                    self.release(local);
+                }
             }
         }
         for &flow in &problem.glances[task] {
@@ -226,10 +241,12 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         }
     }
 
+    /// A leader's resource stands for those of its group.
     fn occupy(&mut self, device: DeviceId) {
         let problem = self.problem;
+        let is_host = |&rank: &DeviceId| problem.cluster.devices[rank].is_host();
         self.action.resources.push(Resource::Device(device));
-        if problem.runtime.is_eager && problem.cluster.devices[device].is_host() {
+        if problem.runtime.is_eager && problem.groups.ranks(&device).iter().any(is_host) {
             self.action.resources.push(Resource::Host);
         }
     }
@@ -238,7 +255,9 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     fn write(&mut self, id: FlowId) {
         let (problem, flow) = (self.problem, &self.problem.flows[id]);
         let home = self.router.route(problem, id, self.devices);
-        let within = flow.base.map(|base| self.buffer_on(base, home));
+        let converted = |base| self.sharded.as_ref()?.operand(base);
+        let within =
+            flow.base.map(|base| converted(base).unwrap_or_else(|| self.buffer_on(base, home)));
         // Its writer holds it too, and never lets go of one that is kept. What is written into a
         // state lasts as the state does.
         let uses = 1 + problem.readers[id].len() as u32 + problem.glance_counts[id];
@@ -248,6 +267,11 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         for at in 0..self.router.destinations.len() {
             let device = self.router.destinations[at];
             let readers = self.router.readers_on(device);
+            if problem.is_given_to_all(id) {
+                let copy = self.make_copy(id, device, readers);
+                self.action.writes.push(copy);
+                continue;
+            }
             if problem.runtime.keeps_program_order() && readers > 0 {
                 self.unasked.insert((id, device), readers);
                 continue;
@@ -278,12 +302,12 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     fn send(&mut self, flow: FlowId, destination: DeviceId, readers: u32) -> Result<(), E> {
         let (problem, original) = (self.problem, self.originals[flow]);
         let (tensor, source) = (problem.flows[flow].tensor, self.slots[original].device);
-        let time = problem.price(flow, source, destination);
+        let time = problem.send_time(flow, source, destination);
         self.action.reset(Work::Send { tensor, source, destination }, time);
         let copy = match problem.runtime.schedule {
             Schedule::Dataflow => self.buffer_on(flow, destination),
             _ => {
-                self.action.resources.push(Resource::link(problem.cluster, source, destination));
+                problem.wires(source, destination, |wire| self.action.resources.push(wire));
                 self.make_copy(flow, destination, readers)
             }
         };
@@ -319,6 +343,9 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         self.slots.put(id, Slot { device, within, uses, next: id });
         within.into_iter().for_each(|base| self.slots[base].uses += 1);
         self.action.makes.push(buffer);
+        if self.sharded.is_some() {
+            self.lay_out();
+        }
         id
     }
 
@@ -340,6 +367,9 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
             self.slots[before].next = after;
             self.action.frees.push(id);
             self.vacant.push(id);
+            if let Some(sharded) = &mut self.sharded {
+                sharded.free(id, &mut self.action);
+            }
         }
     }
 }

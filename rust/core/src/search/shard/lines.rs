@@ -6,7 +6,8 @@ use std::ops::Range;
 use itertools::Itertools;
 
 use crate::Result;
-use crate::model::{DeviceId, PerDevice, Portion, Problem};
+use crate::model::{DeviceId, Group, PerDevice, Portion, Problem};
+use crate::search::groups::{are_evenly_linked, inner_links, kinds};
 use crate::units::Nanos;
 
 /// Up to this many devices, every subset is tried. No group is larger than the second.
@@ -38,11 +39,7 @@ pub fn speeds(problem: &Problem) -> Result<PerDevice<f64>> {
 
 /// Groups that differ in their devices or their links, the smallest first. In a large cluster they
 /// are a device of each kind with its nearest neighbours, and with the fastest ones.
-pub fn groups(
-    problem: &Problem,
-    usable: &[DeviceId],
-    speeds: &PerDevice<f64>,
-) -> Vec<Vec<DeviceId>> {
+fn groups(problem: &Problem, usable: &[DeviceId], speeds: &PerDevice<f64>) -> Vec<Vec<DeviceId>> {
     let cluster = problem.cluster;
     let link = |a, b| cluster.links[cluster.link(a, b)];
     let kind = |&d: &DeviceId| (problem.demand.class_of[d], problem.capacity[d]);
@@ -57,7 +54,10 @@ pub fn groups(
         let others = usable.iter().copied().filter(|&other| other != first);
         let others = others.sorted_by_key(|&d| Reverse((rate(d), speeds[d].to_bits())));
         let line = [first].into_iter().chain(others).take(LARGEST).collect_vec();
-        let is_tried = |&size: &usize| size <= 8 || size.is_power_of_two() || size == line.len();
+        let machine = problem.twins[problem.twins_of[first]].len().max(4);
+        let is_whole =
+            |size: usize| size == line.len() || (size <= 32 && size.is_multiple_of(machine));
+        let is_tried = |&size: &usize| size <= 8 || size.is_power_of_two() || is_whole(size);
         let sizes = (2..=line.len()).filter(is_tried);
         groups.extend(sizes.map(|size| line[..size].iter().copied().sorted().collect_vec()));
     }
@@ -69,21 +69,54 @@ pub fn groups(
     groups.into_iter().unique_by(signature).sorted_by_key(Vec::len).collect()
 }
 
-/// The cluster as lines of two or more equal groups. Devices are listed machine by machine, and
-/// those of one machine are twins.
-pub fn lines(problem: &Problem, usable: &[DeviceId]) -> Vec<Vec<Vec<DeviceId>>> {
+/// The lines to try: each of the [`groups`] alone, and the devices cut into equal groups. Each kind
+/// of device is also cut apart from the rest, so that adding another kind never makes a plan worse.
+pub fn lines(problem: &Problem, usable: &[DeviceId], speeds: &PerDevice<f64>) -> Vec<Vec<Group>> {
+    let pools = [usable.to_vec()].into_iter().chain(kinds(problem, usable.iter().copied()));
+    let alone = groups(problem, usable, speeds).into_iter().map(|group| vec![group]);
+    let lines = alone.chain(pools.flat_map(|pool| equal_groups(problem, &pool))).unique();
+    lines.map(|line| line.into_iter().map(|ranks| Group::new(vec![ranks])).collect()).collect()
+}
+
+/// For each usual size, the devices as two or more groups of that size. Devices are listed machine
+/// by machine, and those of one machine are twins.
+fn equal_groups(problem: &Problem, devices: &[DeviceId]) -> Vec<Vec<Vec<DeviceId>>> {
     let sizes = [2, 4, 8, 16].into_iter().chain(problem.twins.iter().map(Vec::len));
-    let sizes = sizes.filter(|&size| size > 1 && size <= LARGEST.min(usable.len() / 2));
-    let line = |size| usable.chunks_exact(size).map(Vec::from).collect();
+    let sizes = sizes.filter(|&size| size > 1 && size <= LARGEST.min(devices.len() / 2));
+    let line = |size| devices.chunks_exact(size).map(Vec::from).collect();
     sizes.sorted().dedup().map(line).collect()
 }
 
-/// Divides the order so that each group's part of the `amounts` is near its part of the `means`,
-/// at steps where few bytes cross. `None` if the order cannot be cut there.
-pub fn ranges(problem: &Problem, amounts: &[f64], means: &[f64]) -> Option<Vec<Range<usize>>> {
+/// Lines whose groups have replicas: equal groups of one kind of device, in one stage, in two, and
+/// so on by doubling.
+pub fn replicated(problem: &Problem, usable: &[DeviceId]) -> Vec<Vec<Group>> {
+    let mut lines = Vec::new();
+    let kinds = kinds(problem, usable.iter().copied());
+    for groups in kinds.iter().flat_map(|alike| equal_groups(problem, alike)) {
+        let by_links = groups.into_iter().into_group_map_by(|ranks| inner_links(problem, ranks));
+        for equal in by_links.into_values().sorted() {
+            let stages = (0..).map(|power| 1 << power).take_while(|count| 2 * count <= equal.len());
+            lines.extend(stages.map(|count| {
+                let replicas = equal.chunks_exact(equal.len() / count).take(count);
+                replicas.map(|own| Group::new(own.to_vec())).collect_vec()
+            }));
+        }
+    }
+    lines.retain(|line| are_evenly_linked(problem, line));
+    lines
+}
+
+/// Divides the order so that each group's part of the weights is near its part of the `means`, at
+/// steps where few bytes cross. `None` if the order cannot be cut there.
+pub fn ranges(
+    problem: &Problem,
+    crossing: &[Option<i128>],
+    means: &[f64],
+) -> Option<Vec<Range<usize>>> {
     /// How far from its part a group may be, for the sake of a narrower cut.
     const LEEWAY: f64 = 0.04;
-    let (crossing, total) = (crossing(problem), amounts.iter().sum::<f64>());
+    let amounts = problem.demand.bytes.iter().map(|bytes| bytes.as_f64() + 1.0).collect_vec();
+    let total: f64 = amounts.iter().sum();
     let before = amounts.iter().scan(0.0, |sum, own| Some(std::mem::replace(sum, *sum + own)));
     let (before, all_means) = (before.collect_vec(), means.iter().sum::<f64>());
     let (mut starts, mut target) = (vec![0], 0.0);
@@ -103,7 +136,7 @@ pub fn ranges(problem: &Problem, amounts: &[f64], means: &[f64]) -> Option<Vec<R
 
 /// The bytes that cross a cut just before each step. `None` where it would part what must stay
 /// together: the nodes of a constraint, or those of a state or of a view of a weight.
-fn crossing(problem: &Problem) -> Vec<Option<i128>> {
+pub fn crossing(problem: &Problem) -> Vec<Option<i128>> {
     let (graph, mut changes) = (problem.graph, vec![(0, 0); problem.len() + 1]);
     let mut spans = vec![None; graph.num_tensors()];
     for (step, &node) in graph.order().iter().enumerate() {
