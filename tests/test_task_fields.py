@@ -205,3 +205,36 @@ def test_ids_are_not_taken_for_positions():
     with pytest.raises(tl.GraphError, match="num_nodes=1031"):
         tl.Graph.from_edges([1010, 1020], [1020, 1030])
     assert tl.Graph.from_edges([1010], [1020], num_nodes=1031).num_nodes == 1031
+
+
+def test_an_index_of_ids_is_matched_to_a_column_of_ids():
+    table = pd.DataFrame({"id": [103, 101, 102], "ns": [500, 10, 20]})
+    for cost in (table.groupby("id").ns.sum(), table.ns, table.ns.sort_values()):
+        assert path_ns(tl.Graph.from_edges(["101"], ["102"], names=table.id, cost=cost)) == 500
+
+
+@pytest.mark.parametrize("names", [["2", "1", "0"], pd.Series([2, 1, 0])])
+def test_an_index_that_may_be_names_or_rows_is_refused_until_it_is_one(names):
+    def costs(cost):
+        return tl.analyze_timing(tl.Graph.from_edges(["0"], ["1"], names=names, cost=cost)).cost
+
+    cost = pd.Series([10, 20, 500])
+    with pytest.raises(tl.GraphError, match=r"rename\(str\)"):
+        costs(cost)
+    assert costs(cost.rename(str)).tolist() == [500, 20, 10]
+    assert costs(cost.to_numpy()).tolist() == [10, 20, 500]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"names": pd.Series([*"abc"]), "cost": pd.Series([1, 2, 3], [7, 8, 9])},
+        {"names": pd.Series([*"abc"], [0, 1, 0]), "cost": pd.Series([1, 2, 3], [1, 0, 0])},
+        {"edge_bytes": pd.Series({"b": 7, "a": 5})},
+        {"src": pd.Series([*"ab"]), "edge_cost": pd.Series([7, 5], [2, 1])},
+        {"src": pd.Series([*"ab"]), "dst": pd.Series([*"bc"], [2, 1])},
+    ],
+)
+def test_a_series_with_an_unrelated_index_is_not_read_by_position(arguments):
+    with pytest.raises(tl.GraphError, match="index"):
+        tl.Graph.from_edges(**{"src": [*"ab"], "dst": [*"bc"]} | arguments)

@@ -30,8 +30,6 @@ def by_node(values: Any, what: str, labels: list[str] | None, names: Any) -> Any
     """A row for each node, in the nodes' order. `names` is that argument of `from_edges`."""
     if (index := _index(values)) is None:
         return values
-    if _index(names) is not None and _is_numbered(index) and _is_numbered(names.index):
-        return _like(values, names)
     if labels is None:
         if not _is_numbered(index) or not np.array_equal(np.sort(index), np.arange(len(index))):
             raise GraphError(
@@ -40,9 +38,16 @@ def by_node(values: Any, what: str, labels: list[str] | None, names: Any) -> Any
             )
         return values.sort_index()
     rows = {unpadded(key): at for at, key in enumerate(index)}
-    if names is not None and _is_numbered(index) and np.array_equal(index, np.arange(len(index))):
-        return values
-    if missing := [label for label in labels if label not in rows]:
+    missing = [label for label in labels if label not in rows]
+    if names is not None and (same := _same_rows(index, names)) is not None:
+        if not missing and _is_numbered(index) and [rows[name] for name in labels] != [*same]:
+            raise GraphError(
+                f"The index of {what} may hold the tasks' names or row numbers, which disagree. "
+                f"Give {what}.rename(str) to match by name, or {what}.to_numpy() by position."
+            )
+        if missing or _is_numbered(index):
+            return values.iloc[same]
+    if missing:
         hint = _core.suggest(missing[0], [*rows][:100_000])
         raise GraphError(
             f"{what} is matched by its index, which lacks '{missing[0]}'.{hint} Index it by the "
@@ -57,8 +62,13 @@ def by_edge(values: Any, what: str, src: Any, dst: Any) -> Any:
     """A row for each edge: by its two ends if those are the index, or else as `src` is indexed."""
     if (index := _index(values)) is None:
         return values
-    if index.nlevels != 2 or (_index(src) is not None and index.equals(src.index)):
-        return _like(values, src)
+    if (same := _same_rows(index, dst if _index(src) is None else src)) is not None:
+        return values.iloc[same]
+    if index.nlevels != 2:
+        raise GraphError(
+            f"The index of {what}, {[*index[:3]]}..., does not match the rows of the edges. Take "
+            f"src, dst and {what} from one table, or give {what}.to_numpy() to match by position."
+        )
     rows = {(unpadded(a), unpadded(b)): at for at, (a, b) in enumerate(index)}
     if len(rows) < len(index):
         raise GraphError(f"The index of {what} has an edge twice. Keep one row for each edge.")
@@ -68,9 +78,14 @@ def by_edge(values: Any, what: str, src: Any, dst: Any) -> Any:
         raise GraphError(f"{what} is matched by its index, which lacks the edge {error}.") from None
 
 
-def _like(values: Any, column: Any) -> Any:
-    """In the order of another column, if both have the same rows."""
-    own, other = values.index, _index(column)
-    if other is None or own.equals(other) or not (own.is_unique and other.is_unique):
-        return values
-    return values.loc[other] if other.isin(own).all() else values
+def _same_rows(index: Any, column: Any) -> Any:
+    """Where each row of a column is in the index, or `None`. A list's rows are 0, 1, 2..."""
+    in_order, other = np.arange(len(index)), _index(column)
+    if other is None:
+        return in_order if _is_numbered(index) and np.array_equal(index, in_order) else None
+    if index.equals(other):
+        return in_order
+    if not (index.is_unique and other.is_unique and index.nlevels == other.nlevels == 1):
+        return None
+    found = index.get_indexer(other)
+    return found if (found >= 0).all() else None
