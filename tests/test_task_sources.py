@@ -19,6 +19,10 @@ def workflow(tasks, files=(), runs=()):
     return json.dumps({"workflow": {"specification": specification, "execution": execution}})
 
 
+def older(*tasks):
+    return json.dumps({"workflow": {"tasks": tasks}})
+
+
 def every_way_in(names, edges, seconds, sizes, folder):
     src, dst = np.array(edges).T
     nanoseconds = [round(value * 1e9) for value in seconds]
@@ -203,7 +207,15 @@ def test_a_task_with_no_time_is_refused_unless_unit_costs_are_asked_for(cli):
         (workflow([{"id": "a", "inputFiles": ["f"]}]), "'a' names the file 'f'"),
         (workflow([{"id": "a"}], runs=[("b", 1)]), "names the task 'b'"),
         (workflow([{"id": "a"}], runs=[("a", -1)]), r"tasks\[0\].runtimeInSeconds"),
-        ('{"workflow": {"tasks": [{"files": [{"name": "f", "size": 9}]}]}}', "'f' has no unit"),
+        (older({"name": "a", "files": [{"name": "f", "size": 9}]}), "'f' has no unit"),
+        (older({"name": "a", "files": [{"name": "f", "SizeInBytes": 9}]}), "'SizeInBytes' may"),
+        (older({"name": "a", "files": [{"name": "f", "bytes": 9}]}), "'bytes' may"),
+        (older({"name": "a"}, {"name": "b", "Parents": ["a"]}), "'Parents' may.*parents"),
+        (older({"name": "a"}, {"name": "b", "depends_on": "a"}), "'depends_on' may"),
+        (workflow([{"id": "a"}, {"id": "b", "dependencies": [{"on": "a"}]}]), "'dependencies'"),
+        (older({"name": "a"}, {"name": " "}), "task 1 is called ' '"),
+        (older({"name": "a"}, {"name": "a "}), "task 1 is called 'a '"),
+        (workflow([{"id": "a"}], runs=[("a", 1), ("a", 9)]), "lists 'a' twice"),
         (workflow([{"id": "a"}, {"id": "a"}]), "two tasks called 'a'"),
     ],
 )
@@ -211,3 +223,10 @@ def test_a_bad_workflow_is_refused_with_the_place(text, message, tmp_path):
     (tmp_path / "w.json").write_text(text)
     with pytest.raises(tl.FormatError, match=message):
         tl.load(tmp_path / "w.json", fields={"cost": None})
+
+
+def test_a_workflow_may_have_only_ids_and_keys_that_describe_its_tasks(tmp_path):
+    first = {"id": "a", "runtime": 5, "label": "a", "cores": 2}
+    second = {"id": "b", "runtime": 7, "parents": ["a"], "command": {"arguments": ["a"]}}
+    (tmp_path / "w.json").write_text(older(first, second))
+    assert tl.analyze_timing(tl.load(tmp_path / "w.json")).critical_path_cost == 12e9

@@ -3,11 +3,14 @@
 A file is a tensor, so one that several tasks read is sent to each device once.
 """
 
-from typing import Annotated
+import re
+from collections.abc import Set
+from typing import Annotated, Any
 
 import msgspec
 
 from tensorlogic import _core, _files
+from tensorlogic._edges import unpadded
 from tensorlogic._records import Cost, Detail
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
@@ -15,6 +18,8 @@ from tensorlogic.importers.fields import Fields, spelled
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 Bytes = Annotated[float, msgspec.Meta(ge=0, le=9e18)]
+# Keys of WfFormat that may mention a task or a file without depending on it.
+_DESCRIPTIVE = {"arguments", "category", "command", "machine", "machines", "type"}
 
 
 class _File(msgspec.Struct, rename="camel"):
@@ -58,6 +63,8 @@ def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
     tasks, sizes = _tasks(workflow, path)
     if not tasks:
         raise FormatError(f"'{path}' has no tasks, under workflow.specification or workflow.")
+    written_as = _files.decode(text, dict[str, Any], path, "WfFormat workflow")["workflow"]
+    _refuse_unread_keys(written_as, workflow, tasks.keys() | sizes.keys(), path)
     if fields not in ({}, {"cost": None}):
         raise FormatError(f"WfFormat names its own fields. It takes only {spelled('cost', None)}.")
     untimed = [name for name, t in tasks.items() if t.runtime is t.runtime_in_seconds is None]
@@ -109,16 +116,24 @@ def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task],
     """Each task by its key, with its time and the names of its files; and the files' sizes."""
     listed, tasks = workflow.specification, dict[str, _Task]()
     for task in listed.tasks if listed else workflow.tasks:
-        key = (task.id if listed else None) or task.name
+        key = (task.id if listed else None) or task.name or task.id or ""
+        if not key or key != unpadded(key):
+            raise FormatError(
+                f"In '{path}', task {len(tasks)} is called {key!r}. Give it an id or a name, with "
+                "no spaces around it."
+            )
         if tasks.setdefault(key, task) is not task:
             raise FormatError(f"'{path}' has two tasks called '{key}'.")
         task.input_files += [file.name for file in task.files if file.link == "input"]
         task.output_files += [file.name for file in task.files if file.link == "output"]
+    runs = dict[str, _Task]()
     for run in workflow.execution.tasks:
         if run.id not in tasks:
             raise FormatError(
                 f"In '{path}', the execution names the task '{run.id}', which is missing."
             )
+        if runs.setdefault(run.id, run) is not run:
+            raise FormatError(f"In '{path}', the execution lists '{run.id}' twice. Keep one entry.")
         tasks[run.id].runtime_in_seconds = run.runtime_in_seconds
     files = listed.files if listed else [file for task in tasks.values() for file in task.files]
     for file in (file for file in files if file.size is not None and not file.size_in_bytes):
@@ -127,3 +142,30 @@ def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task],
             "does from version 1.4."
         )
     return tasks, {file.id or file.name: file.size_in_bytes for file in files}
+
+
+def _refuse_unread_keys(written: Any, read: Any, names: Set[str], path: _files.StrPath) -> None:
+    """A key outside the format is ignored only if it cannot be a dependency, a time or a size."""
+    if isinstance(read, list):
+        for entry, decoded in zip(written, read, strict=False):
+            _refuse_unread_keys(entry, decoded, names, path)
+    if not isinstance(read, msgspec.Struct):
+        return
+    known = dict(zip(read.__struct_encode_fields__, read.__struct_fields__, strict=True))
+    own = {getattr(read, "id", None), getattr(read, "name", None)}
+    for key, value in written.items():
+        if key in known:
+            _refuse_unread_keys(value, getattr(read, known[key]), names, path)
+        elif key not in _DESCRIPTIVE:
+            is_respelled = re.sub("[-_ ]", "", key).lower() in map(str.lower, known)
+            is_unsized = isinstance(read, _File) and "sizeInBytes" not in written
+            mentioned = re.findall(r'"((?:[^"\\]|\\.)*)"', msgspec.json.encode(value).decode())
+            if (
+                is_respelled
+                or (is_unsized and isinstance(value, int | float))
+                or any(name in names and name not in own for name in mentioned)
+            ):
+                raise FormatError(
+                    f"In '{path}', '{key}' may hold a dependency, a time or a size, but WfFormat "
+                    f"has no such key there. Remove it, or rename it to one of: {', '.join(known)}."
+                )
