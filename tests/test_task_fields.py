@@ -20,6 +20,10 @@ def path_ns(graph):
     return tl.analyze_timing(graph).critical_path_cost
 
 
+def each(value):
+    return dict.fromkeys(TIMES, value)
+
+
 def chain(**attributes):
     tasks = nx.path_graph(TIMES, nx.DiGraph)
     for name, values in attributes.items():
@@ -106,6 +110,10 @@ def test_beside_times_on_nodes_those_on_edges_are_transfers():
     [
         (chain(cost=1000, duration=TIMES), {"cost": "duration"}, 47),
         (chain(minutes=TIMES), {"cost": "minutes"}, 47),
+        (chain(Minutes=TIMES), {"cost": "minutes"}, 47),
+        (chain(job=each({"minutes": 5})), {"cost": "minutes"}, 15),
+        (chain(cpu=each({"time": 5}), gpu=each({"time": 50})), {"cost": "gpu.time"}, 150),
+        (chain(duration=TIMES, job=Job("j", 9)), {"cost": "job.duration"}, 27),
         (chain(size=TIMES), {"cost": "size"}, 47),
         (chain(layer=TIMES), {"cost": None}, 3),
         (chain(took="12 s"), {"cost": None}, 3),
@@ -238,3 +246,9 @@ def test_an_index_that_may_be_names_or_rows_is_refused_until_it_is_one(names):
 def test_a_series_with_an_unrelated_index_is_not_read_by_position(arguments):
     with pytest.raises(tl.GraphError, match="index"):
         tl.Graph.from_edges(**{"src": [*"ab"], "dst": [*"bc"]} | arguments)
+
+
+@pytest.mark.parametrize("fields", [{}, {"cost": "cost"}])
+def test_one_attribute_may_be_in_several_places(fields):
+    tasks = chain(Cost={"fetch": 5}, job={"train": {"cost": 40}}, cost={"report": 2, "fetch": 5})
+    assert path_ns(tl.load(tasks, fields=fields)) == 47

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tensorlogic import _core
+from tensorlogic._edges import unpadded
 from tensorlogic._numbers import IntArray, amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
@@ -55,6 +56,11 @@ def spelled(field: str, attribute: str | None) -> str:
     """How to give a field in Python, and on the command line."""
     flag = shlex.quote(f"{field}={'none' if attribute is None else attribute}")
     return f"fields={{{field!r}: {attribute!r}}} (--field {flag})"
+
+
+def bare(attribute: str) -> str:
+    """An attribute's name without its letter case or its owner: `time` for `gpu.Time`."""
+    return unpadded(attribute).rpartition(".")[2].lower()
 
 
 @dataclass
@@ -120,13 +126,12 @@ def task_graph(source: AttributedGraph, fields: Fields, time_unit: str | None) -
 
 def _choose_all(source: AttributedGraph, fields: Fields) -> dict[str, str | None]:
     """The attribute that is read for each field."""
-    chosen = {field: _choose(source, field, fields) for field in _USUAL_NAMES}
+    chosen = {field: _choose(source, field, fields, own) for field, own in _USUAL_NAMES.items()}
     has_times = any(chosen[field] or field in fields for field in ("cost", "edge_cost"))
     if has_times and not any(chosen[f] or f in fields for f in ("nbytes", "edge_bytes")):
         # Until the time is known, `size` may as well be the amount of work.
         for field in ("nbytes", "edge_bytes"):
-            unread = source.columns(field).keys() - chosen.values()
-            chosen[field] = next((name for name in unread if name.lower() == "size"), None)
+            chosen[field] = _choose(source, field, fields, {"size"})
     if chosen["nbytes"] and chosen["edge_bytes"]:
         raise GraphError(
             f"Both the nodes' '{chosen['nbytes']}' and the edges' '{chosen['edge_bytes']}' may be "
@@ -139,15 +144,16 @@ def _choose_all(source: AttributedGraph, fields: Fields) -> dict[str, str | None
     return chosen
 
 
-def _choose(source: AttributedGraph, field: str, fields: Fields) -> str | None:
+def _choose(source: AttributedGraph, field: str, fields: Fields, names: set[str]) -> str | None:
     columns, holders = source.columns(field), "edges" if field.startswith("edge_") else "nodes"
-    if field in fields:
-        if (attribute := fields[field]) is not None and attribute not in columns:
-            hint = _core.suggest(attribute, [*columns]) or f" They have: {[*columns][:8]}."
-            raise GraphError(f"The {holders} have no attribute '{attribute}' for '{field}'.{hint}")
+    if field not in fields:
+        taken = {n.lower() for f, n in fields.items() if n and source.columns(f) is columns}
+        usual = [n for n in columns if bare(n) in names and not taken & {n.lower(), bare(n)}]
+    elif (attribute := fields[field]) is None or attribute in columns:
         return attribute
-    taken = {name for other, name in fields.items() if source.columns(other) is columns}
-    usual = [n for n in columns if n.strip().lower() in _USUAL_NAMES[field] and n not in taken]
+    elif not (usual := [n for n in columns if attribute.lower() in (n.lower(), bare(n))]):
+        hint = _core.suggest(attribute, [*columns]) or f" They have: {[*columns][:8]}."
+        raise GraphError(f"The {holders} have no attribute '{attribute}' for '{field}'.{hint}")
     if len(usual) > 1:
         raise GraphError(
             f"The {holders} have {' and '.join(map(repr, usual))}, any of which may be the "
@@ -160,7 +166,7 @@ def _refuse_unread_numbers(source: AttributedGraph, field: str, chosen: Fields) 
     columns = source.columns(field)
     read = {name for other, name in chosen.items() if source.columns(other) is columns}
     for name, values in columns.items():
-        if name not in read and name.lower() not in _IDENTIFIERS and any(map(_is_number, values)):
+        if name not in read and bare(name) not in _IDENTIFIERS and any(map(_is_number, values)):
             holders = "edges" if field == "edge_cost" else "nodes"
             on_edges = chosen["edge_cost"]
             otherwise = (

@@ -19,6 +19,7 @@ from tensorlogic.importers.fields import (
     AttributedGraph,
     Columns,
     Fields,
+    bare,
     spelled,
     task_graph,
 )
@@ -73,7 +74,8 @@ def _from_networkx(source: Any) -> AttributedGraph:
         src, dst = np.repeat(src, counts), np.repeat(dst, counts)
         on_edges = [own for parallel in on_edges for own in parallel.values()]
     # GraphML's defaults are kept beside the graph.
-    nodes = {**_payload_columns(keys), **_columns(on_nodes, source.graph.get("node_default"))}
+    on_keys = {f"node.{name}": values for name, values in _payload_columns(keys).items()}
+    nodes = _merge_spellings({**_columns(on_nodes, source.graph.get("node_default")), **on_keys})
     edges = _columns(on_edges, source.graph.get("edge_default"))
     return AttributedGraph(src, dst, len(keys), keys, nodes, edges)
 
@@ -84,7 +86,7 @@ def _from_rustworkx(source: Any) -> AttributedGraph:
     indices, payloads = np.asarray(source.node_indices(), np.int64), source.nodes()
     nodes = _payload_columns([{"payload": p} if isinstance(p, float) else p for p in payloads])
     keys = [own if isinstance(own, str | int | tuple) else ABSENT for own in payloads]
-    keys = [*nodes.get("name", keys)]
+    keys = next(([*own] for name, own in nodes.items() if bare(name) == "name"), keys)
     keys = [at if key is ABSENT else key for at, key in zip(indices.tolist(), keys, strict=True)]
     keys = keys if len({*map(str, keys)}) == len(keys) else indices.tolist()
     # Removing a node leaves a gap among the indices.
@@ -94,14 +96,14 @@ def _from_rustworkx(source: Any) -> AttributedGraph:
 
 
 def _columns(rows: Sequence[Mapping[Any, Any]], defaults: Any = None) -> Columns:
-    """The attributes of an object that is itself an attribute count too."""
+    """The attributes of an object that is itself an attribute count too, as `owner.name`."""
     defaults = defaults if isinstance(defaults, Mapping) and rows else {}
     columns: dict[str, Sequence[Any]] = {}
     for name in dict.fromkeys(chain(chain.from_iterable(filter(None, rows)), defaults)):
         default = defaults.get(name, ABSENT)
         columns[str(name)] = [row.get(name, default) for row in rows]
-    for values in list(columns.values()):
-        columns = {**_payload_columns(values, nested=True), **columns}
+    for owner, values in list(columns.items()):
+        columns |= {f"{owner}.{n}": own for n, own in _payload_columns(values, nested=True).items()}
     return _merge_spellings(columns)
 
 
@@ -140,15 +142,19 @@ def _declared(kind: type) -> list[str]:
 
 
 def _merge_spellings(columns: dict[str, Sequence[Any]]) -> Columns:
-    """`Cost` on some nodes and `cost` on the others are one attribute."""
+    """`Cost` on some nodes and `cost` on the others are one attribute, as are two copies."""
     first_spelling: dict[str, str] = {}
     for name in list(columns):
-        first = first_spelling.setdefault(name.strip().lower(), name)
+        first = first_spelling.setdefault(bare(name), name)
         pairs = [*zip(columns[first], columns[name], strict=True)] if first != name else []
-        if pairs and all(a is ABSENT or b is ABSENT for a, b in pairs):
+        if pairs and all(a is ABSENT or b is ABSENT or _is_copy(a, b) for a, b in pairs):
             columns[first] = [b if a is ABSENT else a for a, b in pairs]
             del columns[name]
     return columns
+
+
+def _is_copy(a: Any, b: Any) -> bool:
+    return isinstance(a, Number | str) and isinstance(b, Number | str) and a == b
 
 
 def _from_matrix(matrix: Any, fields: Fields) -> AttributedGraph:
