@@ -3,6 +3,7 @@
 import random
 from collections import namedtuple
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 import networkx as nx
 import numpy as np
@@ -252,3 +253,71 @@ def test_a_series_with_an_unrelated_index_is_not_read_by_position(arguments):
 def test_one_attribute_may_be_in_several_places(fields):
     tasks = chain(Cost={"fetch": 5}, job={"train": {"cost": 40}}, cost={"report": 2, "fetch": 5})
     assert path_ns(tl.load(tasks, fields=fields)) == 47
+
+
+class Timed:
+    @property
+    def seconds(self):
+        raise AssertionError("A property with no usual name is not run.")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Job("j", timedelta(seconds=5)),
+        pd.Series({"duration": 5}),
+        {"stats": {"duration": 5}},
+        Timed(),
+        [5, 7],
+        np.array(5),
+        ".5",
+        "+5",
+        "PT5M",
+        datetime(2020, 1, 1),
+        np.datetime64("2020-01-01"),
+    ],
+)
+def test_a_time_in_any_form_rules_out_unit_costs(value):
+    tasks = chain(extra=each(value))
+    with pytest.raises(tl.GraphError, match=r"times in 'extra'.*fields="):
+        tl.load(tasks)
+    assert path_ns(tl.load(tasks, fields={"cost": None})) == 3
+
+
+def test_a_time_hidden_in_a_node_itself_rules_out_unit_costs():
+    theirs = rx.PyDiGraph()
+    theirs.add_node(Timed())
+    for source in (theirs, nx.DiGraph([(Timed(), Timed())])):
+        with pytest.raises(tl.GraphError, match="may have times"):
+            tl.load(source)
+
+
+def test_payloads_with_no_times_have_unit_costs():
+    loop = {"id": 7, "nbytes": 8, "tags": ["x"], "run": print, "row": namedtuple("R", "id")(3)}
+    loop["self"] = loop
+    assert path_ns(tl.load(chain(job=each(loop)))) == 3
+
+
+FOR_ALL = """<graphml xmlns="http://graphml.graphdrawing.org/xmlns">
+<key id="c" for="all" attr.name="cost" attr.type="int"><default>50</default></key>
+<graph edgedefault="directed"><node id="a"><data key="c">5</data></node><node id="b"/>
+<edge source="a" target="b"/></graph></graphml>"""
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "message", "expected"),
+    [
+        (chain(cost={"fetch": 5}, cots={"report": 9}), {"cost": "cost"}, "'report'.*'cots'", 7),
+        (nx.parse_graphml(FOR_ALL), {"cost": "cost"}, "'b'.*GraphML default", 6),
+        (
+            nx.DiGraph([("a", "b", {"weight": 5}), ("b", "c", {"minutes": 70})]),
+            {"edge_cost": "weight"},
+            "'b' to 'c'.*'minutes'",
+            6,
+        ),
+    ],
+)
+def test_a_missing_time_is_refused_if_it_may_be_elsewhere(source, fields, message, expected):
+    with pytest.raises(tl.GraphError, match=message):
+        tl.load(source)
+    assert path_ns(tl.load(source, fields=fields)) == expected

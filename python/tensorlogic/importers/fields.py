@@ -4,11 +4,15 @@ An attribute is read if it is the only one with a usual name, or if `fields` nam
 never assumed while a number that could be the time is left unread.
 """
 
+import inspect
+import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import date, timedelta
+from enum import Enum
+from functools import cached_property, lru_cache
 from numbers import Number, Real
 from typing import Any
 
@@ -37,6 +41,10 @@ _USUAL_NAMES = {
 USUAL = {"name", "size"}.union(*_USUAL_NAMES.values())
 # These may hold numbers, but no one means a time by them.
 _IDENTIFIERS = {"id", "index", "key", "name", "label"}
+# Formats such as DOT have only text. `PT5M` is five minutes in ISO 8601.
+_NUMERIC_TEXT = re.compile(r"\s*([-+]?\.?|PT)\d")
+# The objects of these modules are values, not records of a task.
+_VALUE_MODULES = {"builtins", "collections", "datetime", "numpy", "pandas", "pathlib", "uuid"}
 
 
 def checked_fields(fields: Fields | None) -> Fields:
@@ -73,6 +81,8 @@ class AttributedGraph:
     keys: Sequence[Any] | None
     nodes: Columns
     edges: Columns
+    # networkx drops a GraphML default that is declared `for="all"`.
+    is_graphml: bool = False
 
     def key(self, node: int) -> Any:
         return node if self.keys is None else self.keys[node]
@@ -94,13 +104,12 @@ def task_graph(source: AttributedGraph, fields: Fields, time_unit: str | None) -
         source.keys = _values(source, "name", attribute, ABSENT)
     nbytes, edge_bytes = (_sizes(source, f, chosen[f]) for f in ("nbytes", "edge_bytes"))
     if chosen["cost"] is None and "cost" not in fields and chosen["edge_cost"] is not None:
-        # As in networkx, an edge with no weight has a weight of 1.
-        default = 1 if chosen["edge_cost"] == "weight" else ABSENT
+        default = _default("edge_cost", chosen, fields)
         times = _times(source, "edge_cost", chosen["edge_cost"], default, time_unit)
         return _with_tasks_on_edges(source, times, nbytes, edge_bytes, time_unit)
     cost: Any = None if time_unit is None else np.ones(source.num_nodes, np.int64)
     if chosen["cost"] is not None:
-        default = 1 if chosen["cost"] == "cost" else ABSENT
+        default = _default("cost", chosen, fields)
         cost = _times(source, "cost", chosen["cost"], default, time_unit)
     edge_cost = chosen["edge_cost"] and _times(
         source, "edge_cost", chosen["edge_cost"], 0, time_unit
@@ -141,6 +150,10 @@ def _choose_all(source: AttributedGraph, fields: Fields) -> dict[str, str | None
         _refuse_unread_numbers(source, "cost", chosen)
         if chosen["edge_cost"] is None and "edge_cost" not in fields:
             _refuse_unread_numbers(source, "edge_cost", chosen)
+    for field in ("cost", "edge_cost"):
+        default = _default(field, chosen, fields)
+        if (name := chosen[field]) and field not in fields and default is not ABSENT:
+            _refuse_doubtful_gaps(source, field, name, chosen, default)
     return chosen
 
 
@@ -163,29 +176,108 @@ def _choose(source: AttributedGraph, field: str, fields: Fields, names: set[str]
 
 
 def _refuse_unread_numbers(source: AttributedGraph, field: str, chosen: Fields) -> None:
+    if (name := _unread(source, field, chosen)) is None:
+        return
+    holders, on_edges = "edges" if field == "edge_cost" else "nodes", chosen["edge_cost"]
+    if any(isinstance(value, Real) for value in source.columns(field)[name]):
+        found = f"have numbers in '{name}'. If those are the times, give {spelled(field, name)}"
+    else:
+        found = f"may have times in '{name}'. If so, give each a plain number called 'duration'"
+    if on_edges:
+        found += f". If the times are on the edges alone, give {spelled('edge_cost', on_edges)}"
+    raise GraphError(f"The {holders} {found}. For a cost of 1 each, give {spelled('cost', None)}.")
+
+
+def _refuse_doubtful_gaps(
+    source: AttributedGraph, field: str, name: str, chosen: Fields, default: int
+) -> None:
+    """A missing time takes its default only if it cannot be somewhere else."""
+    gaps = [at for at, value in enumerate(source.columns(field)[name]) if value is ABSENT]
+    if gaps and source.is_graphml:
+        at, doubt = gaps[0], 'networkx drops a GraphML default that is for="all"'
+    elif other := _unread(source, field, chosen, gaps):
+        at = next(at for at in gaps if _unread(source, field, chosen, [at]) == other)
+        doubt = f"its '{other}' may be the time"
+    else:
+        return
+    raise GraphError(
+        f"There is no '{name}' for {source.place(field, at)}, and {doubt}. Give it one, or give "
+        f"{spelled(field, name)} to count {default} where it is missing."
+    )
+
+
+def _unread(
+    source: AttributedGraph, field: str, chosen: Fields, rows: Sequence[int] | None = None
+) -> str | None:
+    """An attribute that is not read and may hold a time, in these rows or in any."""
     columns = source.columns(field)
-    read = {name for other, name in chosen.items() if source.columns(other) is columns}
-    for name, values in columns.items():
-        if name not in read and bare(name) not in _IDENTIFIERS and any(map(_is_number, values)):
-            holders = "edges" if field == "edge_cost" else "nodes"
-            on_edges = chosen["edge_cost"]
-            otherwise = (
-                f"If the times are on the edges alone, give {spelled('edge_cost', on_edges)}. "
-                if on_edges
-                else ""
-            )
-            raise GraphError(
-                f"The {holders} have numbers in '{name}'. If those are the times, give "
-                f"{spelled(field, name)}. {otherwise}For a cost of 1 each, give "
-                f"{spelled('cost', None)}."
-            )
+    others = [n for f, n in chosen.items() if n and f != field and source.columns(f) is columns]
+    known = _IDENTIFIERS | {*map(bare, others)}
+    # An object's attributes come after the object, and make the clearer message.
+    for name in reversed([*columns]):
+        values = columns[name] if rows is None else [columns[name][at] for at in rows]
+        if bare(name) not in known and _hold_a_number(values, known):
+            return name
+    return None
 
 
-def _is_number(value: Any) -> bool:
-    if isinstance(value, str):
-        # Formats such as DOT have only text.
-        return value.strip()[:1].isdigit()
-    return isinstance(value, Number | timedelta) and not isinstance(value, bool)
+def _hold_a_number(values: Iterable[Any], known: set[str]) -> bool:
+    """Whether there may be a number or a time at any depth, other than under a `known` name."""
+    pending, seen = [*values], dict[int, Any]()
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            if _NUMERIC_TEXT.match(value):
+                return True
+        elif isinstance(value, bool | Enum) or id(value) in seen:
+            continue
+        elif isinstance(value, Number | timedelta | date | property | cached_property):
+            return True
+        elif hasattr(value, "shape") and not isinstance(value, type):
+            if getattr(getattr(value, "dtype", None), "kind", "O") not in "bSU":
+                return True
+        else:
+            seen[id(value)] = value
+            pending += [v for name, v in _contents(value) if bare(str(name)) not in known]
+    return False
+
+
+def _contents(value: Any) -> Iterable[tuple[Any, Any]]:
+    """What a container or an object holds, by name. No property is run."""
+    if isinstance(value, Mapping):
+        return value.items()
+    kind: type = type(value)
+    if has_attributes(kind):
+        members = _members(kind)
+        stored = {
+            n: getattr(value, n, None)
+            for n, m in members
+            if inspect.isdatadescriptor(m) and not isinstance(m, property)
+        }
+        return (dict(members) | stored | getattr(value, "__dict__", {})).items()
+    return enumerate(value) if isinstance(value, list | tuple | set | frozenset) else ()
+
+
+@lru_cache
+def _members(kind: type) -> list[tuple[str, Any]]:
+    """A class's slots, constants and properties. A method named as a time counts as a property."""
+    return [
+        (name, property(member) if inspect.isfunction(member) else member)
+        for name, member in inspect.getmembers_static(kind)
+        if not name.startswith("__") and (name.lower() in _TIMES or not inspect.isfunction(member))
+    ]
+
+
+def has_attributes(kind: type) -> bool:
+    is_record = hasattr(kind, "_fields") or not issubclass(kind, Number | str | tuple | Enum)
+    return is_record and kind.__module__.partition(".")[0] not in _VALUE_MODULES
+
+
+def _default(field: str, chosen: Fields, fields: Fields) -> Any:
+    """The time of a node or an edge that has none. As in networkx, a missing weight is 1."""
+    if field == "edge_cost" and (chosen["cost"] is not None or "cost" in fields):
+        return 0
+    return 1 if chosen[field] == ("cost" if field == "cost" else "weight") else ABSENT
 
 
 def _values(source: AttributedGraph, field: str, attribute: str, default: Any) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from enum import Enum
 from itertools import chain
 from numbers import Number
 from typing import Any
@@ -20,6 +19,7 @@ from tensorlogic.importers.fields import (
     Columns,
     Fields,
     bare,
+    has_attributes,
     spelled,
     task_graph,
 )
@@ -35,8 +35,6 @@ _KEYS = (
     "names",
     "time_unit",
 )
-# The objects of these modules are values, not records of a task.
-_VALUE_MODULES = {"builtins", "collections", "datetime", "numpy", "pandas", "pathlib", "uuid"}
 
 
 def from_library(source: object, fields: Fields, time_unit: str | None) -> Graph | None:
@@ -77,7 +75,7 @@ def _from_networkx(source: Any) -> AttributedGraph:
     on_keys = {f"node.{name}": values for name, values in _payload_columns(keys).items()}
     nodes = _merge_spellings({**_columns(on_nodes, source.graph.get("node_default")), **on_keys})
     edges = _columns(on_edges, source.graph.get("edge_default"))
-    return AttributedGraph(src, dst, len(keys), keys, nodes, edges)
+    return AttributedGraph(src, dst, len(keys), keys, nodes, edges, "node_default" in source.graph)
 
 
 def _from_rustworkx(source: Any) -> AttributedGraph:
@@ -110,7 +108,7 @@ def _columns(rows: Sequence[Mapping[Any, Any]], defaults: Any = None) -> Columns
 def _payload_columns(payloads: Sequence[Any], nested: bool = False) -> Columns:
     """The keys of those that are dicts, and the attributes of those that are objects."""
     kinds = {*map(type, payloads)}
-    records = {kind for kind in kinds if issubclass(kind, Mapping) or _has_attributes(kind)}
+    records = {kind for kind in kinds if issubclass(kind, Mapping) or has_attributes(kind)}
     if not records:
         return {}
     names = {kind: _declared(kind) for kind in records}
@@ -127,12 +125,9 @@ def _payload_columns(payloads: Sequence[Any], nested: bool = False) -> Columns:
     if nested:
         # Objects may refer to each other without end, so only their plain values are read.
         rows = [{k: v for k, v in row.items() if isinstance(v, Number | str)} for row in rows]
-    return _columns(rows)
-
-
-def _has_attributes(kind: type) -> bool:
-    is_record = hasattr(kind, "_fields") or not issubclass(kind, Number | str | tuple | Enum)
-    return is_record and kind.__module__.partition(".")[0] not in _VALUE_MODULES
+        return _columns(rows)
+    # The payloads themselves are searched for numbers that none of their attributes shows.
+    return {"payload": [p if type(p) in records else ABSENT for p in payloads], **_columns(rows)}
 
 
 def _declared(kind: type) -> list[str]:
