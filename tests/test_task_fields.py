@@ -321,3 +321,19 @@ def test_a_missing_time_is_refused_if_it_may_be_elsewhere(source, fields, messag
     with pytest.raises(tl.GraphError, match=message):
         tl.load(source)
     assert path_ns(tl.load(source, fields=fields)) == expected
+
+
+@pytest.mark.parametrize(("one", "other"), [("\xe9", "e\u0301"), ("x y", "x\xa0y")])
+def test_names_that_look_the_same_are_not_two_tasks(one, other):
+    with pytest.raises(tl.GraphError, match="look the same"):
+        tl.Graph.from_edges(["a", one], [other, "c"])
+    with pytest.raises(tl.GraphError, match="look the same"):
+        tl.load(nx.DiGraph([("a", other), (one, "c")]))
+    assert tl.Graph.from_edges(["a", other], [other, "c"]).node(other).index == 1
+
+
+def test_an_empty_cell_that_numpy_made_text_is_no_task():
+    src = np.array([np.nan, "a"])
+    with pytest.raises(tl.GraphError, match="empty cell"):
+        tl.Graph.from_edges(src, ["a", "b"])
+    assert tl.Graph.from_edges(src.tolist(), ["a", "b"]).num_nodes == 3

@@ -1,5 +1,7 @@
 """Lists of edges as people hold them: with names for nodes, and times in any unit."""
 
+import re
+import unicodedata
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
@@ -43,7 +45,15 @@ def _listed(keys: Any) -> list[Any]:
     """Arrays of bytes are how NumPy stores ASCII text."""
     if isinstance(keys, np.ndarray) and keys.dtype.kind == "S":
         keys = np.char.decode(keys, errors="backslashreplace")
-    return keys.tolist() if hasattr(keys, "tolist") else list(keys)
+    if not hasattr(keys, "tolist"):
+        return list(keys)
+    listed: list[Any] = keys.tolist()
+    if any(key == "nan" for key in listed if isinstance(key, str)):
+        raise GraphError(
+            "An array of names has 'nan', which is how an empty cell turns into text. Fill it in, "
+            "or drop that row. If a task has that name, give a list."
+        )
+    return listed
 
 
 def _is_blank(key: Any) -> bool:
@@ -73,6 +83,18 @@ def _names(keys: list[Any], what: str) -> list[str]:
     return names
 
 
+def _refuse_lookalikes(labels: list[str]) -> None:
+    """Names that differ only in Unicode's normal form, or in the kind of a space."""
+    first: dict[str, str] = {}
+    for label in () if all(map(str.isascii, labels)) else labels:
+        plain = re.sub(r"\s", " ", re.sub(f"[{_INVISIBLE}]", "", label))
+        if (other := first.setdefault(unicodedata.normalize("NFC", plain), label)) != label:
+            raise GraphError(
+                f"The names {other!a} and {label!a} look the same. Spell them alike if they are "
+                "one task, or rename one."
+            )
+
+
 def numbered(
     src: Any, dst: Any, names: Iterable[Hashable] | None
 ) -> tuple[IntArray, IntArray, list[str] | None]:
@@ -87,6 +109,7 @@ def numbered(
             f"Two nodes are named '{Counter(labels).most_common(1)[0][0]}', but for any spaces "
             "around the name. Rename one, or merge them."
         )
+    _refuse_lookalikes(labels or [])
     if not (_are_names(src) or _are_names(dst)):
         first, second = integers(src, "src"), integers(dst, "dst")
         if labels and (most := max(first.max(initial=0), second.max(initial=0))) >= len(labels):
@@ -106,6 +129,7 @@ def numbered(
         labels = [
             *dict.fromkeys(end for edge in zip(sources, targets, strict=True) for end in edge)
         ]
+        _refuse_lookalikes(labels)
     numbers = {label: at for at, label in enumerate(labels)}
     try:
         first, second = (
