@@ -337,3 +337,16 @@ def test_an_empty_cell_that_numpy_made_text_is_no_task():
     with pytest.raises(tl.GraphError, match="empty cell"):
         tl.Graph.from_edges(src, ["a", "b"])
     assert tl.Graph.from_edges(src.tolist(), ["a", "b"]).num_nodes == 3
+
+
+def test_a_refusal_names_the_task_or_a_way_out(tmp_path):
+    with pytest.raises(tl.FormatError, match="from_edges"):
+        tl.load(EDGES)
+    with pytest.raises(OverflowError, match="'train'"):
+        tl.load(chain(duration=TIMES | {"train": 2**70}))
+    weighted = nx.DiGraph([("a", "b", {"weight": 0.5})])
+    with pytest.raises(tl.GraphError, match="'edge_cost': None"):
+        tl.load(weighted, fields={"cost": None})
+    assert path_ns(tl.load(weighted, fields={"cost": None, "edge_cost": None})) == 2
+    np.savez(tmp_path / "g.npz", src=[0], dst=[1], Duration=[4, 5])
+    assert path_ns(tl.load(tmp_path / "g.npz", fields={"cost": None})) == 2

@@ -230,3 +230,12 @@ def test_a_workflow_may_have_only_ids_and_keys_that_describe_its_tasks(tmp_path)
     second = {"id": "b", "runtime": 7, "parents": ["a"], "command": {"arguments": ["a"]}}
     (tmp_path / "w.json").write_text(older(first, second))
     assert tl.analyze_timing(tl.load(tmp_path / "w.json")).critical_path_cost == 12e9
+
+
+@pytest.mark.parametrize(
+    ("name", "way_in"),
+    [("g.graphml", "read_graphml"), ("g.csv", "from_edges"), ("g.json", "node_link_graph")],
+)
+def test_a_file_that_is_not_read_names_the_way_in(name, way_in, cli):
+    Path(name).write_text('{"directed": true, "multigraph": false, "graph": {}, "nodes": []}')
+    assert way_in in cli("analyze", name, "--time-unit", "s", status=2).stderr

@@ -180,10 +180,10 @@ def nanoseconds(
         raise refuse(
             int((array % 1).argmax()), "hold integers (nanoseconds) unless a time_unit is given"
         )
+    if array.size and int(array.max()) * (scale or 1) > LIMIT - (scale or 0):
+        raise OverflowError(*refuse(int(array.argmax()), "not exceed 2^63 - 1 nanoseconds").args)
     if scale is None:
         return integers(values, what, ranks=ranks)
-    if array.size and int(array.max()) * scale > LIMIT - scale:
-        raise OverflowError(f"An entry of {what} exceeds 2^63 - 1 nanoseconds.")
     if array.dtype.kind == "f":
         return np.ascontiguousarray(np.rint(array.astype(float) * scale), np.int64)
     return np.ascontiguousarray(array, np.int64) * scale

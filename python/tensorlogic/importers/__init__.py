@@ -34,6 +34,12 @@ _WAYS_OUT = {
     "time_unit": "That is for the costs of a task graph.",
     "fields": "That is for the attributes of a task graph.",
 }
+_NETWORKX_READERS = {
+    ".graphml": "read_graphml",
+    ".gml": "read_gml",
+    ".gexf": "read_gexf",
+    ".dot": "nx_pydot.read_dot",
+}
 
 
 def load(
@@ -98,6 +104,13 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
     if tasks is not None:
         refuse("A task graph", profile=taken, values=values, dims=sizes, shapes=known)
         return tasks, None, None
+    if reader := _NETWORKX_READERS.get(str(suffix)):
+        raise FormatError(f"'{path}' is not read directly. Load networkx.{reader}(path) in Python.")
+    if suffix in (".csv", ".tsv", ".parquet", ".xlsx") or type(source).__name__ == "DataFrame":
+        raise FormatError(
+            "A table is not read directly. In Python, give its columns to "
+            "Graph.from_edges(src, dst, cost=...)."
+        )
     refuse("A model", time_unit=time_unit, fields=fields)
     if suffix == ".pt2" or type(source).__module__.startswith("torch.export"):
         if sizes or known or taken or values:

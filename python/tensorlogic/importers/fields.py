@@ -293,17 +293,21 @@ def _times(
     times = _values(source, field, attribute, default)
     if {*map(type, times)} <= {int} and min(times, default=0) >= 0:
         return times
+    way_out = f"If it is no time, give {spelled(field, None)}."
     for at, time in enumerate(times):
         if isinstance(time, bool | np.timedelta64) or not isinstance(time, float | Real):
             place = source.place(field, at)
-            raise GraphError(f"The {attribute} of {place} must be a number, not {time!r}.")
+            raise GraphError(
+                f"The {attribute} of {place} must be a number, not {time!r}. {way_out}"
+            )
         if not 0 <= float(time) < np.inf:
             problem = "not be negative, infinite or NaN"
         elif time_unit is None and time % 1:
             problem = "hold integers (nanoseconds) unless a time_unit is given"
         else:
             continue
-        raise GraphError(f"{attribute} must {problem}, but {source.place(field, at)} has {time}.")
+        place = source.place(field, at)
+        raise GraphError(f"{attribute} must {problem}, but {place} has {time}. {way_out}")
     # Files such as GraphML give whole numbers as floats.
     return times if time_unit else [*map(int, times)]
 

@@ -23,6 +23,7 @@ Loaded = tuple[Graph, Cluster | None, Constraints | None]
 class _Kind(_files.Envelope):
     maxFPGAs: object = None
     model_type: object = None
+    multigraph: object = None
     workflow: msgspec.Raw = msgspec.Raw()
     graph: msgspec.Raw = msgspec.Raw()
 
@@ -36,6 +37,11 @@ def load_json(
 
 def _parse(text: str, path: StrPath, fields: Fields, time_unit: str | None) -> Loaded:
     kind = _files.decode(text, _Kind, path, "graph file")
+    if kind.multigraph is not None:
+        raise FormatError(
+            f"'{path}' is in networkx's node-link format. Load networkx.node_link_graph(data) in "
+            "Python."
+        )
     if time_unit not in (None, "s" if kind.workflow else None):
         raise FormatError(f"'{path}' has its own unit of time. Leave time_unit out.")
     if kind.workflow:

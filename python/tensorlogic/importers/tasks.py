@@ -199,10 +199,13 @@ def from_npz(path: StrPath, fields: Fields, time_unit: str | None) -> Graph:
     keys = {"names" if field == "name" else field: name for field, name in fields.items()}
     renamed = {key: arrays[name] for key, name in keys.items() if name is not None}
     arrays = {n: x for n, x in arrays.items() if n not in keys and n not in keys.values()} | renamed
+    if fields.get("cost", "") is None:
+        arrays = {key: array for key, array in arrays.items() if key in _KEYS}
     for key in (key for key in arrays if key not in _KEYS):
         raise FormatError(
             f"'{path}' has an array '{key}', which is none of: {', '.join(_KEYS)}. Say which it "
-            f"is, as in {spelled('cost', key)}, or leave it out."
+            f"is, as in {spelled('cost', key)}, or leave it out. For a cost of 1 each, give "
+            f"{spelled('cost', None)}."
         )
     for key in (key for key in ("src", "dst") if key not in arrays):
         raise FormatError(
