@@ -68,6 +68,13 @@ def test_keys_may_come_in_any_order_unless_the_model_goes_by_it(cut):
         by_order(y=Y, x=X)
 
 
+def test_a_numpy_scalar_is_part_of_the_trace(cut):
+    scaled = cut(module(lambda _, x, k: x * k), X, np.float64(2))
+    assert scaled(Y, np.float64(2)).tolist() == [2, 6]
+    with pytest.raises(tl.ShapeError, match="split for k"):
+        scaled(Y, np.float64(5))
+
+
 def test_a_weight_is_not_its_tied_transpose(cut):
     model, x = odd_modules.Odd(["transposed", "tied"]).eval(), torch.randn(8, 8)
     torch.testing.assert_close(cut(model, x, {})(x, {}), model(x, {}))

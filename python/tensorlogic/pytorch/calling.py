@@ -162,7 +162,7 @@ class Signature:
 
 def _form(leaf: Any) -> str:
     """What the trace depends on."""
-    return f"{tuple(leaf.shape)} of {leaf.dtype}" if hasattr(leaf, "shape") else repr(leaf)
+    return f"{tuple(leaf.shape)} of {leaf.dtype}" if torch.is_tensor(leaf) else repr(leaf)
 
 
 def _listed(paths: Iterable[str]) -> str:
