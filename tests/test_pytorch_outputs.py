@@ -75,6 +75,16 @@ def test_a_numpy_scalar_is_part_of_the_trace(cut):
         scaled(Y, np.float64(5))
 
 
+@pytest.mark.parametrize(
+    ("example", "other"), [([X], (X,)), ([X, Y], {0: X, 1: Y}), ({}, {"a": []}), ([[]], [()])]
+)
+def test_other_containers_than_the_examples_are_refused(cut, example, other):
+    traced = cut(module(lambda _, x, c: x + len(c)), X, example)
+    assert torch.equal(traced(Y, example), Y + len(example))
+    with pytest.raises(tl.GraphError, match="containers"):
+        traced(Y, other)
+
+
 def test_a_weight_is_not_its_tied_transpose(cut):
     model, x = odd_modules.Odd(["transposed", "tied"]).eval(), torch.randn(8, 8)
     torch.testing.assert_close(cut(model, x, {})(x, {}), model(x, {}))

@@ -1,7 +1,7 @@
 """An exported program, as what runs it sees it: what it stores, and how it is called."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import torch
@@ -50,14 +50,25 @@ class Arguments:
         self.parameters, self.args, self.kwargs = parameters, args, kwargs
         positional = [name for name in self.parameters if not name.startswith("*")]
         names = [*positional, *(f"args[{at}]" for at in range(len(args)))]
+        values = dict([*zip(names, args, strict=False), *kwargs.items()])
         paths = {
             name: {name + keystr(path): leaf for path, leaf in tree_flatten_with_path(value)[0]}
-            for name, value in [*zip(names, args, strict=False), *kwargs.items()]
+            for name, value in values.items()
         }
+        self.containers = {c for name, value in values.items() for c in _containers(name, value)}
         self.leaves = {path: leaf for own in paths.values() for path, leaf in own.items()}
         # The order that the model's code can see: that of named parameters it cannot.
         named = [name for name in (name.lstrip("*") for name in self.parameters) if name in paths]
         self.order = [path for name in dict.fromkeys([*named, *paths]) for path in paths[name]]
+
+
+def _containers(path: str, tree: Any) -> Iterator[str]:
+    """The path and type of each container, even an empty one."""
+    children = tree_flatten_with_path(tree, is_leaf=lambda value: value is not tree)[0]
+    if all(key for key, _ in children):
+        yield f"{path}: {type(tree).__name__}"
+        for key, child in children:
+            yield from _containers(path + keystr(key), child)
 
 
 def parameters_of(model: torch.nn.Module) -> list[str]:
@@ -81,7 +92,7 @@ class Signature:
         layouts: dict[str, Strides],
     ) -> None:
         """`layouts` has those that inputs must have, by path. An offset of -1 stands for any."""
-        self._parameters = example.parameters
+        self._parameters, self._containers = example.parameters, example.containers
         self._order = None if takes_any_order else example.order
         self._forms = {path: _form(leaf) for path, leaf in example.leaves.items()}
         self._layouts = layouts
@@ -108,6 +119,11 @@ class Signature:
             raise GraphError(
                 f"The model was split for the inputs {_listed(self._forms)}, not "
                 f"{_listed(given.leaves)}."
+            )
+        if given.containers != self._containers:
+            raise GraphError(
+                f"The model was split for the containers {_listed(sorted(self._containers))}, not "
+                f"{_listed(sorted(given.containers))}. Give the same ones, or split it again."
             )
         if self._order not in (None, given.order):
             raise GraphError(
