@@ -1,9 +1,11 @@
 """`split` and `shard` give the model's own outputs on other inputs than the example, or refuse."""
 
+import itertools
 import os
 import pickle
 import random
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -95,6 +97,21 @@ def count(model, x):
     return x * model.calls
 
 
+def warm_up(model, x):
+    model.calls += 1
+    return x * (2 if model.calls > 5 else 1)
+
+
+def first_call(model, x):
+    is_first, model.calls = model.calls == 0, 1
+    return x * 2 if is_first else x + 1
+
+
+def count_in_array(model, x):
+    model.array += 1
+    return x * float(model.array[0])
+
+
 def accumulate(model, x):
     model.total = model.total + x
     return model.total
@@ -114,6 +131,12 @@ def reseed(_model, x):
     ("forward", "message"),
     [
         (count, "attribute 'calls'"),
+        (warm_up, "attribute 'calls'"),
+        (first_call, "attribute 'calls'"),
+        (count_in_array, "attribute 'array'"),
+        (lambda m, x: count(m.notes, x), "attribute 'notes'"),
+        (lambda m, x: x * next(m.counter), "attribute 'counter'"),
+        (lambda m, x: x + (m.numpy.random() < 1e-6), "attribute 'numpy'"),
         (accumulate, "attribute 'total'"),
         (replace_buffer, "buffer 'kept'"),
         (lambda _, x: x * random.random(), "random or NumPy"),
@@ -126,6 +149,8 @@ def reseed(_model, x):
 )
 def test_what_a_trace_would_freeze_is_refused(cut, forward, message):
     model = module(forward, calls=0, total=torch.zeros(2), numpy=np.random.default_rng(0))
+    model.notes, model.counter = SimpleNamespace(calls=0), itertools.count()
+    model.array = np.zeros(1)
     model.register_buffer("kept", torch.zeros(2))
     with pytest.raises(tl.GraphError, match=message):
         cut(model, X)

@@ -6,12 +6,14 @@ model may depend on one of these, it is traced again with that changed, and the 
 """
 
 import copy
+import itertools
 import pickle
 import random
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from tensorlogic.errors import GraphError
 from tensorlogic.importers.torch.work import arguments, operator_name, storage_id, tensors_of
@@ -45,6 +47,8 @@ class _Trace(NamedTuple):
     program: ExportedProgram
     # What the call changed, beside the model's parameters and buffers.
     attributes: Attributes
+    # Whether any of those changed in more than its tensors, as a counter does.
+    advanced: bool
     drew_in_python: bool
     seeded_torch: bool
 
@@ -143,6 +147,7 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
     changed: Attributes = {}
     buffers: dict[str, torch.Tensor] = {}
     lost: list[str] = []
+    advanced: list[bool] = []
 
     def enter(*_: Any) -> None:
         before.update((key, _state(value)) for key, value in _attributes(model).items())
@@ -150,7 +155,9 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
 
     def leave(_model: Any, _args: Any, outputs: Any) -> None:
         for key, value in _attributes(model).items():
-            if before.get(key) != _state(value):
+            if (old := before.get(key, [])) != (new := _state(value)):
+                old, new = ([s for s in state if not isinstance(s, int)] for state in (old, new))
+                advanced.append(old != new)
                 changed[key] = copy.copy(value) if isinstance(value, list | dict) else value
         now = dict(model.named_buffers())
         kept = {id(t if t._base is None else t._base) for t in tensors_of((outputs, now))}
@@ -168,7 +175,9 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
             f"The model assigns a new tensor to the buffer '{lost[0]}' and keeps the old one, "
             "which a trace overwrites. Keep a clone of it."
         )
-    return _Trace(program, changed, python_state != _python_generators(), seeded_torch)
+    return _Trace(
+        program, changed, any(advanced), python_state != _python_generators(), seeded_torch
+    )
 
 
 def _attributes(model: torch.nn.Module) -> Attributes:
@@ -176,15 +185,24 @@ def _attributes(model: torch.nn.Module) -> Attributes:
     return {(m, name): vars(m)[name] for m, name in pairs if name not in _OWN_ATTRIBUTES}
 
 
-def _state(value: Any) -> list[Any]:
-    """Equal before and after a call, unless the call has changed the value."""
-
-    def state(leaf: Any) -> Any:
-        if isinstance(leaf, _GENERATORS):
-            return pickle.dumps(leaf)
-        return repr(leaf) if isinstance(leaf, int | float | str) else id(leaf)
-
-    return [*map(state, tree_leaves(value))]
+def _state(value: Any, depth: int = 6) -> list[int | str | bytes]:
+    """Equal before and after a call, unless the call has changed the value. Ints are tensors."""
+    if isinstance(value, torch.Tensor):
+        return [id(value)]
+    if isinstance(value, _GENERATORS) or (isinstance(value, np.ndarray) and value.dtype != object):
+        return [pickle.dumps(value)]
+    if isinstance(value, int | float | str | np.generic | itertools.count):
+        return [repr(value)]
+    if not depth or isinstance(value, torch.nn.Module | type | ModuleType):
+        return [hex(id(value))]
+    if isinstance(value, list | tuple | set | deque):
+        parts = [*value]
+    elif isinstance(value, dict):
+        parts = [*value, *value.values()]
+    else:
+        names = [*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())]
+        parts = [getattr(value, name, None) for name in names]
+    return [type(value).__name__, *(leaf for part in parts for leaf in _state(part, depth - 1))]
 
 
 def _python_generators() -> bytes:
@@ -197,11 +215,14 @@ def _require_no_python_state(model: torch.nn.Module, example: Arguments, first: 
     with _as_after(first.attributes):
         second = _trace(model, example)
     # A table that only the first call fills, as of rotary angles, is no state.
-    if (second.attributes or second.drew_in_python) and not _is_same(first.program, second.program):
-        names = [name for _, name in second.attributes]
+    has_table = tensors_of([*first.attributes.values()])
+    is_settled = has_table and not (second.attributes or second.drew_in_python)
+    # A counter may change the outputs only after many calls.
+    if second.advanced or not (is_settled or _is_same(first.program, second.program)):
+        names = [name for _, name in second.attributes or first.attributes]
         cause = f"changes its attribute '{names[0]}'" if names else "draws from random or NumPy"
         raise GraphError(
-            f"The model {cause} in each call, and a trace would keep the first call's value. Keep "
+            f"The model {cause} when called, and a trace would keep the first call's value. Keep "
             "state in a buffer, and draw random numbers with torch."
         )
 
