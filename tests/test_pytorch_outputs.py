@@ -87,6 +87,20 @@ def test_other_containers_than_the_examples_are_refused(cut, example, other):
         traced(Y, other)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda c: c.update(h=c["h"] + 1),
+        lambda c: c["past"].append(c["h"] * 2),
+        lambda c: c.pop("h"),
+    ],
+)
+def test_a_model_that_changes_its_callers_container_is_refused(cut, change):
+    model = module(lambda _, x, cache: [change(cache), x + 1][1])
+    with pytest.raises(tl.GraphError, match="container that it is given"):
+        cut(model, X, cache={"h": Y, "past": []})
+
+
 def test_a_weight_is_not_its_tied_transpose(cut):
     model, x = odd_modules.Odd(["transposed", "tied"]).eval(), torch.randn(8, 8)
     torch.testing.assert_close(cut(model, x, {})(x, {}), model(x, {}))

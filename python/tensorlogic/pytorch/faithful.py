@@ -148,12 +148,15 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
     buffers: dict[str, torch.Tensor] = {}
     lost: list[str] = []
     advanced: list[bool] = []
+    inputs: list[Any] = []
 
-    def enter(*_: Any) -> None:
+    def enter(_model: Any, args: Any, kwargs: Any) -> None:
+        inputs.append(_state((args, kwargs), depth=32))
         before.update((key, _state(value)) for key, value in _attributes(model).items())
         buffers.update(model.named_buffers())
 
-    def leave(_model: Any, _args: Any, outputs: Any) -> None:
+    def leave(_model: Any, args: Any, kwargs: Any, outputs: Any) -> None:
+        inputs.append(_state((args, kwargs), depth=32))
         for key, value in _attributes(model).items():
             if (old := before.get(key, [])) != (new := _state(value)):
                 old, new = ([s for s in state if not isinstance(s, int)] for state in (old, new))
@@ -167,9 +170,17 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
         # After a draw, even seeding with the caller's own seed changes the generator's state.
         torch.rand(1, device="cpu")
         python_state, torch_state = _python_generators(), torch.get_rng_state()
-        with model.register_forward_pre_hook(enter), model.register_forward_hook(leave):
+        with (
+            model.register_forward_pre_hook(enter, with_kwargs=True),
+            model.register_forward_hook(leave, with_kwargs=True),
+        ):
             program = export(model, example.args, example.kwargs)
         seeded_torch = not torch.equal(torch_state, torch.get_rng_state())
+    if inputs[:1] != inputs[-1:]:
+        raise GraphError(
+            "The model changes a list, dict or other container that it is given, which a trace "
+            "cannot do. Return the new values, or change the tensors in place."
+        )
     if lost:
         raise GraphError(
             f"The model assigns a new tensor to the buffer '{lost[0]}' and keeps the old one, "
