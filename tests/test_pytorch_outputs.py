@@ -101,6 +101,13 @@ def test_a_model_that_changes_its_callers_container_is_refused(cut, change):
         cut(model, X, cache={"h": Y, "past": []})
 
 
+def test_layerdrop_in_transformers_is_no_draw_in_eval_mode(cut):
+    audio = pytest.importorskip("transformers.models.data2vec.modeling_data2vec_audio")
+    config = audio.Data2VecAudioConfig(hidden_size=4, num_adapter_layers=1)
+    model, x = audio.Data2VecAudioAdapter(config).eval(), torch.randn(1, 8, 4)
+    torch.testing.assert_close(cut(model, x)(2 * x), model(2 * x))
+
+
 def test_a_weight_is_not_its_tied_transpose(cut):
     model, x = odd_modules.Odd(["transposed", "tied"]).eval(), torch.randn(8, 8)
     torch.testing.assert_close(cut(model, x, {})(x, {}), model(x, {}))
@@ -156,6 +163,8 @@ def reseed(_model, x):
         (lambda _, x: x * random.random(), "random or NumPy"),
         (lambda _, x: x * np.random.rand(), "random or NumPy"),
         (lambda m, x: x * m.numpy.random(), "attribute 'numpy'"),
+        (lambda _, x: x * 0 if random.random() < 1e-6 else x + 1, "random or NumPy"),
+        (lambda _, x: x * 0 if np.random.randint(10**6) == 3 else x + 1, "random or NumPy"),
         (reseed, "seeds PyTorch"),
         (lambda _, x: [torch.rand(2), x + torch.rand(2)][1], "does not use"),
         (lambda _, x: (x * 2)[:1].as_strided((2,), (1,)), "outside its operand"),

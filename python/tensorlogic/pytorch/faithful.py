@@ -49,7 +49,6 @@ class _Trace(NamedTuple):
     attributes: Attributes
     # Whether any of those changed in more than its tensors, as a counter does.
     advanced: bool
-    drew_in_python: bool
     seeded_torch: bool
 
 
@@ -171,11 +170,17 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
         torch.rand(1, device="cpu")
         python_state, torch_state = _python_generators(), torch.get_rng_state()
         with (
+            _without_idle_draws(model),
             model.register_forward_pre_hook(enter, with_kwargs=True),
             model.register_forward_hook(leave, with_kwargs=True),
         ):
             program = export(model, example.args, example.kwargs)
         seeded_torch = not torch.equal(torch_state, torch.get_rng_state())
+    if python_state != _python_generators():
+        raise GraphError(
+            "The model draws from random or NumPy, and a trace would keep one call's draw. Draw "
+            "random numbers with torch, or pass them as an input."
+        )
     if inputs[:1] != inputs[-1:]:
         raise GraphError(
             "The model changes a list, dict or other container that it is given, which a trace "
@@ -186,9 +191,7 @@ def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
             f"The model assigns a new tensor to the buffer '{lost[0]}' and keeps the old one, "
             "which a trace overwrites. Keep a clone of it."
         )
-    return _Trace(
-        program, changed, any(advanced), python_state != _python_generators(), seeded_torch
-    )
+    return _Trace(program, changed, any(advanced), seeded_torch)
 
 
 def _attributes(model: torch.nn.Module) -> Attributes:
@@ -220,21 +223,41 @@ def _python_generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
+@contextmanager
+def _without_idle_draws(model: torch.nn.Module) -> Iterator[None]:
+    """Undoes the draws of Transformers' own layers, as for LayerDrop, which eval mode ignores."""
+    states: list[bytes] = []
+
+    def restore(*_: Any) -> None:
+        python, numpy = pickle.loads(states.pop())
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+    with ExitStack() as stack:
+        for module in (module for module in model.modules() if not module.training):
+            homes = {str(getattr(m.forward, "__module__", "")) for m in module.modules()}
+            if {home.partition(".")[0] for home in homes} - {"torch"} == {"transformers"}:
+                stack.enter_context(
+                    module.register_forward_pre_hook(lambda *_: states.append(_python_generators()))
+                )
+                stack.enter_context(module.register_forward_hook(restore))
+        yield
+
+
 def _require_no_python_state(model: torch.nn.Module, example: Arguments, first: _Trace) -> None:
-    if not (first.attributes or first.drew_in_python):
+    if not first.attributes:
         return
     with _as_after(first.attributes):
         second = _trace(model, example)
     # A table that only the first call fills, as of rotary angles, is no state.
     has_table = tensors_of([*first.attributes.values()])
-    is_settled = has_table and not (second.attributes or second.drew_in_python)
+    is_settled = has_table and not second.attributes
     # A counter may change the outputs only after many calls.
     if second.advanced or not (is_settled or _is_same(first.program, second.program)):
-        names = [name for _, name in second.attributes or first.attributes]
-        cause = f"changes its attribute '{names[0]}'" if names else "draws from random or NumPy"
+        _, name = next(iter(second.attributes or first.attributes))
         raise GraphError(
-            f"The model {cause} when called, and a trace would keep the first call's value. Keep "
-            "state in a buffer, and draw random numbers with torch."
+            f"The model changes its attribute '{name}' when called, and a trace would keep the "
+            "first call's value. Keep state in a buffer, and draw random numbers with torch."
         )
 
 
