@@ -108,6 +108,79 @@ def test_layerdrop_in_transformers_is_no_draw_in_eval_mode(cut):
     torch.testing.assert_close(cut(model, x)(2 * x), model(2 * x))
 
 
+def test_a_branch_on_any_first_key_is_seen(cut):
+    model = module(lambda _, d: d["c"] * 2 if next(iter(d)) == "c" else d["a"] + d["b"])
+    with pytest.raises(tl.GraphError, match="order"):
+        cut(model, {"a": X, "b": Y, "c": X})({"c": X, "a": X, "b": Y})
+
+
+def test_a_branch_on_identity_holds_for_calls_like_the_example(cut):
+    model = module(lambda _, x, y: x * 2 if x is y else x - y)
+    same, distinct = cut(model, X, X), cut(model, X, Y)
+    assert same(Y, Y).tolist() == [2, 6]
+    assert distinct(Y, X).tolist() == [-4, -3]
+    for traced, call in (same, (X, Y)), (distinct, (Y, Y)):
+        with pytest.raises(tl.GraphError, match="same tensor"):
+            traced(*call)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda _, x: x.contiguous().add_(1) + x,
+        lambda _, x: [x.reshape(-1).mul_(2), x + 1][1],
+        lambda _, x: [h := x * 2, h.flatten().add_(1), h + 1][2],
+        lambda _, x: x * x.stride(0),
+        lambda _, x: x + 1 if x.is_contiguous() else x - 1,
+    ],
+)
+@pytest.mark.parametrize("step", [1, -1])
+def test_other_strides_are_refused_where_they_matter(cut, forward, step):
+    rows = torch.arange(6.0).reshape(2, 3)
+    example, other = [rows, rows.t().contiguous().t()][::step]
+    traced = cut(module(forward), example)
+    assert torch.equal(traced(example.clone()), forward(None, example.clone()))
+    with pytest.raises(tl.GraphError, match="strides"):
+        traced(other)
+
+
+@pytest.mark.parametrize(
+    ("asks", "grad_enabled", "requires_grad"),
+    [
+        (lambda x: x.requires_grad, True, True),
+        (lambda _: torch.is_grad_enabled(), False, False),
+        (lambda x: x.requires_grad and torch.is_grad_enabled(), True, True),
+    ],
+)
+def test_a_branch_on_gradients_holds_for_calls_like_the_example(
+    cut, asks, grad_enabled, requires_grad
+):
+    model = module(lambda _, x: x + 1 if asks(x) else x - 1)
+    traced = cut(model, X)
+    assert torch.equal(traced(Y), model(Y))
+    with torch.set_grad_enabled(grad_enabled), pytest.raises(tl.GraphError, match="grad mode"):
+        traced(Y.clone().requires_grad_(requires_grad))
+
+
+def test_strides_and_grad_mode_are_free_where_they_do_not_matter(cut):
+    def forward(_, x):
+        with torch.no_grad():
+            scale = x.sum()
+        return (x.contiguous().reshape(-1) * scale).relu_()
+
+    traced = cut(module(forward), torch.ones(2, 2))
+    with torch.no_grad():
+        assert traced(torch.tensor([[1.0, 2], [3, 4]]).t()).tolist() == [10, 30, 20, 40]
+
+
+def test_the_example_may_come_from_inference_mode(cut):
+    model = module(lambda _, x: x + 1)
+    with torch.inference_mode():
+        x = X.clone()
+        assert cut(model, x)(Y).tolist() == [2, 4]
+    assert cut(model, x)(Y).tolist() == [2, 4]
+
+
 def test_a_weight_is_not_its_tied_transpose(cut):
     model, x = odd_modules.Odd(["transposed", "tied"]).eval(), torch.randn(8, 8)
     torch.testing.assert_close(cut(model, x, {})(x, {}), model(x, {}))
@@ -165,6 +238,7 @@ def reseed(_model, x):
         (lambda m, x: x * m.numpy.random(), "attribute 'numpy'"),
         (lambda _, x: x * 0 if random.random() < 1e-6 else x + 1, "random or NumPy"),
         (lambda _, x: x * 0 if np.random.randint(10**6) == 3 else x + 1, "random or NumPy"),
+        (lambda _, x: x + np.random.default_rng().random(), "something else each time"),
         (reseed, "seeds PyTorch"),
         (lambda _, x: [torch.rand(2), x + torch.rand(2)][1], "does not use"),
         (lambda _, x: (x * 2)[:1].as_strided((2,), (1,)), "outside its operand"),

@@ -15,6 +15,11 @@ from tensorlogic.importers.torch.work import storage_id, tensors_of
 from tensorlogic.pytorch.stage import Name
 from tensorlogic.pytorch.strides import Strides
 
+KEY_ORDER = "the order of its inputs' keys"
+IDENTITY = "which inputs are the same tensor"
+STRIDES = "its inputs' strides"
+GRADIENTS = "grad mode and which inputs require grad"
+
 
 def stored_in(program: ExportedProgram, function: str) -> dict[Node, Any]:
     """The weights, constants and bodies, by the node that names them."""
@@ -60,6 +65,22 @@ class Arguments:
         # The order that the model's code can see: that of named parameters it cannot.
         named = [name for name in (name.lstrip("*") for name in self.parameters) if name in paths]
         self.order = [path for name in dict.fromkeys([*named, *paths]) for path in paths[name]]
+        self.tensors = {p: leaf for p, leaf in self.leaves.items() if torch.is_tensor(leaf)}
+        self.grad_enabled = torch.is_grad_enabled()
+
+    def traits(self) -> dict[str, Any]:
+        """What Python code can branch on beside shapes and values, in the words of an error."""
+        paths = sorted(self.tensors)
+        first = {id(self.tensors[path]): path for path in reversed(paths)}
+        return {
+            KEY_ORDER: self.order,
+            IDENTITY: {p: same for p in paths if (same := first[id(self.tensors[p])]) != p},
+            STRIDES: {path: self.tensors[path].stride() for path in paths},
+            GRADIENTS: {
+                "grad_enabled": self.grad_enabled,
+                "requires_grad": [path for path in paths if self.tensors[path].requires_grad],
+            },
+        }
 
 
 def _containers(path: str, tree: Any) -> Iterator[str]:
@@ -88,12 +109,12 @@ class Signature:
         self,
         program: ExportedProgram,
         example: Arguments,
-        takes_any_order: bool,
+        depends_on: list[str],
         layouts: dict[str, Strides],
     ) -> None:
         """`layouts` has those that inputs must have, by path. An offset of -1 stands for any."""
         self._parameters, self._containers = example.parameters, example.containers
-        self._order = None if takes_any_order else example.order
+        self._traits = {name: example.traits()[name] for name in depends_on}
         self._forms = {path: _form(leaf) for path, leaf in example.leaves.items()}
         self._layouts = layouts
         signature = program.graph_signature
@@ -125,17 +146,14 @@ class Signature:
                 f"The model was split for the containers {_listed(sorted(self._containers))}, not "
                 f"{_listed(sorted(given.containers))}. Give the same ones, or split it again."
             )
-        if self._order not in (None, given.order):
-            raise GraphError(
-                "The model's code depends on the order of its inputs' keys, and was split for the "
-                f"order {_listed(self._order)}. Give them in that order, or split it again."
-            )
         for path, leaf in given.leaves.items():
             if _form(leaf) != self._forms[path]:
                 raise ShapeError(
                     f"The model was split for {path} = {self._forms[path]}, not {_form(leaf)}. "
                     "Split it again."
                 )
+        for name in KEY_ORDER, IDENTITY, STRIDES:
+            self.require_trait(name, args, kwargs)
         for path, traced in self._layouts.items():
             own = Strides.of(given.leaves[path])
             if own.strides != traced.strides or traced.offset not in (-1, own.offset):
@@ -144,12 +162,20 @@ class Signature:
                     "Give both as .clone(memory_format=torch.contiguous_format)."
                 )
         if self.updates:
-            self._require_unshared(given.leaves)
+            self._require_unshared(given.tensors)
         return {self._placeholders[path]: leaf for path, leaf in given.leaves.items()}
 
-    def _require_unshared(self, leaves: dict[str, Any]) -> None:
+    def require_trait(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if name in self._traits:
+            given = Arguments(self._parameters, args, kwargs).traits()[name]
+            if given != self._traits[name]:
+                raise GraphError(
+                    f"The model's code depends on {name}. It was split for {self._traits[name]}, "
+                    f"not {given}. Call it as the example was given, or split it for this call."
+                )
+
+    def _require_unshared(self, tensors: dict[str, torch.Tensor]) -> None:
         """The trace does not pass a change of one input on to another that shares its memory."""
-        tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
         for changed in (path for path in tensors if self._placeholders[path] in self.updates):
             for other in (path for path in tensors if path != changed):
                 if _overlap(tensors[changed], tensors[other]):
@@ -194,6 +220,13 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 class TracedModule(torch.nn.Module):
     """Dropout and batch norm are part of the trace, so its mode cannot change."""
+
+    _signature: Signature
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Only here is the caller's grad mode known, since `forward` may turn gradients off.
+        self._signature.require_trait(GRADIENTS, args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
         if mode != self.training:

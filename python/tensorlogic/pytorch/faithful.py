@@ -1,17 +1,18 @@
 """A trace that gives the model's own outputs on inputs other than the example, or a refusal.
 
 `torch.export` records one call. It takes a tensor that is passed twice for one input, and freezes
-whatever Python decided: the order of a dict, a draw from `random`, a counter on a module. Where a
-model may depend on one of these, it is traced again with that changed, and the traces are compared.
+whatever Python decided: the order of a dict, a branch on strides, a counter on a module. So the
+model is traced again with each of these changed, and the traces are compared.
 """
 
 import copy
 import itertools
+import operator
 import pickle
 import random
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -22,11 +23,20 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensorlogic.errors import GraphError
 from tensorlogic.importers.torch.work import arguments, operator_name, storage_id, tensors_of
-from tensorlogic.pytorch.calling import Arguments, Signature, needed_calls, parameters_of
+from tensorlogic.pytorch.calling import (
+    GRADIENTS,
+    IDENTITY,
+    KEY_ORDER,
+    STRIDES,
+    Arguments,
+    Signature,
+    needed_calls,
+    parameters_of,
+)
 from tensorlogic.pytorch.strides import Strides, reads_strides, require_within_operand
 from tensorlogic.pytorch.tracing import Args, Kwargs, cause_of, checked_call, export
 
@@ -56,7 +66,11 @@ def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> Functional
     call = checked_call(model, args, kwargs)
     example = Arguments(parameters_of(model), *_unaliased(model, call))
     trace = _trace(model, example)
+    given = Arguments(example.parameters, *_unaliased(model, call, keep_identity=True))
+    if not _holds_for(model, example, trace.program, IDENTITY, given):
+        example, trace = given, _trace(model, given)
     _require_no_python_state(model, example, trace)
+    depends_on = _dependencies(model, example, trace.program)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = trace.program.run_decompositions({})
@@ -79,8 +93,7 @@ def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> Functional
             "seed would give other outputs. Call eval(), or remove those draws."
         )
     layouts = _required_layouts(program, example)
-    takes_any_order = _ignores_key_order(model, example, trace.program)
-    return Functional(program, Signature(program, example, takes_any_order, layouts))
+    return Functional(program, Signature(program, example, depends_on, layouts))
 
 
 def random_draws(nodes: list[Node]) -> list[Node]:
@@ -112,8 +125,7 @@ def _required_layouts(program: ExportedProgram, example: Arguments) -> dict[str,
             arguments(node.target, node.args, node.kwargs).get("storage_offset") is not None
         )
         reads_offsets |= has_offset and base.op == "placeholder"
-    tensors = {p: leaf for p, leaf in example.leaves.items() if isinstance(leaf, torch.Tensor)}
-    layouts = {path: Strides.of(tensor) for path, tensor in tensors.items()} if readers else {}
+    layouts = {path: Strides.of(t) for path, t in example.tensors.items()} if readers else {}
     return {p: own if reads_offsets else own._replace(offset=-1) for p, own in layouts.items()}
 
 
@@ -126,7 +138,7 @@ def _with_bodies(nodes: list[Node]) -> Iterator[Node]:
             yield from _with_bodies([*body.graph.nodes]) if isinstance(body, GraphModule) else ()
 
 
-def _unaliased(model: torch.nn.Module, call: Any) -> Any:
+def _unaliased(model: torch.nn.Module, call: Any, keep_identity: bool = False) -> Any:
     """The example, with a copy of each tensor whose memory the model or another input has."""
     seen = {storage_id(tensor) for tensor in (*model.parameters(), *model.buffers())}
 
@@ -137,7 +149,14 @@ def _unaliased(model: torch.nn.Module, call: Any) -> Any:
         seen.add(storage_id(tensor))
         return tensor
 
-    return tree_map_only(torch.Tensor, own, call)
+    return _map_tensors(own, call) if keep_identity else tree_map_only(torch.Tensor, own, call)
+
+
+def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """A tensor that occurs twice is still one tensor afterwards."""
+    tensors = {id(leaf): leaf for leaf in tree_leaves(tree) if torch.is_tensor(leaf)}
+    changed = {key: change(tensor) for key, tensor in tensors.items()}
+    return tree_map_only(torch.Tensor, lambda tensor: changed[id(tensor)], tree)
 
 
 def _trace(model: torch.nn.Module, example: Arguments) -> _Trace:
@@ -280,56 +299,142 @@ def _as_after(attributes: Attributes) -> Iterator[None]:
         yield
 
 
-def _ignores_key_order(
+def _dependencies(
     model: torch.nn.Module, example: Arguments, program: ExportedProgram
-) -> bool:
-    """Rotating moves every key, so it changes the trace of any code that goes by their order."""
+) -> list[str]:
+    """The traits of the example that calls must share, since changing them changes the trace."""
+    found: list[str] = []
+    for trait, other in _variations(example):
+        if trait not in found and not _holds_for(model, example, program, trait, other):
+            found.append(trait)
+    # Grad mode is always varied, so an equal trace there has shown that the model repeats itself.
+    if GRADIENTS in found and not _is_same(program, export(model, example.args, example.kwargs)):
+        raise GraphError(
+            "The model computes something else each time, as with a new random generator, a clock "
+            "or a global counter. Keep state in a buffer, and draw random numbers with torch."
+        )
+    return found
 
-    def rotated(value: Any) -> Any:
-        if type(value) not in (dict, OrderedDict, defaultdict) or not value:
+
+def _variations(example: Arguments) -> Iterator[tuple[str, Arguments]]:
+    """Calls that differ from the example in at most one trait each."""
+    names, call = example.parameters, (example.args, example.kwargs)
+
+    def restrided(tensor: torch.Tensor) -> torch.Tensor:
+        """Contiguous if it was not, and otherwise with gaps and its axes in reverse."""
+        strides = [2 * tensor.shape[:axis].numel() for axis in range(tensor.dim())]
+        copied = tensor.new_empty(tensor.shape)
+        if tensor.is_contiguous():
+            copied = tensor.new_empty_strided(tensor.shape, strides)
+        return copied.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+    def with_grad(tensor: torch.Tensor) -> torch.Tensor:
+        """An inference tensor cannot require grad, and a leaf cannot be changed in place."""
+        return tensor.detach().clone().requires_grad_(tensor.is_floating_point()).clone()
+
+    for mode, change in (False, torch.Tensor.detach), (True, with_grad):
+        with torch.set_grad_enabled(mode):
+            other = Arguments(names, *_map_tensors(change, call))
+        yield GRADIENTS, other
+    yield STRIDES, Arguments(names, *_map_tensors(restrided, call))
+    alike = {(t.shape, t.dtype): t for t in example.tensors.values()}
+    for pick in (lambda t: alike[t.shape, t.dtype]), torch.Tensor.clone:
+        yield IDENTITY, Arguments(names, *tree_map_only(torch.Tensor, pick, call))
+    # Each key comes first once, and each pair of keys comes in both orders.
+    orders = {tuple(example.order)}
+    for shift in range(len(example.leaves)):
+        other = Arguments(names, *_reordered(call, shift))
+        if tuple(other.order) not in orders:
+            orders.add(tuple(other.order))
+            yield KEY_ORDER, other
+
+
+def _reordered(tree: Any, shift: int) -> Any:
+    """With the keys of each dict rotated by `shift`, or for 0 reversed."""
+
+    def reordered(value: Any) -> Any:
+        if type(value) not in (dict, OrderedDict, defaultdict):
             return value
-        result, keys = copy.copy(value), [*value]
+        result, keys = copy.copy(value), deque(value if shift else reversed(value))
+        keys.rotate(shift)
         result.clear()
-        result.update((key, within(value[key])) for key in [*keys[1:], keys[0]])
+        result.update((key, _reordered(value[key], shift)) for key in keys)
         return result
 
-    def within(tree: Any) -> Any:
-        return tree_map(rotated, tree, is_leaf=lambda value: isinstance(value, dict))
+    return tree_map(reordered, tree, is_leaf=lambda value: isinstance(value, dict))
 
-    other = Arguments(example.parameters, within(example.args), rotated(example.kwargs))
-    if other.order == example.order:
+
+def _holds_for(
+    model: torch.nn.Module,
+    example: Arguments,
+    program: ExportedProgram,
+    trait: str,
+    other: Arguments,
+) -> bool:
+    """Whether the example's trace is also that of a call which differs in `trait`."""
+    if other.traits()[trait] == example.traits()[trait]:
         return True
     try:
-        traced = export(model, other.args, other.kwargs)
+        with torch.set_grad_enabled(other.grad_enabled), warnings.catch_warnings(action="ignore"):
+            traced = export(model, other.args, other.kwargs)
     except GraphError:
         return False
-    return _listing(program, [*example.leaves]) == _listing(traced, [*other.leaves])
+    same = other.traits()[IDENTITY]
+    first, second = ([same.get(path, path) for path in call.leaves] for call in (example, other))
+    return _listing(program, first, trait == STRIDES) == _listing(traced, second, trait == STRIDES)
 
 
 def _is_same(first: ExportedProgram, second: ExportedProgram) -> bool:
     return _listing(first, range(2**32)) == _listing(second, range(2**32))
 
 
-def _listing(program: ExportedProgram, input_names: Any) -> list[Any]:
+def _listing(
+    program: ExportedProgram, input_names: Iterable[Any], with_aliases: bool = False
+) -> list[Any]:
     """What the program computes, whatever it calls its values."""
-    graph, inputs, names = program.graph, iter(input_names), dict[Node, Any]()
-    specs = program.graph_signature.input_specs
-    for node, spec in zip(graph.find_nodes(op="placeholder"), specs, strict=True):
+    inputs, sources = iter(input_names), list[Any]()
+    for spec in program.graph_signature.input_specs:
         constant = program.constants.get(str(spec.target))
         if spec.kind == InputKind.USER_INPUT:
-            names[node] = next(inputs)
+            sources.append(("input", next(inputs)))
         elif isinstance(constant, torch.Tensor) and spec.kind == InputKind.CONSTANT_TENSOR:
             # One that the call made is told by its elements, and an attribute by its memory.
             is_made = "lifted_tensor" in str(spec.target)
-            names[node] = repr(constant.tolist()) if is_made else storage_id(constant)
+            sources.append(repr(constant.tolist()) if is_made else storage_id(constant))
         else:
-            names[node] = spec.target
+            sources.append(spec.target)
     lines: list[Any] = [program.call_spec.out_spec]
-    for node in graph.nodes:
-        if node.op == "get_attr":
-            names[node] = getattr(getattr(program.graph_module, node.target), "code", node.target)
-        elif node.op != "placeholder":
-            names[node] = len(lines)
-            reads = map_arg((node.args, node.kwargs), lambda read: ("value", names[read]))
-            lines.append((node.target, repr(reads)))
-    return lines
+    aliases = defaultdict[Any, list[Any]](list)
+
+    def add_lines(module: GraphModule, operands: Iterable[Any]) -> Any:
+        """Gives the names of the outputs. Blocks under no_grad and `contiguous` change no value."""
+        names = dict(zip(module.graph.find_nodes(op="placeholder"), operands, strict=False))
+        for node in module.graph.nodes:
+            reads: Any = map_arg(node.args, names.__getitem__)
+            storages = [storage_id(tensor) for tensor in tensors_of(node.meta.get("val"))]
+            if node.op == "get_attr":
+                names[node] = getattr(module, node.target)
+            elif str(node.target) == "wrap_with_set_grad_enabled":
+                names[node] = [*add_lines(reads[1], reads[2:])]
+            elif node.target is operator.getitem and isinstance(reads[0], list):
+                names[node] = reads[0][reads[1]]
+            elif node.target is torch.ops.aten.contiguous.default:
+                names[node] = reads[0]
+                continue
+            elif node.op == "call_function":
+                reads = [
+                    add_lines(r, itertools.count()) if isinstance(r, GraphModule) else r
+                    for r in reads
+                ]
+                names[node] = ("value", len(lines))
+                lines.append((node.target, repr((reads, map_arg(node.kwargs, names.__getitem__)))))
+                # Strides decide whether `reshape` copies, and so what a later write reaches.
+                if with_aliases and getattr(
+                    getattr(node.target, "_schema", None), "is_mutable", False
+                ):
+                    lines.append([[*aliases[storage]] for storage in storages])
+            for storage in storages:
+                aliases[storage].append(names.get(node))
+        return map_arg(module.graph.output_node().args[0], names.__getitem__)
+
+    return [add_lines(program.graph_module, sources), lines]
