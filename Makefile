@@ -16,7 +16,7 @@ test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test-torch
-	$(BIN)/pytest -k torch $(ARGS)
+	$(BIN)/pytest -m torch $(ARGS)
 
 # It holds the dependencies to their lowest versions, so give it a VENV of its own. It leaves out
 # slow tests that only the native module decides.

@@ -14,8 +14,8 @@ torch = pytest.importorskip("torch")
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
-from tensorlogic.importers.torch.convert import Converter  # noqa: E402
 from tensorlogic.pytorch import dispatch, tracing, units  # noqa: E402
+from tensorlogic.pytorch.importer.convert import Converter  # noqa: E402
 
 LENGTH = 2048
 SIZES = {

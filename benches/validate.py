@@ -18,7 +18,7 @@ from torch.nn import functional
 import tensorlogic as tl
 from tensorlogic import _text as text
 from tensorlogic import pytorch
-from tensorlogic.profiling.stopwatch import seconds
+from tensorlogic.onnx.profiling.stopwatch import seconds
 
 
 class Block(nn.Module):

@@ -9,6 +9,13 @@ def pytest_addoption(parser):
     parser.addoption("--fuzz-cases", type=int, default=500, help="cases for each fuzz test")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("pytorch", "llm"):
+            item.add_marker("torch")
+
+
 @pytest.fixture
 def fuzz(request):
     """Calls a function with each seed, and names the one that fails."""

@@ -82,6 +82,7 @@ def follow(guide, cli, tolerance):
         assert tolerance is None or got == pytest.approx(right, rel=tolerance), printed
 
 
+@pytest.mark.torch
 def test_the_guide_to_pytorch_language_models(cli):
     pytest.importorskip("transformers")
     follow("language-model", cli, tolerance=0.1)
@@ -128,6 +129,7 @@ def test_a_model_becomes_stages_that_run_here_and_on_workers(cli):
 
 
 @pytest.mark.filterwarnings("ignore:.*gpu")
+@pytest.mark.torch
 def test_the_pytorch_page(monkeypatch):
     torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
     from accelerate.utils import check_device_map

@@ -31,11 +31,14 @@ from tensorlogic.errors import (
     TensorLogicError,
 )
 from tensorlogic.evaluator import run
+from tensorlogic.formats.profile import Profile
 from tensorlogic.fusion import FusionStats, fuse_all, fuse_einsum, fuse_elementwise, fuse_map_reduce
 from tensorlogic.graph import Graph
-from tensorlogic.handles import Node, Tensor
+from tensorlogic.graph.handles import Node, Tensor
 from tensorlogic.importers import load, load_workload
-from tensorlogic.importers.profiles import Profile
+from tensorlogic.onnx.profiling import calibrate, profile
+from tensorlogic.onnx.serving import Pipeline
+from tensorlogic.onnx.stages import Split, split
 from tensorlogic.planning import (
     PlacementStrategy,
     Plan,
@@ -44,9 +47,6 @@ from tensorlogic.planning import (
     evaluate,
     plan,
 )
-from tensorlogic.profiling import calibrate, profile
-from tensorlogic.serving import Pipeline
-from tensorlogic.stages import Split, split
 
 __all__ = [
     "Allocation",

@@ -11,7 +11,7 @@ from tensorlogic._numbers import IntArray, frozen, integers
 from tensorlogic.devices import Cluster, Device
 from tensorlogic.devices.device import parse_selector
 from tensorlogic.errors import PlacementError
-from tensorlogic.handles import Node, Tensor
+from tensorlogic.graph.handles import Node, Tensor
 
 Target = int | str | Node | Tensor
 Where = str | Device | Iterable[str | Device]

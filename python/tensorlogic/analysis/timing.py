@@ -10,7 +10,7 @@ from tensorlogic._numbers import IntArray, frozen
 from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.errors import PlacementError
 from tensorlogic.graph import Graph, require_graph
-from tensorlogic.handles import Node
+from tensorlogic.graph.handles import Node
 
 
 @dataclass(frozen=True, slots=True)

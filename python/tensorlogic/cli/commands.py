@@ -11,13 +11,13 @@ from tensorlogic.cli import hub, options
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
+from tensorlogic.formats.plan import encode
 from tensorlogic.fusion import fused_job
 from tensorlogic.importers import LoadOptions, load_with_devices
-from tensorlogic.importers.fields import Fields
-from tensorlogic.planning.file import encode
 from tensorlogic.planning.options import Options
 from tensorlogic.planning.strategies import PlacementStrategy, search
 from tensorlogic.report import analyses, hardware
+from tensorlogic.tasks.fields import Fields
 
 Dims = dict[str, int]
 Shapes = dict[str, list[int]]

@@ -60,7 +60,7 @@ def forward_pass(model: str, load: dict[str, Any]) -> Graph | None:
     with needing("transformers"):
         import torch  # noqa: F401
     from tensorlogic import pytorch
-    from tensorlogic.pytorch.generation import models
+    from tensorlogic.llm import models
 
     built = models.build(model, load.get("dtype"))
     if built.can_generate():

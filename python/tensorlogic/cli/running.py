@@ -7,14 +7,14 @@ from typing import Any
 import click
 
 from tensorlogic import _text as text
-from tensorlogic import profiling, serving, stages
 from tensorlogic._extras import needing
 from tensorlogic._files import read_arrays
 from tensorlogic.cli import options
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.errors import RunError
-from tensorlogic.inference.batches import write_batch
-from tensorlogic.profiling import calibration
+from tensorlogic.onnx import profiling, serving, stages
+from tensorlogic.onnx.inference.batches import write_batch
+from tensorlogic.onnx.profiling import calibration
 from tensorlogic.report.hardware import describe_cluster
 
 

@@ -14,7 +14,7 @@ from tensorlogic.errors import GraphError, ShapeError
 from tensorlogic.evaluator.nodes import Array, Instruction, evaluate, numpy_dtype
 from tensorlogic.evaluator.slices import run_sharded
 from tensorlogic.graph import Graph, match_names, require_graph
-from tensorlogic.handles import Tensor
+from tensorlogic.graph.handles import Tensor
 from tensorlogic.importers.logic import CONSTANT
 from tensorlogic.planning import Plan
 

@@ -11,18 +11,19 @@ from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
 from tensorlogic._numbers import amount, extents
 from tensorlogic.errors import FormatError, ShapeError
+from tensorlogic.formats.profile import Profile
 from tensorlogic.graph import Graph
-from tensorlogic.importers.fields import Fields, checked_fields
 from tensorlogic.importers.json_files import Loaded, load_json
-from tensorlogic.importers.profiles import Profile
-from tensorlogic.importers.tasks import from_library, from_npz
-from tensorlogic.importers.workload import load_workload
+from tensorlogic.onnx import local_path
+from tensorlogic.tasks.fields import Fields, checked_fields
+from tensorlogic.tasks.libraries import from_library, from_npz
+from tensorlogic.tasks.workload import load_workload
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
 
-__all__ = ["LoadOptions", "Model", "load", "load_with_devices", "load_workload", "local_path"]
+__all__ = ["LoadOptions", "Model", "load", "load_with_devices", "load_workload"]
 
 Model = Union[StrPath, "ModelProto"]
 Profiles = Profile | StrPath | Iterable[Profile | StrPath]
@@ -118,22 +119,13 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
                 "An exported program has the shapes of its example. Export it again for others."
             )
         with needing("torch"):
-            from tensorlogic.importers.torch import load_program
+            from tensorlogic.pytorch.importer import load_program
 
         return load_program(source if path is None else local_path(path)), None, None  # type: ignore[arg-type]
     with needing("onnx"):
-        from tensorlogic.importers.onnx import load_onnx
-        from tensorlogic.importers.onnx.profiled import load_profiled
+        from tensorlogic.onnx.importer import load_onnx
+        from tensorlogic.onnx.importer.profiled import load_profiled
 
     if taken:
         return load_profiled(source, sizes, known, values, taken), None, None
     return load_onnx(source, sizes, known, values), None, None
-
-
-def local_path(source: StrPath) -> StrPath:
-    """Downloads an `hf://` file."""
-    if not (isinstance(source, str) and source.startswith("hf://")):
-        return source
-    with needing("onnx"):
-        from tensorlogic.importers.hub import download
-    return download(source)

@@ -10,11 +10,11 @@ from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
 from tensorlogic.errors import FormatError, ShapeError, TensorLogicError
 from tensorlogic.graph import Graph, match_names
-from tensorlogic.handles import Tensor
-from tensorlogic.importers.fields import Fields
+from tensorlogic.graph.handles import Tensor
 from tensorlogic.importers.logic import parse_logic_graph
-from tensorlogic.importers.workflow import parse_workflow
-from tensorlogic.importers.workload import parse_workload
+from tensorlogic.tasks.fields import Fields
+from tensorlogic.tasks.workflow import parse_workflow
+from tensorlogic.tasks.workload import parse_workload
 
 # The graph, and the devices and constraints if the file is a workload that brings them.
 Loaded = tuple[Graph, Cluster | None, Constraints | None]

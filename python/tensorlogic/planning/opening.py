@@ -18,9 +18,9 @@ from tensorlogic._numbers import IntArray
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
 from tensorlogic.errors import DoesNotFitError, FormatError, InvalidPlanError
+from tensorlogic.formats.migrations import migrate_plan
+from tensorlogic.formats.plan import PlanFile, checksum, parse
 from tensorlogic.graph import Graph, require_graph
-from tensorlogic.planning.file import PlanFile, checksum, parse
-from tensorlogic.planning.migrations import migrate_plan
 from tensorlogic.planning.options import Options
 
 

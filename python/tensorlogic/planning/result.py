@@ -19,9 +19,9 @@ from tensorlogic.analysis.memory import Arena
 from tensorlogic.analysis.overview import advice_in, analyze
 from tensorlogic.devices import Cluster, Device
 from tensorlogic.errors import InvalidPlanError, PlacementError, ShapeError
+from tensorlogic.formats import plan as plan_file
 from tensorlogic.graph import Graph
-from tensorlogic.handles import Node, Tensor
-from tensorlogic.planning import file
+from tensorlogic.graph.handles import Node, Tensor
 from tensorlogic.planning.opening import open_plan
 from tensorlogic.planning.view import view_of
 from tensorlogic.report import page, plan_page, plans, trace
@@ -282,7 +282,7 @@ class Plan:
 
     def save(self, path: StrPath) -> None:
         """Writes the plan as JSON, which `Plan.load` and `split` read."""
-        write_whole(path, file.encode(self))
+        write_whole(path, plan_file.encode(self))
 
     @classmethod
     def load(cls, path: StrPath, graph: Graph) -> Plan:
@@ -296,7 +296,7 @@ class Plan:
         return f"<Plan: {self.objective} {self.value:,}, lower bound {self.lower_bound:,}>"
 
     def __reduce__(self) -> tuple[Callable[[str, Graph], Plan], tuple[str, Graph]]:
-        return _unpickle, (file.encode(self).decode(), self.graph)
+        return _unpickle, (plan_file.encode(self).decode(), self.graph)
 
 
 def _unpickle(text: str, graph: Graph) -> Plan:

@@ -11,7 +11,7 @@ from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Device, Devices
 from tensorlogic.errors import PlacementError
 from tensorlogic.graph import Graph
-from tensorlogic.handles import Tensor
+from tensorlogic.graph.handles import Tensor
 from tensorlogic.planning.result import Plan
 
 

@@ -8,8 +8,8 @@ Only `split` and `shard` need real weights; the rest work on the meta device.
 from tensorlogic._extras import needing
 
 with needing("torch"):
+    from tensorlogic.llm.generation import Generation, plan_generation
     from tensorlogic.pytorch.dispatch import DeviceMap, device_map
-    from tensorlogic.pytorch.generation.planning import Generation, plan_generation
     from tensorlogic.pytorch.pipelining import SplitSpec, split_spec
     from tensorlogic.pytorch.sharding.part import shard
     from tensorlogic.pytorch.stages import SplitModule, split

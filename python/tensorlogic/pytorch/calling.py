@@ -11,7 +11,7 @@ from torch.fx import Node
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from tensorlogic.errors import GraphError, ShapeError
-from tensorlogic.importers.torch.work import storage_id, tensors_of
+from tensorlogic.pytorch.importer.work import storage_id, tensors_of
 from tensorlogic.pytorch.stage import Name
 from tensorlogic.pytorch.strides import Strides
 

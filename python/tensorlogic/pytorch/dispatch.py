@@ -12,10 +12,10 @@ from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.devices.device import Hardware, Link
 from tensorlogic.errors import DoesNotFitError
 from tensorlogic.graph import Graph
-from tensorlogic.importers.torch.convert import Converter, identity
 from tensorlogic.planning import PlacementStrategy, Plan, plan
+from tensorlogic.pytorch.blocks import START, Units, tensors_in
+from tensorlogic.pytorch.importer.convert import Converter, identity
 from tensorlogic.pytorch.tracing import Args, Kwargs, convert
-from tensorlogic.pytorch.units import START, Units, tensors_in
 
 
 class DeviceMap(dict[str, int | str]):

@@ -26,7 +26,6 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tensorlogic.errors import GraphError
-from tensorlogic.importers.torch.work import arguments, operator_name, storage_id, tensors_of
 from tensorlogic.pytorch.calling import (
     GRADIENTS,
     IDENTITY,
@@ -37,6 +36,7 @@ from tensorlogic.pytorch.calling import (
     needed_calls,
     parameters_of,
 )
+from tensorlogic.pytorch.importer.work import arguments, operator_name, storage_id, tensors_of
 from tensorlogic.pytorch.strides import Strides, reads_strides, require_within_operand
 from tensorlogic.pytorch.tracing import Args, Kwargs, cause_of, checked_call, export
 

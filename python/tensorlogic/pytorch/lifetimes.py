@@ -10,9 +10,9 @@ from difflib import SequenceMatcher
 import torch
 
 from tensorlogic._records import Hold
-from tensorlogic.importers.torch.convert import Converter
-from tensorlogic.importers.torch.work import concrete, operands, operator_name, tensors_of
-from tensorlogic.pytorch.watching import Allocation, Call
+from tensorlogic.pytorch.importer.convert import Converter
+from tensorlogic.pytorch.importer.work import concrete, operands, operator_name, tensors_of
+from tensorlogic.pytorch.memory_tracker import Allocation, Call
 
 
 def record(

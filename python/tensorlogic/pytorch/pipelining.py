@@ -12,11 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster, Device, Devices
-from tensorlogic.importers.torch.convert import Converter
-from tensorlogic.importers.torch.work import operator_name
 from tensorlogic.planning import PlacementStrategy, Plan, plan
+from tensorlogic.pytorch.blocks import Units
+from tensorlogic.pytorch.importer.convert import Converter
+from tensorlogic.pytorch.importer.work import operator_name
 from tensorlogic.pytorch.tracing import Args, Kwargs, export
-from tensorlogic.pytorch.units import Units
 
 _PACKED = WeakIdKeyDictionary()
 

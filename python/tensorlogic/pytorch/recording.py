@@ -15,11 +15,11 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from tensorlogic.importers.torch.convert import exact_identity
-from tensorlogic.importers.torch.work import name_of, tensors_of
-from tensorlogic.pytorch.units import tensors_in
-from tensorlogic.pytorch.watching import Watcher
-from tensorlogic.pytorch.weightless import map_arguments
+from tensorlogic.pytorch.blocks import tensors_in
+from tensorlogic.pytorch.importer.convert import exact_identity
+from tensorlogic.pytorch.importer.work import name_of, tensors_of
+from tensorlogic.pytorch.memory_tracker import Watcher
+from tensorlogic.pytorch.meta_execution import map_arguments
 
 
 class RecordedProgram(NamedTuple):

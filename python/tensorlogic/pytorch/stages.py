@@ -8,10 +8,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from tensorlogic.devices import Cluster, Device, Devices
-from tensorlogic.importers.torch.convert import Converter, exact_identity
 from tensorlogic.planning import PlacementStrategy, Plan, plan
 from tensorlogic.pytorch.calling import Signature, TracedModule, needed_calls, stored_in
 from tensorlogic.pytorch.faithful import functional
+from tensorlogic.pytorch.importer.convert import Converter, exact_identity
 from tensorlogic.pytorch.stage import Stage
 from tensorlogic.pytorch.tracing import Args, Kwargs
 

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from tensorlogic.errors import GraphError
-from tensorlogic.importers.torch.work import arguments, concrete, operator_name
+from tensorlogic.pytorch.importer.work import arguments, concrete, operator_name
 
 _VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 _STRIDE_READERS = {"as_strided", "as_strided_copy", "as_strided_scatter", "reshape_alias"}

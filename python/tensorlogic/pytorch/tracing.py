@@ -13,13 +13,13 @@ from torch.export import ExportedProgram
 from tensorlogic._numbers import amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
-from tensorlogic.importers.torch.convert import Converter, Program
-from tensorlogic.importers.torch.work import tensors_of
-from tensorlogic.pytorch.generation.rehearsal import real_caches
-from tensorlogic.pytorch.generation.weights import widening
+from tensorlogic.llm.recorder import real_caches
+from tensorlogic.llm.weights import widening
+from tensorlogic.pytorch.importer.convert import Converter, Program
+from tensorlogic.pytorch.importer.work import tensors_of
 from tensorlogic.pytorch.lifetimes import hold_until_modules_return, record
+from tensorlogic.pytorch.memory_tracker import watch
 from tensorlogic.pytorch.recording import record_program
-from tensorlogic.pytorch.watching import watch
 
 Args = tuple[Any, ...] | list[Any] | torch.Tensor
 Kwargs = Mapping[str, Any] | None

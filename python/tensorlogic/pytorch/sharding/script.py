@@ -17,10 +17,10 @@ from torch.fx.node import map_aggregate, map_arg
 
 from tensorlogic._core import Layout
 from tensorlogic._layouts import WHOLE
-from tensorlogic.importers.torch.convert import Converter
-from tensorlogic.importers.torch.work import concrete
 from tensorlogic.planning import Plan
 from tensorlogic.pytorch.calling import needed_calls, stored_in
+from tensorlogic.pytorch.importer.convert import Converter
+from tensorlogic.pytorch.importer.work import concrete
 from tensorlogic.pytorch.sharding import ranks
 from tensorlogic.pytorch.sharding.slices import on_slices
 

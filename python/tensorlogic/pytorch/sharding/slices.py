@@ -8,8 +8,8 @@ from torch.fx import Node
 
 from tensorlogic._core import Layout
 from tensorlogic._layouts import local_shape, run_of
-from tensorlogic.importers.torch.axes import RESHAPES, SLICES, SPLITS, Call, slice_start
-from tensorlogic.importers.torch.work import arguments, operands, operator_name, tensors_of
+from tensorlogic.pytorch.importer.axes import RESHAPES, SLICES, SPLITS, Call, slice_start
+from tensorlogic.pytorch.importer.work import arguments, operands, operator_name, tensors_of
 from tensorlogic.pytorch.strides import for_any_strides
 
 

@@ -1,0 +1,1 @@
+"""The schemas of stored plans and profiles, and the migrations of earlier files."""

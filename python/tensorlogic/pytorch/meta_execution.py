@@ -1,0 +1,188 @@
+"""Running a model's own code without its weights, and without computing anything large.
+
+Tensors are on the meta device, so they have shapes and no elements. But model code also looks at
+values, as Transformers does to see whether it needs a mask. So a small tensor that follows from
+integer inputs alone has a *shadow*: real storage, on which each of its operators is run again.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from tensorlogic.pytorch.importer.work import tensors_of
+
+META, CPU = torch.device("meta"), torch.device("cpu")
+# Enough for the positions and the padding of any batch, and still quick to compute.
+MOST_ELEMENTS = 2**22
+
+
+class Shadows:
+    def __init__(self) -> None:
+        self._real = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._stand_ins = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self._results: dict[tuple[Any, str], Any] = {}
+
+    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A meta tensor like this one. Integers that are on meta already are taken to be ones."""
+        storage = tensor.untyped_storage()
+        if storage not in self._stand_ins:
+            self._stand_ins[storage] = _zeros(storage.nbytes(), META)
+        meta = _laid_out_like(tensor, self._stand_ins[storage])
+        if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() == 1:
+            self._remember(meta, torch.ones((), device=CPU) if tensor.is_meta else tensor)
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(meta, tensor.requires_grad)
+        return meta
+
+    def _remember(self, meta: torch.Tensor, value: torch.Tensor) -> None:
+        storage = meta.untyped_storage()
+        if storage.nbytes() <= MOST_ELEMENTS * meta.element_size():
+            real = self._real.setdefault(storage, _zeros(storage.nbytes(), CPU))
+            # An expanded tensor repeats its elements, so one of each is written.
+            once = tuple(slice(None if stride else 1) for stride in meta.stride())
+            _laid_out_like(meta, real)[once].copy_(value.detach().expand(meta.shape)[once])
+
+    def _value(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        if not tensor.is_meta:
+            return tensor
+        real = self._real.get(tensor.untyped_storage())
+        return None if real is None else _laid_out_like(tensor, real)
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """One operator that has a kernel of its own."""
+        given = tensors_of((args, kwargs))
+        is_known = all(t.numel() <= MOST_ELEMENTS and self._value(t) is not None for t in given)
+
+        def really() -> Any:
+            real = tree_map_only(torch.Tensor, self._value, (args, kwargs))
+            real_args, real_kwargs = tree_map_only(torch.device, lambda _: CPU, real)
+            return operator(*real_args, **real_kwargs)
+
+        tags = {tag.name for tag in operator.tags}
+        if is_known and tags & {"data_dependent_output", "dynamic_output_shape"}:
+            return tree_map_only(torch.Tensor, self._shadowed, really())
+        if operator is torch.ops.aten.index.Tensor and not is_known:
+            # A mask that is known sizes the result, even if the tensor's own values are not.
+            args = (args[0], [part for index in args[1] for part in self._positions(index)])
+        meta_args, meta_kwargs = map_arguments(self._on_meta, (args, kwargs))
+        if not given and "device" in (argument.name for argument in operator._schema.arguments):
+            meta_kwargs["device"] = META
+        result = self._shapes_of(operator, meta_args, meta_kwargs)
+
+        made = tensors_of(result)
+        is_known &= all(tensor.numel() <= MOST_ELEMENTS for tensor in made)
+        wanted = kwargs.get("device") or (META if any(t.is_meta for t in given) else CPU)
+        if is_known and wanted == CPU:
+            return really()
+        if operator.is_view:
+            return result
+        if is_known:
+            for meta, value in zip(made, tensors_of(really()), strict=True):
+                self._remember(meta, value)
+        else:
+            for meta in made:
+                self._real.pop(meta.untyped_storage(), None)
+        return result
+
+    def _positions(self, index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        is_mask = index is not None and index.dtype == torch.bool and index.ndim > 0
+        mask = self._value(index) if index is not None and is_mask else None
+        return (index,) if mask is None else mask.nonzero(as_tuple=True)
+
+    def _on_meta(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and not value.is_meta:
+            return self.stand_in(value)
+        return META if isinstance(value, torch.device) else value
+
+    def _shapes_of(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Meta kernels are slow, and models repeat their calls."""
+        if operator.__name__.startswith("_grouped_mm") and args[0].ndim == 2:
+            # Its meta kernel refuses all but one type.
+            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+        if operator.is_view or operator._schema.is_mutable:
+            return operator(*args, **kwargs)
+        key = (operator, repr(map_arguments(_description, (args, kwargs))))
+        if key in self._results:
+            shape, strides, dtype = self._results[key]
+            return torch.empty_strided(shape, strides, dtype=dtype, device=META)
+        result = operator(*args, **kwargs)
+        given = [tensor.untyped_storage() for tensor in tensors_of((args, kwargs))]
+        if isinstance(result, torch.Tensor) and not any(
+            result.untyped_storage() is s for s in given
+        ):
+            self._results[key] = _description(result)
+        return result
+
+    def _shadowed(self, value: torch.Tensor) -> torch.Tensor:
+        meta = torch.empty_like(value, device=META)
+        self._remember(meta, value)
+        return meta
+
+
+def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
+    """As `tree_map`, which is several times slower, for the arguments of an operator."""
+    if isinstance(value, dict):
+        return {name: map_arguments(change, member) for name, member in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_arguments(change, member) for member in value)
+    return change(value)
+
+
+def _description(value: Any) -> Any:
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+class KeepingLiterals(TorchFunctionMode):
+    """Numbers that code writes out would lose their values if they were made on the meta device."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple):
+            args = (
+                args[0],
+                tuple(torch.tensor(i, device=CPU) if _is_literal(i) else i for i in args[1]),
+            )
+        elif func in (torch.tensor, torch.as_tensor) and not tensors_of(args):
+            return func(*args, **kwargs | {"device": CPU}).to(kwargs.get("device") or CPU)
+        return func(*args, **kwargs)
+
+
+def _is_literal(index: Any) -> bool:
+    return isinstance(index, list) and len(index) > 0 and all(isinstance(i, int) for i in index)
+
+
+def _zeros(nbytes: int, device: torch.device) -> torch.UntypedStorage:
+    return torch.zeros(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+
+
+def _laid_out_like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    empty = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+@contextmanager
+def without_weights(model: torch.nn.Module, shadows: Shadows) -> Iterator[None]:
+    """Afterwards the model is as it was, whatever a pass has cached on its modules."""
+
+    def emptied(value: Any) -> Any:
+        return shadows.stand_in(value) if isinstance(value, torch.Tensor) else value
+
+    saved = {module: vars(module) for module in model.modules()}
+    try:
+        for module, attributes in saved.items():
+            # A pass then changes only copies of the tables of parameters, buffers and caches.
+            own = {k: copy.copy(v) if type(v) in (dict, list) else v for k, v in attributes.items()}
+            for table in (own, own["_parameters"], own["_buffers"]):
+                table.update({name: emptied(value) for name, value in table.items()})
+            object.__setattr__(module, "__dict__", own)
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, attributes in saved.items():
+            object.__setattr__(module, "__dict__", attributes)

@@ -1,5 +1,0 @@
-"""Running the stages that `split` wrote, on threads or on Dask."""
-
-from tensorlogic.serving.pipeline import Pipeline
-
-__all__ = ["Pipeline"]

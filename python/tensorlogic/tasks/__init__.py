@@ -1,0 +1,1 @@
+"""Task graphs: readers of graph libraries, workflows and published workloads."""

@@ -1,0 +1,171 @@
+"""Workflows in WfFormat, the JSON of WfCommons. Version 1.4 lists each task just once.
+
+A file is a tensor, so one that several tasks read is sent to each device once.
+"""
+
+import re
+from collections.abc import Set
+from typing import Annotated, Any
+
+import msgspec
+
+from tensorlogic import _core, _files
+from tensorlogic._records import Cost, Detail
+from tensorlogic.errors import FormatError
+from tensorlogic.graph import Graph
+from tensorlogic.graph._edges import unpadded
+from tensorlogic.tasks.fields import Fields, spelled
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
+Bytes = Annotated[float, msgspec.Meta(ge=0, le=9e18)]
+# Keys of WfFormat that may mention a task or a file without depending on it.
+_DESCRIPTIVE = {"arguments", "category", "command", "machine", "machines", "type"}
+
+
+class _File(msgspec.Struct, rename="camel"):
+    id: str | None = None
+    name: str = ""
+    size_in_bytes: Bytes = 0
+    link: str | None = None
+    # Before version 1.4, in units that differ from file to file.
+    size: object = None
+
+
+class _Task(msgspec.Struct, rename="camel"):
+    id: str | None = None
+    name: str = ""
+    parents: list[str] = []
+    children: list[str] = []
+    input_files: list[str] = []
+    output_files: list[str] = []
+    files: list[_File] = []
+    runtime_in_seconds: Seconds | None = None
+    runtime: Seconds | None = None
+
+
+class _Part(msgspec.Struct):
+    tasks: list[_Task] = []
+    files: list[_File] = []
+
+
+class _Workflow(msgspec.Struct):
+    specification: _Part | None = None
+    execution: _Part = msgspec.field(default_factory=_Part)
+    tasks: list[_Task] = []
+
+
+class _Instance(msgspec.Struct):
+    workflow: _Workflow
+
+
+def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
+    workflow = _files.decode(text, _Instance, path, "WfFormat workflow").workflow
+    tasks, sizes = _tasks(workflow, path)
+    if not tasks:
+        raise FormatError(f"'{path}' has no tasks, under workflow.specification or workflow.")
+    written_as = _files.decode(text, dict[str, Any], path, "WfFormat workflow")["workflow"]
+    _refuse_unread_keys(written_as, workflow, tasks.keys() | sizes.keys(), path)
+    if fields not in ({}, {"cost": None}):
+        raise FormatError(f"WfFormat names its own fields. It takes only {spelled('cost', None)}.")
+    untimed = [name for name, t in tasks.items() if t.runtime is t.runtime_in_seconds is None]
+    if untimed and not fields:
+        raise FormatError(
+            f"In '{path}', {len(untimed):,} of {len(tasks):,} tasks have no runtimeInSeconds, such "
+            f"as '{untimed[0]}'. Add it, or give {spelled('cost', None)} for a second each."
+        )
+    graph, numbers = Graph(), {name: at for at, name in enumerate(tasks)}
+    native, tensors = graph._native, dict[str, int]()
+    written = {file for task in tasks.values() for file in task.output_files}
+    for name, task in tasks.items():
+        for other in (other for other in task.parents + task.children if other not in tasks):
+            hint = _core.suggest(other, [*tasks])
+            raise FormatError(
+                f"In '{path}', '{name}' names the task '{other}', which is missing.{hint}"
+            )
+        for file in (file for file in task.input_files + task.output_files if file not in tensors):
+            if file not in sizes:
+                raise FormatError(
+                    f"In '{path}', '{name}' names the file '{file}', which is missing."
+                )
+            kind = "activation" if file in written else "input"
+            tensors[file] = native.add_tensor(file, kind, nbytes=round(sizes[file]))
+    # A file that several tasks write, such as a log, is made by the first of them.
+    makers = {file: name for name, task in reversed(tasks.items()) for file in task.output_files}
+    for name, task in tasks.items():
+        seconds = task.runtime if task.runtime_in_seconds is None else task.runtime_in_seconds
+        native.add_task(
+            name,
+            [tensors[file] for file in task.input_files if makers.get(file) != name],
+            Detail(),
+            results=[
+                tensors[file] for file in dict.fromkeys(task.output_files) if makers[file] == name
+            ],
+            costs=[Cost(round(1e9 * (1 if fields or seconds is None else seconds)))],
+        )
+    pairs = {(parent, name): None for name, task in tasks.items() for parent in task.parents}
+    pairs |= {(name, child): None for name, task in tasks.items() for child in task.children}
+    carried = {
+        (makers.get(file), name) for name, task in tasks.items() for file in task.input_files
+    }
+    for before, after in (pair for pair in pairs if pair not in carried):
+        native.add_dependencies([numbers[before]], [numbers[after]])
+    return graph
+
+
+def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task], dict[str, float]]:
+    """Each task by its key, with its time and the names of its files; and the files' sizes."""
+    listed, tasks = workflow.specification, dict[str, _Task]()
+    for task in listed.tasks if listed else workflow.tasks:
+        key = (task.id if listed else None) or task.name or task.id or ""
+        if not key or key != unpadded(key):
+            raise FormatError(
+                f"In '{path}', task {len(tasks)} is called {key!r}. Give it an id or a name, with "
+                "no spaces around it."
+            )
+        if tasks.setdefault(key, task) is not task:
+            raise FormatError(f"'{path}' has two tasks called '{key}'.")
+        task.input_files += [file.name for file in task.files if file.link == "input"]
+        task.output_files += [file.name for file in task.files if file.link == "output"]
+    runs = dict[str, _Task]()
+    for run in workflow.execution.tasks:
+        if run.id not in tasks:
+            raise FormatError(
+                f"In '{path}', the execution names the task '{run.id}', which is missing."
+            )
+        if runs.setdefault(run.id, run) is not run:
+            raise FormatError(f"In '{path}', the execution lists '{run.id}' twice. Keep one entry.")
+        tasks[run.id].runtime_in_seconds = run.runtime_in_seconds
+    files = listed.files if listed else [file for task in tasks.values() for file in task.files]
+    for file in (file for file in files if file.size is not None and not file.size_in_bytes):
+        raise FormatError(
+            f"In '{path}', the size of '{file.name}' has no unit. Give sizeInBytes, as WfFormat "
+            "does from version 1.4."
+        )
+    return tasks, {file.id or file.name: file.size_in_bytes for file in files}
+
+
+def _refuse_unread_keys(written: Any, read: Any, names: Set[str], path: _files.StrPath) -> None:
+    """A key outside the format is ignored only if it cannot be a dependency, a time or a size."""
+    if isinstance(read, list):
+        for entry, decoded in zip(written, read, strict=False):
+            _refuse_unread_keys(entry, decoded, names, path)
+    if not isinstance(read, msgspec.Struct):
+        return
+    known = dict(zip(read.__struct_encode_fields__, read.__struct_fields__, strict=True))
+    own = {getattr(read, "id", None), getattr(read, "name", None)}
+    for key, value in written.items():
+        if key in known:
+            _refuse_unread_keys(value, getattr(read, known[key]), names, path)
+        elif key not in _DESCRIPTIVE:
+            is_respelled = re.sub("[-_ ]", "", key).lower() in map(str.lower, known)
+            is_unsized = isinstance(read, _File) and "sizeInBytes" not in written
+            mentioned = re.findall(r'"((?:[^"\\]|\\.)*)"', msgspec.json.encode(value).decode())
+            if (
+                is_respelled
+                or (is_unsized and isinstance(value, int | float))
+                or any(name in names and name not in own for name in mentioned)
+            ):
+                raise FormatError(
+                    f"In '{path}', '{key}' may hold a dependency, a time or a size, but WfFormat "
+                    f"has no such key there. Remove it, or rename it to one of: {', '.join(known)}."
+                )
