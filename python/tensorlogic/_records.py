@@ -118,4 +118,4 @@ class Execution(NamedTuple):
     holds: Sequence[Hold] | None = None
     skipped: Sequence[int] = ()
     # Pairs of nodes that the runtime makes one kernel of.
-    units: Sequence[tuple[int, int]] = ()
+    qdq_groups: Sequence[tuple[int, int]] = ()

@@ -1,6 +1,6 @@
 """A phase's graph for sharding: its nodes have factors, and each tensor of the cache is a state.
 
-A rehearsal follows storages and has no views. So a factor is placed in the flat storage, by the
+A recording follows storages and has no views. So a factor is placed in the flat storage, by the
 stride of the axis in which it lies.
 """
 

@@ -14,7 +14,7 @@ from tensorlogic.errors import DoesNotFitError, GraphError, PlacementError
 from tensorlogic.llm import exports, models, placing
 from tensorlogic.llm.sharded import sharded
 from tensorlogic.llm.weights import weight_sizes
-from tensorlogic.llm.workload import Load, Served, Serving
+from tensorlogic.llm.workload import Candidate, GenerationWorkload, RequestShape
 from tensorlogic.planning.view import sharding_of
 from tensorlogic.report import generation as report
 
@@ -51,7 +51,7 @@ def plan_generation(
     divide each layer among them, if that ends sooner or if nothing else fits.
     """
     counts = {"batch": batch, "prompt": prompt, "generate": generate}
-    load = Load(*(amount(count, name) for name, count in counts.items()))
+    load = RequestShape(*(amount(count, name) for name, count in counts.items()))
     if 0 in load:
         raise GraphError("batch, prompt and generate must each be 1 or more.")
     if str(runtime).lower() not in ("eager", "compiled"):
@@ -65,17 +65,17 @@ def plan_generation(
         _CACHE_BITS.get(str(cache_dtype).lower().removeprefix("torch.").split("_")[0])
         or _bits(cache_dtype)
     )
-    serving = Serving(
+    workload = GenerationWorkload(
         built, cluster, runtime.lower(), quantization, bits / _bits(built.dtype) if bits else 1
     )
-    _check_length(serving, load)
-    served = serving.by_layers(load)
-    if shard and (divided := sharded(serving, load)):
-        is_sooner = served is None or divided.total_ns(load) * _TIED < served.total_ns(load)
-        served = divided if is_sooner else served
-    if served is None:
-        raise DoesNotFitError(_why_not(serving, load))
-    return Generation(serving, load, served, quantization and quantization.lower(), bool(shard))
+    _check_length(workload, load)
+    candidate = workload.by_layers(load)
+    if shard and (divided := sharded(workload, load)):
+        is_sooner = candidate is None or divided.total_ns(load) * _TIED < candidate.total_ns(load)
+        candidate = divided if is_sooner else candidate
+    if candidate is None:
+        raise DoesNotFitError(_why_not(workload, load))
+    return Generation(workload, load, candidate, quantization and quantization.lower(), bool(shard))
 
 
 def _bits(dtype: object) -> int:
@@ -87,10 +87,10 @@ def _bits(dtype: object) -> int:
         ) from None
 
 
-def _check_length(serving: Serving, load: Load) -> None:
+def _check_length(workload: GenerationWorkload, load: RequestShape) -> None:
     limit, length = (
-        models.length_limit(serving.model),
-        max(load.prompt + serving.added(load), load.generate),
+        models.length_limit(workload.model),
+        max(load.prompt + workload.added(load), load.generate),
     )
     if limit and length > limit:
         raise GraphError(
@@ -99,31 +99,32 @@ def _check_length(serving: Serving, load: Load) -> None:
         )
 
 
-def _why_not(serving: Serving, load: Load) -> str:
+def _why_not(workload: GenerationWorkload, load: RequestShape) -> str:
     """What fills the devices, and each least change that would fit."""
-    needs, ways = serving.needs(load), []
-    if serving.fits(needs._replace(caches=0 * needs.caches, working=0 * needs.working)):
-        if batch := serving.max_batch(load, serving.fits):
+    needs, ways = workload.needs(load), []
+    if workload.fits(needs._replace(caches=0 * needs.caches, working=0 * needs.working)):
+        if batch := workload.max_batch(load, workload.fits):
             ways.append(f"a batch of {batch:,}")
-        if length := serving.max_length(load, serving.fits):
+        if length := workload.max_length(load, workload.fits):
             ways.append(
                 f"a length of {length:,} tokens, which is a prompt of {length - load.generate:,}"
             )
     for name in ("int8", "int4"):
-        sizes = weight_sizes(serving.model, serving.layout.layers, name)
-        if serving.fits(needs._replace(weights=serving.weights(sizes))):
+        sizes = weight_sizes(workload.model, workload.layout.layers, name)
+        if workload.fits(needs._replace(weights=workload.weights(sizes))):
             ways.append(f"quantization to {name}")
             break
-    roomiest = serving.cluster._hardware.devices[serving.line[int(np.argmax(serving.rooms))]]
-    if places := placing.fill(needs, serving.rooms + [max(serving.rooms)] * len(needs.weights)):
+    roomiest = workload.cluster._hardware.devices[workload.line[int(np.argmax(workload.rooms))]]
+    if places := placing.fill(needs, workload.rooms + [max(workload.rooms)] * len(needs.weights)):
         ways.append(
-            f"{max(1, places[-1] + 1 - len(serving.rooms))} more {roomiest.preset or roomiest.type}"
+            f"{max(1, places[-1] + 1 - len(workload.rooms))} more "
+            f"{roomiest.preset or roomiest.type}"
         )
     weights, cache, activations = map(text.size, needs.on(slice(None)))
     return "\n".join(
         [
             f"It does not fit. It needs {weights} of weights, {cache} of cache and {activations} "
-            f"of activations, and the devices offer {text.size(int(sum(serving.rooms)))}.",
+            f"of activations, and the devices offer {text.size(int(sum(workload.rooms)))}.",
             "Any one of these would fit:"
             if ways
             else "No single change would fit: use larger devices.",
@@ -137,36 +138,38 @@ class Generation:
 
     def __init__(
         self,
-        serving: Serving,
-        load: Load,
-        served: Served,
+        workload: GenerationWorkload,
+        load: RequestShape,
+        candidate: Candidate,
         quantization: str | None,
         may_shard: bool,
     ) -> None:
-        self._serving, self._load, self._served = serving, load, served
+        self._workload, self._load, self._candidate = workload, load, candidate
         self._quantization, self._may_shard = quantization, may_shard
-        self.weight_bytes = int(serving.needs(load).weights.sum())
+        self.weight_bytes = int(workload.needs(load).weights.sum())
         # Of all sequences, at their full length.
         self.cache_bytes = round(
-            serving.phases(load).last_step.cached.total() * serving.cache_scale
+            workload.phases(load).last_step.cached.total() * workload.cache_scale
         )
         # Per device, over the whole of `generate()`.
-        self.peak_bytes = frozen(np.sum(served.memory, axis=1))
+        self.peak_bytes = frozen(np.sum(candidate.memory, axis=1))
         # `decode` is the last step, with the cache at its largest.
-        self.prefill, self.decode = served.plans[0], served.plans[-1]
-        self.first_token_ns, self.token_ns = self.prefill.latency_ns, served.token_ns
+        self.prefill, self.decode = candidate.plans[0], candidate.plans[-1]
+        self.first_token_ns, self.token_ns = self.prefill.latency_ns, candidate.token_ns
         self.tokens_per_second = load.batch * 1e9 / max(self.token_ns, 1)
-        self.device_map = None if served.places is None else _device_map(serving, served.places)
+        self.device_map = (
+            None if candidate.places is None else _device_map(workload, candidate.places)
+        )
 
     @cached_property
     def max_batch(self) -> int:
         """The most sequences of this length that fit."""
-        return self._serving.max_batch(self._load, self._served.fits)
+        return self._workload.max_batch(self._load, self._candidate.fits)
 
     @cached_property
     def max_length(self) -> int:
         """The most tokens in a sequence that fit, by a longer prompt, up to the model's limit."""
-        return self._serving.max_length(self._load, self._served.fits)
+        return self._workload.max_length(self._load, self._candidate.fits)
 
     def summary(self) -> str:
         return report.summarize(self._view())
@@ -183,18 +186,18 @@ class Generation:
         )
         report.page(self._view(), by_batch, by_length).write(path)
 
-    def _point(self, load: Load) -> report.Point | None:
-        serving = self._serving
-        if not load.can_be_rehearsed() or serving.probe(self._load, load) is None:
+    def _point(self, load: RequestShape) -> report.Point | None:
+        workload = self._workload
+        if not load.can_be_recorded() or workload.probe(self._load, load) is None:
             return None
-        served = sharded(serving, load) if self.device_map is None else serving.by_layers(load)
-        if served is None:
+        candidate = sharded(workload, load) if self.device_map is None else workload.by_layers(load)
+        if candidate is None:
             return None
-        rate, peak = load.batch * 1e9 / max(served.token_ns, 1), int(np.sum(served.memory))
+        rate, peak = load.batch * 1e9 / max(candidate.token_ns, 1), int(np.sum(candidate.memory))
         return report.Point(load.batch, load.prompt + load.generate, rate, peak)
 
     def _view(self) -> report.GenerationView:
-        model, specs = self._serving.model, self._serving.cluster._hardware.devices
+        model, specs = self._workload.model, self._workload.cluster._hardware.devices
         name = model.config.name_or_path
         options = [repr(name) if name else "name", f"dtype={model.dtype}"]
         if self._quantization:
@@ -207,12 +210,12 @@ class Generation:
         return report.GenerationView(
             name=name or type(model).__name__,
             load=self._load,
-            runtime=self._serving.runtime,
+            runtime=self._workload.runtime,
             figures=self._figures(),
             devices=[
-                (spec, *memory) for spec, memory in zip(specs, self._served.memory, strict=True)
+                (spec, *memory) for spec, memory in zip(specs, self._candidate.memory, strict=True)
             ],
-            is_at_limit=self.max_length - self._load.generate + self._serving.added(self._load)
+            is_at_limit=self.max_length - self._load.generate + self._workload.added(self._load)
             == models.length_limit(model),
             is_quantized=bool(
                 self._quantization or getattr(model.config, "quantization_config", None)
@@ -235,13 +238,13 @@ class Generation:
         return f"<Generation: {self.tokens_per_second:,.1f} tokens/s>"
 
 
-def _device_map(serving: Serving, places: list[int]) -> dict[str, int | str]:
+def _device_map(workload: GenerationWorkload, places: list[int]) -> dict[str, int | str]:
     names: list[int | str] = [
         device.id if device.type == "gpu" else "cpu" if device.type == "cpu" else str(device)
-        for device in serving.cluster.devices
+        for device in workload.cluster.devices
     ]
-    units = serving.place_of_unit.items()
-    mapping = {unit: names[places[serving.group_of[place]]] for unit, place in units}
+    units = workload.place_of_unit.items()
+    mapping = {unit: names[places[workload.group_of[place]]] for unit, place in units}
     return mapping if len(set(mapping.values())) > 1 else {"": names[places[0]]}
 
 

@@ -1,4 +1,4 @@
-"""A rehearsed phase as a graph: a node for each kernel, with every skipped layer filled in."""
+"""A recorded phase as a graph: a node for each kernel, with every skipped layer filled in."""
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping

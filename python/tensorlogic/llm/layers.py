@@ -9,7 +9,7 @@ import torch
 from tensorlogic.pytorch.blocks import tensors_in
 
 
-class Layout:
+class LayerStructure:
     def __init__(self, model: Any) -> None:
         self.model = model
         # The members of the outermost lists of modules; and all else that holds a tensor.
@@ -19,7 +19,7 @@ class Layout:
         self.template: dict[str, str] = {}
         self._descend("", model)
 
-    def unabridged(self) -> "Layout":
+    def unabridged(self) -> "LayerStructure":
         whole = copy.copy(self)
         whole.template = {}
         return whole

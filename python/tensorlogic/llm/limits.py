@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorlogic.llm.placing import Needs
 
-_MOST_REHEARSALS = 8
+_MOST_RECORDINGS = 8
 
 
 def largest(
@@ -22,7 +22,7 @@ def largest(
         for size in {given, least if given * 2 > most else given * 2}
         if (needs := needs_at(size))
     }
-    for _ in range(_MOST_REHEARSALS):
+    for _ in range(_MOST_RECORDINGS):
         low = max((size for size, needs in known.items() if fits(needs)), default=least - 1)
         high = min((size for size in known if size > low), default=most + 1)
         if high == low + 1:
@@ -35,7 +35,7 @@ def largest(
 
 
 def _guess(known: dict[int, Needs], fits: Callable[[Needs], bool], low: int, high: int) -> int:
-    """Bisects along the line through the last two rehearsals."""
+    """Bisects along the line through the last two recordings."""
     if len(known) < 2:
         return low
     (a, first), (b, second) = list(known.items())[-2:]

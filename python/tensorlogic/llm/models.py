@@ -20,7 +20,7 @@ _LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Transformers' advice on generating is not about our rehearsals."""
+    """Transformers' advice on generating is not about our recordings."""
     from transformers.utils import logging
 
     level = logging.get_verbosity()

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorlogic.errors import GraphError
 from tensorlogic.llm import models
-from tensorlogic.llm.layers import Layout
+from tensorlogic.llm.layers import LayerStructure
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.work import name_of, tensors_of
 from tensorlogic.pytorch.memory_tracker import Watcher
@@ -87,8 +87,8 @@ class Phase:
     templates: dict[str, str] = field(default_factory=dict)
 
 
-def rehearse(
-    layout: Layout, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
+def record_generate(
+    layout: LayerStructure, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
 ) -> list[Phase]:
     """The prefill, and then steps of one token."""
     while True:
@@ -106,7 +106,7 @@ def rehearse(
 
 
 def _rehearse(
-    layout: Layout, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
+    layout: LayerStructure, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
 ) -> list[Phase]:
     import transformers
 
@@ -132,7 +132,7 @@ def _rehearse(
 
 
 class _Recorder(Watcher):
-    def __init__(self, layout: Layout, on_cpu: bool) -> None:
+    def __init__(self, layout: LayerStructure, on_cpu: bool) -> None:
         super().__init__(layout.model, on_cpu)
         self.phases: list[Phase] = []
         self._layout, self._phase = layout, Phase([Visit(START)])
@@ -306,7 +306,10 @@ def real_caches(
     tokens = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     inputs[tokens] = torch.empty(1, length, dtype=torch.long, device="meta")
     # A cache grows with the batch in proportion, so one sequence tells all.
-    [phase] = rehearse(
-        Layout(model), {name: tensor[:1] for name, tensor in inputs.items()}, 1, on_cpu=False
+    [phase] = record_generate(
+        LayerStructure(model),
+        {name: tensor[:1] for name, tensor in inputs.items()},
+        1,
+        on_cpu=False,
     )
     return {place: len(main) * nbytes for place, nbytes in phase.cached.items() if nbytes} or None

@@ -13,21 +13,21 @@ from tensorlogic.constraints import Constraints
 from tensorlogic.llm.divisible import DivisibleGraph
 from tensorlogic.llm.placing import Needs
 from tensorlogic.llm.recorder import END, START
-from tensorlogic.llm.workload import Load, Served, Serving
+from tensorlogic.llm.workload import Candidate, GenerationWorkload, RequestShape
 from tensorlogic.planning import Plan
 
 
-def sharded(serving: Serving, load: Load) -> Served | None:
+def sharded(workload: GenerationWorkload, load: RequestShape) -> Candidate | None:
     """`None` if no sharded plan fits."""
-    needs = serving.needs(load)
-    if len(serving.line) < 2 or sum(needs.on(slice(None))) > sum(serving.rooms):
+    needs = workload.needs(load)
+    if len(workload.line) < 2 or sum(needs.on(slice(None))) > sum(workload.rooms):
         return None
     # How eager code holds its tensors is known only for the whole model, which is an upper limit.
     working = int(needs.working.max())
     # A cache with one head can be cut only within each token, in a way that no other length shares.
     for cuts_cache in (True, False):
-        graphs = serving.graphs(load, DivisibleGraph)
-        jobs = [_job(serving, built, cuts_cache) for built in graphs]
+        graphs = workload.graphs(load, DivisibleGraph)
+        jobs = [_job(workload, built, cuts_cache) for built in graphs]
         if (last := jobs[-1].native.shard(working)) is None:
             return None
         earlier = zip(jobs[:-1], graphs, strict=False)
@@ -46,7 +46,7 @@ def sharded(serving: Serving, load: Load) -> Served | None:
     peaks = np.max([plan.peak_bytes for plan in plans], axis=0)
     is_used = weights + cache > 0
     activations = np.maximum(working * is_used, peaks - weights - cache)
-    specs = serving.cluster._hardware.devices
+    specs = workload.cluster._hardware.devices
     rooms = np.array([np.inf if s.capacity_bytes is None else s.capacity_bytes for s in specs])
 
     def fits(other: Needs) -> bool:
@@ -55,18 +55,18 @@ def sharded(serving: Serving, load: Load) -> Served | None:
         return bool((weights + cache * more_cache + activations * more_work <= rooms).all())
 
     memory = [(int(w), int(c), int(a)) for w, c, a in zip(weights, cache, activations, strict=True)]
-    return Served(plans, memory, fits, None) if fits(needs) else None
+    return Candidate(plans, memory, fits, None) if fits(needs) else None
 
 
-def _job(serving: Serving, built: DivisibleGraph, cuts_cache: bool) -> Job:
+def _job(workload: GenerationWorkload, built: DivisibleGraph, cuts_cache: bool) -> Job:
     """Only the devices of the line take part, and a layer stays within one group."""
-    built.close(serving.runtime, cuts_cache)
+    built.close(workload.runtime, cuts_cache)
     steps = enumerate(pairwise(built.places))
     pairs = [(at, at + 1) for at, (a, b) in steps if a == b and a not in (START, END)]
-    names = [str(serving.cluster.devices[at]) for at in serving.line]
-    pins = [("*", names)] if len(names) < len(serving.cluster.devices) else None
+    names = [str(workload.cluster.devices[at]) for at in workload.line]
+    pins = [("*", names)] if len(names) < len(workload.cluster.devices) else None
     together = np.array(pairs, np.int64).reshape(-1, 2)
-    return Job(built.graph, serving.cluster, Constraints(pins=pins, together=together))
+    return Job(built.graph, workload.cluster, Constraints(pins=pins, together=together))
 
 
 def _like(
@@ -76,8 +76,8 @@ def _like(
     if START in firsts or not set(firsts) <= set(built.places):
         return None
     theirs = source.stored()
-    twins = [(tensor, theirs[name]) for name, tensor in built.stored().items() if name in theirs]
-    return job.native.shard_like(chosen, [0, *map(built.places.index, firsts)], twins)
+    pairs = [(tensor, theirs[name]) for name, tensor in built.stored().items() if name in theirs]
+    return job.native.shard_like(chosen, [0, *map(built.places.index, firsts)], pairs)
 
 
 def _cache(native: _core.Plan, built: DivisibleGraph) -> list[int]:

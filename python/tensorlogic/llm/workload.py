@@ -12,9 +12,9 @@ from tensorlogic.devices import Cluster
 from tensorlogic.errors import GraphError
 from tensorlogic.llm import limits, models, placing
 from tensorlogic.llm.graphs import PhaseGraph
-from tensorlogic.llm.layers import Layout
+from tensorlogic.llm.layers import LayerStructure
 from tensorlogic.llm.placing import Needs
-from tensorlogic.llm.recorder import END, START, Phase, rehearse
+from tensorlogic.llm.recorder import END, START, Phase, record_generate
 from tensorlogic.llm.weights import weight_sizes
 from tensorlogic.planning import Plan, evaluate
 from tensorlogic.pytorch.blocks import tensors_in
@@ -29,13 +29,13 @@ _MOST = 2**24
 Built = TypeVar("Built", bound=PhaseGraph)
 
 
-class Load(NamedTuple):
+class RequestShape(NamedTuple):
     batch: int
     prompt: int
     generate: int
 
-    def can_be_rehearsed(self) -> bool:
-        """A rehearsal keeps the values of only so many tokens."""
+    def can_be_recorded(self) -> bool:
+        """A recording keeps the values of only so many tokens."""
         return self.batch * (self.prompt + self.generate) <= MOST_ELEMENTS
 
 
@@ -47,7 +47,7 @@ class Phases(NamedTuple):
     before_last: Phase
 
 
-class Served(NamedTuple):
+class Candidate(NamedTuple):
     """One way to serve a load."""
 
     # Of the prefill, the first step and the last.
@@ -63,11 +63,11 @@ class Served(NamedTuple):
     def token_ns(self) -> int:
         return (self.plans[1].latency_ns + self.plans[2].latency_ns) // 2
 
-    def total_ns(self, load: Load) -> int:
+    def total_ns(self, load: RequestShape) -> int:
         return self.plans[0].latency_ns + (load.generate - 1) * self.token_ns
 
 
-class Serving:
+class GenerationWorkload:
     def __init__(
         self,
         model: Any,
@@ -82,7 +82,7 @@ class Serving:
             runtime,
             cache_scale,
         )
-        self.layout = Layout(model)
+        self.layout = LayerStructure(model)
         self.sizes = weight_sizes(model, self.layout.layers, quantization)
         specs = cluster._hardware.devices
         cards = [at for at, spec in enumerate(specs) if spec.type != "cpu"]
@@ -131,13 +131,13 @@ class Serving:
         self.group_of = {place: numbers[first] for place, first in leader.items()}
 
     def _read_only_at_the_end(self) -> set[str]:
-        [phase] = rehearse(self.layout, models.example(self.model, 1, 2), 1, self._on_cpu)
+        [phase] = record_generate(self.layout, models.example(self.model, 1, 2), 1, self._on_cpu)
         read = {START: set[int](), END: set[int]()}
         for visit in phase.visits:
             read.get(visit.place, set()).update(o.storage for s in visit.steps for o in s.operands)
         return {name for number, name in phase.weights.items() if number in read[END] - read[START]}
 
-    def _phases(self, load: Load) -> Phases:
+    def _phases(self, load: RequestShape) -> Phases:
         is_paired = self.model.config.is_encoder_decoder
         reads_tokens = self.model.main_input_name == "input_ids"
 
@@ -150,7 +150,7 @@ class Serving:
                 inputs["decoder_input_ids"] = torch.ones(
                     load.batch, decoded, dtype=torch.long, device="meta"
                 )
-            return rehearse(self.layout, inputs, passes, self._on_cpu)
+            return record_generate(self.layout, inputs, passes, self._on_cpu)
 
         _, before_last, last_step = run(load.generate - 2 - (is_paired and reads_tokens), 3)
         prefill, first_step = run(0, 2)
@@ -163,8 +163,8 @@ class Serving:
             totals[self.group_of[self.place_of_weight[name]]] += (sizes or self.sizes)[name]
         return totals
 
-    def needs(self, load: Load) -> Needs:
-        if load.batch > 1 and not load.can_be_rehearsed():
+    def needs(self, load: RequestShape) -> Needs:
+        if load.batch > 1 and not load.can_be_recorded():
             weights, caches, working = self.needs(load._replace(batch=1))
             return Needs(weights, caches * load.batch, working * load.batch)
         phases, weights = self.phases(load), self.weights()
@@ -183,7 +183,7 @@ class Serving:
     def fits(self, needs: Needs) -> bool:
         return placing.fill(needs, self.rooms) is not None
 
-    def by_layers(self, load: Load) -> Served | None:
+    def by_layers(self, load: RequestShape) -> Candidate | None:
         """With each layer on one device, if that fits."""
         needs = self.needs(load)
         if (places := placing.place(needs, self.rooms, self._speeds)) is None:
@@ -195,11 +195,11 @@ class Serving:
             assignment = [devices[self.group_of[place]] for place in built.places]
             plans.append(evaluate(built.graph, self.cluster, assignment, runtime=self.runtime))
         memory = [needs.on(np.equal(devices, at)) for at in range(len(self.cluster.devices))]
-        return Served(plans, memory, self.fits, devices)
+        return Candidate(plans, memory, self.fits, devices)
 
-    def graphs(self, load: Load, kind: type[Built]) -> list[Built]:
+    def graphs(self, load: RequestShape, kind: type[Built]) -> list[Built]:
         """Of the prefill, the first step and the last."""
-        if not load.can_be_rehearsed():
+        if not load.can_be_recorded():
             raise GraphError(
                 f"At most {MOST_ELEMENTS:,} tokens can be planned. Give a smaller batch."
             )
@@ -208,7 +208,7 @@ class Serving:
         pairs = ((prefill, Phase()), (first_step, prefill), (last_step, before_last))
         return [kind(phase, before.cache_storages, *setting) for phase, before in pairs]
 
-    def max_batch(self, load: Load, fits: Callable[[Needs], bool]) -> int:
+    def max_batch(self, load: RequestShape, fits: Callable[[Needs], bool]) -> int:
         return limits.largest(
             lambda batch: self.probe(load, load._replace(batch=batch)),
             fits,
@@ -217,7 +217,7 @@ class Serving:
             _MOST,
         )
 
-    def max_length(self, load: Load, fits: Callable[[Needs], bool]) -> int:
+    def max_length(self, load: RequestShape, fits: Callable[[Needs], bool]) -> int:
         """The prompt is what grows."""
         most = (models.length_limit(self.model) or _MOST) - self.added(load)
         prompt = limits.largest(
@@ -229,17 +229,17 @@ class Serving:
         )
         return prompt and prompt + load.generate
 
-    def added(self, load: Load) -> int:
+    def added(self, load: RequestShape) -> int:
         """The tokens that follow the prompt in its sequence. A decoder of text starts another."""
         has_own = self.model.config.is_encoder_decoder and self.model.main_input_name == "input_ids"
         return 0 if has_own else load.generate
 
-    def probe(self, given: Load, load: Load) -> Needs | None:
-        """`None` for a prompt that is too long to rehearse, as when the model loops over it."""
+    def probe(self, given: RequestShape, load: RequestShape) -> Needs | None:
+        """`None` for a prompt that is too long to record, as when the model loops over it."""
         if load.prompt > 2 * given.prompt:
-            phases = self.phases(given if given.can_be_rehearsed() else given._replace(batch=1))
+            phases = self.phases(given if given.can_be_recorded() else given._replace(batch=1))
             whole, one = (sum(len(visit.steps) for visit in phase.visits) for phase in phases[:2])
-            if whole > 2 * one or not load._replace(batch=1).can_be_rehearsed():
+            if whole > 2 * one or not load._replace(batch=1).can_be_recorded():
                 return None
         try:
             return self.needs(load)

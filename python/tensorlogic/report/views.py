@@ -76,7 +76,7 @@ class PlanView:
     # Per device: how many of the caller's nodes it runs, what the whole graph does there
     # alone, and whether its times were measured.
     node_counts: IntArray
-    alone: list[_core.Alone]
+    alone: list[_core.SingleDeviceBaseline]
     is_measured: list[bool]
     # What the graph's profile timed.
     profiled: list[str]

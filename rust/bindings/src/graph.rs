@@ -375,7 +375,7 @@ impl Graph {
     }
 
     fn has_quantized_kernels(&self) -> bool {
-        !self.get().execution().units.is_empty()
+        !self.get().execution().qdq_groups.is_empty()
     }
 
     /// The operator of each node that has no FLOP rule.

@@ -138,12 +138,12 @@ impl Job {
         this: Bound<Self>,
         other: &Plan,
         starts: Vec<usize>,
-        twins: Vec<(u32, u32)>,
+        pairs: Vec<(u32, u32)>,
     ) -> Result<Option<Plan>> {
         let (job, other) = (this.get().get(), &other.plan.mapping.groups);
-        let twins: Vec<_> = twins.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect();
+        let pairs: Vec<_> = pairs.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect();
         let plan =
-            watch(this.py(), None, |control| job.shard_like(other, &starts, &twins, control))?;
+            watch(this.py(), None, |control| job.shard_like(other, &starts, &pairs, control))?;
         Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
     }
 

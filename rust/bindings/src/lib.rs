@@ -48,7 +48,10 @@ mod _core {
         job::{Choices, Job},
         language::{Expr, Type},
         memory::{Arena, Frugal, Liveness, allocate, memory_order},
-        plan::{Accuracy, Alone, Bottleneck, Claims, Plan, Transfers, Usage, batches_in_flight},
+        plan::{
+            Accuracy, Bottleneck, Claims, Plan, SingleDeviceBaseline, Transfers, Usage,
+            batches_in_flight,
+        },
         records::{NodeInfo, TensorInfo},
         sharding::{Division, Exchange, Layout, LayoutTerm},
         timing::Timing,

@@ -90,7 +90,7 @@ pub struct Accuracy {
 
 /// The whole graph on one device. With no time it does not run there, as far as `is_known`.
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
-pub struct Alone {
+pub struct SingleDeviceBaseline {
     time_ns: Option<u64>,
     beside_replicas_ns: Option<u64>,
     error: f64,
@@ -181,20 +181,22 @@ impl Plan {
         Ok(Accuracy { source: source.into(), error })
     }
 
-    fn alone(&self, py: Python) -> Result<Vec<Alone>> {
+    fn alone(&self, py: Python) -> Result<Vec<SingleDeviceBaseline>> {
         let job = self.job();
-        let convert = |alone: &explain::Alone| match *alone {
-            explain::Alone::Runs { time, beside_replicas, error } => Alone {
-                time_ns: Some(time.0),
-                beside_replicas_ns: Some(beside_replicas.0),
-                error,
-                is_known: true,
-            },
-            other => Alone {
+        let convert = |alone: &explain::SingleDeviceBaseline| match *alone {
+            explain::SingleDeviceBaseline::Runs { time, beside_replicas, error } => {
+                SingleDeviceBaseline {
+                    time_ns: Some(time.0),
+                    beside_replicas_ns: Some(beside_replicas.0),
+                    error,
+                    is_known: true,
+                }
+            }
+            other => SingleDeviceBaseline {
                 time_ns: None,
                 beside_replicas_ns: None,
                 error: 0.0,
-                is_known: other == explain::Alone::Cannot,
+                is_known: other == explain::SingleDeviceBaseline::Cannot,
             },
         };
         Ok(watch_if_large(py, job.graph, |control| job.alone(&self.plan, control))?

@@ -182,7 +182,7 @@ pub struct Execution {
     writes: Vec<(u32, u32)>,
     holds: Option<Vec<Hold>>,
     skipped: Vec<u32>,
-    units: Vec<(u32, u32)>,
+    qdq_groups: Vec<(u32, u32)>,
 }
 
 #[derive(FromPyObject)]
@@ -203,7 +203,7 @@ impl Execution {
         Ok(graph::Execution {
             runtime: self.runtime.parse()?,
             writes: self.writes.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect(),
-            units: self.units.into_iter().map(|(a, b)| (NodeId(a), NodeId(b))).collect(),
+            qdq_groups: self.qdq_groups.into_iter().map(|(a, b)| (NodeId(a), NodeId(b))).collect(),
             pass: self.holds.map(|holds| graph::EagerPass {
                 nodes: nodes as u32,
                 holds: holds.into_iter().map(hold).collect(),

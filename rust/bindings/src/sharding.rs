@@ -22,14 +22,14 @@ impl Layout {
     /// The whole tensor.
     #[new]
     pub fn new() -> Self {
-        Self::from(&graph::Layout::Whole)
+        Self::from(&graph::Layout::Replicate)
     }
 }
 
 impl From<&graph::Layout> for Layout {
     fn from(layout: &graph::Layout) -> Self {
         match layout {
-            graph::Layout::Cut(axis, split) => Self {
+            graph::Layout::Shard(axis, split) => Self {
                 is_partial: false,
                 axis: Some(*axis),
                 outer: split.outer,
@@ -59,7 +59,7 @@ pub struct Division {
 
 impl Division {
     pub fn all(graph: &Graph, group: &Group) -> Vec<Self> {
-        let division = |(&node, way): (&NodeId, &tensorlogic_core::model::Way)| {
+        let division = |(&node, way): (&NodeId, &tensorlogic_core::model::OpSharding)| {
             let (split, factor) =
                 (way.split.as_ref()?, graph.factors(node).swap_remove(way.factor));
             let share = |rank| (split.share(rank) * factor.extent as f64).round() as u64;

@@ -11,8 +11,8 @@ use crate::control::Control;
 use crate::graph::{Graph, NodeId, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
-    Cluster, DeviceId, Exchange, Groups, Lifetime, Mapping, Pace, PerDevice, Placement, Problem,
-    TimeSource, weight_holders,
+    Cluster, DeviceId, Exchange, Groups, Lifetime, Mapping, MemoryPolicy, PerDevice, Placement,
+    Problem, TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::runtime::Runtime;
@@ -70,7 +70,7 @@ impl<'a> Job<'a> {
     pub fn check(self, plan: &Plan, control: &Control) -> Result<()> {
         let (checker, (problem, placement)) = (Checker::new(self, plan)?, self.placed(plan)?);
         self.check_stage_limit(&problem, &placement, plan)?;
-        replay(checker, &problem, &placement, &problem.pace(&placement), control)?
+        replay(checker, &problem, &placement, &problem.memory_policy(&placement), control)?
             .finish(&self.constraints.match_to(self.graph)?, &plan.figures)
     }
 
@@ -96,8 +96,9 @@ impl<'a> Job<'a> {
             Ok((tensors, arena::allocate(&spans, None, alignment, control)?))
         };
         let arenas = problem.lifetimes(&placement).iter().map(pack).collect::<Result<_>>()?;
-        let (checker, pace) = (Checker::new(self, plan)?.recording(), problem.pace(&placement));
-        check_arenas(replay(checker, &problem, &placement, &pace, control)?, &arenas)?;
+        let (checker, policy) =
+            (Checker::new(self, plan)?.recording(), problem.memory_policy(&placement));
+        check_arenas(replay(checker, &problem, &placement, &policy, control)?, &arenas)?;
         Ok(arenas)
     }
 
@@ -170,10 +171,10 @@ impl<'a> Job<'a> {
         claims: Claims,
         control: &Control,
     ) -> Result<Plan> {
-        let pace = problem.pace(placement);
-        let draft = problem.draft(objective, placement, &pace, claims);
+        let policy = problem.memory_policy(placement);
+        let draft = problem.draft(objective, placement, &policy, claims);
         let mut checker = Checker::new(self, &draft)?;
-        let figures = problem.figures(objective, placement, &pace, |action, start| {
+        let figures = problem.figures(objective, placement, &policy, |action, start| {
             checker.replay(action, start).and_then(|()| control.check())
         })?;
         checker.finish(needs, &figures)?;
@@ -206,12 +207,12 @@ fn replay<'a>(
     mut checker: Checker<'a>,
     problem: &Problem,
     placement: &Placement,
-    pace: &Pace,
+    policy: &MemoryPolicy,
     control: &Control,
 ) -> Result<Checker<'a>> {
     // The checker keeps a timeline of its own, so the simulation needs one only to wait for room.
-    let pace = if pace.room.is_some() { pace } else { &Pace::default() };
-    problem.try_simulate(placement, pace, |action, start| {
+    let policy = if policy.room.is_some() { policy } else { &MemoryPolicy::default() };
+    problem.try_simulate(placement, policy, |action, start| {
         checker.replay(action, start).and_then(|()| control.check())
     })?;
     Ok(checker)

@@ -134,7 +134,7 @@ impl Job<'_> {
             check_order(self.graph, self.cluster, assignment, self.graph.order())?;
         }
         let is_given = matches!(strategy, Strategy::Given(_));
-        let Some(constraints) = &self.with_units()?.filter(|_| !is_given) else {
+        let Some(constraints) = &self.with_qdq_groups()?.filter(|_| !is_given) else {
             return self.search(strategy, budget, control);
         };
         // Keeping quantized kernels whole is a preference of ours, not a constraint of the user's.
@@ -153,14 +153,16 @@ impl Job<'_> {
         }
     }
 
-    /// The constraints that also keep the graph's units whole, if it has some and they allow it.
-    fn with_units(self) -> Result<Option<Constraints>> {
-        let (graph, units) = (self.graph, &self.graph.execution().units);
-        if units.is_empty() {
+    /// The constraints that also keep the graph's QDQ groups whole, if it has some and they allow it.
+    fn with_qdq_groups(self) -> Result<Option<Constraints>> {
+        let (graph, qdq_groups) = (self.graph, &self.graph.execution().qdq_groups);
+        if qdq_groups.is_empty() {
             return Ok(None);
         }
         let mut joined = self.constraints.clone();
-        joined.paired.extend(units.iter().flat_map(|&(a, b)| [graph.holder(a), graph.holder(b)]));
+        joined
+            .paired
+            .extend(qdq_groups.iter().flat_map(|&(a, b)| [graph.holder(a), graph.holder(b)]));
         let is_allowed = joined.match_to(graph)?.solve(graph, self.cluster, false).is_ok();
         Ok(is_allowed.then_some(joined))
     }
@@ -186,7 +188,7 @@ impl Job<'_> {
         control: &Control,
     ) -> Result<Option<Candidate>> {
         control.enter("trying replicas")?;
-        let joined = self.with_units()?;
+        let joined = self.with_qdq_groups()?;
         let job = Job { constraints: joined.as_ref().unwrap_or(self.constraints), ..self };
         let problem = job.problem()?;
         let search = Search::new(&problem, control, budget);

@@ -58,7 +58,7 @@ def load_onnx(
         for a, b in units(model.graph)
         if graph.node(numbers[a]).outputs[0].kind == "activation"
     ]
-    graph._native.set_execution(Execution("stages", units=pairs))
+    graph._native.set_execution(Execution("stages", qdq_groups=pairs))
     return graph
 
 

@@ -84,7 +84,7 @@ impl Checker<'_> {
 
     fn check_loads(&self, stated: &Figures) -> Result<()> {
         let contention: PerDevice<_> =
-            self.cluster.ids().map(|d| self.meter.contention(d)).collect();
+            self.cluster.ids().map(|d| self.cost_model.contention(d)).collect();
         for (id, device) in self.cluster.devices.entries() {
             let (role, usage) = (self.groups.role(id), stated.usage[id]);
             let busy = Nanos(self.totals[role.leader].busy.0.div_ceil(role.data_parallel));

@@ -46,12 +46,12 @@ fn check_splits(graph: &Snapshot, group: &Group) -> Result<()> {
     for (&tensor, layout) in &group.held {
         graph.check_tensors(&[tensor])?;
         let is_sound = match layout {
-            Layout::Cut(axis, split) => {
+            Layout::Shard(axis, split) => {
                 let extent = graph.shape(tensor).and_then(|shape| shape.get(*axis as usize));
                 extent.is_some_and(|&extent| fits(split, extent))
             }
             Layout::Partial => !graph.is_stored(tensor),
-            Layout::Whole => true,
+            Layout::Replicate => true,
         };
         require!(is_sound, "'{}' cannot be held in that layout.", graph.tensor_name(tensor));
     }
@@ -94,13 +94,13 @@ impl Checker<'_> {
     }
 
     fn check_replicas(&self, group: &Group, leaders: &[DeviceId]) -> Result<()> {
-        let Self { graph, cluster, groups, meter, .. } = self;
+        let Self { graph, cluster, groups, cost_model, .. } = self;
         require!(graph.states().is_empty(), "A graph with state cannot be replicated.");
         let link = |a, b| cluster.links[cluster.link(a, b)];
         let traits = |id: DeviceId| {
             let own = &cluster.devices[id];
             (
-                &meter.timers[id],
+                &cost_model.timers[id],
                 own.overlaps_transfers,
                 own.dispatch_ns,
                 own.is_host(),

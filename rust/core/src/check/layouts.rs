@@ -8,15 +8,15 @@ use crate::{Result, bail};
 
 fn describe(layout: &Layout) -> String {
     match layout {
-        Layout::Whole => "replicated".into(),
+        Layout::Replicate => "replicated".into(),
         Layout::Partial => "a partial sum".into(),
-        Layout::Cut(axis, split) => format!("sharded in axis {axis} at {:?}", split.ends),
+        Layout::Shard(axis, split) => format!("sharded in axis {axis} at {:?}", split.ends),
     }
 }
 
 impl Checker<'_> {
     pub(super) fn layout(&self, buffer: BufferId) -> &Layout {
-        self.layouts.get(&buffer).map_or(&Layout::Whole, |(layout, _)| layout)
+        self.layouts.get(&buffer).map_or(&Layout::Replicate, |(layout, _)| layout)
     }
 
     /// Notes a new buffer's layout, and gives the other ranks their parts of the tensor's `size`.
@@ -29,7 +29,7 @@ impl Checker<'_> {
         start: Nanos,
     ) -> Bytes {
         let stated = action.layouts.iter().find(|(id, _)| *id == buffer.id);
-        let layout = stated.map_or(Layout::Whole, |(_, layout)| layout.clone());
+        let layout = stated.map_or(Layout::Replicate, |(_, layout)| layout.clone());
         for (rank, &device) in self.groups.ranks(&buffer.device).iter().enumerate().skip(1) {
             self.tallies[device].take(start, layout.part_of(size, rank));
         }
@@ -54,7 +54,7 @@ impl Checker<'_> {
         need: &Layout,
     ) -> Result<()> {
         require!(
-            held == need || *held == Layout::Whole,
+            held == need || *held == Layout::Replicate,
             "'{}' is {}, but is read as {}.",
             self.graph.tensor_name(tensor),
             describe(held),
@@ -110,7 +110,7 @@ impl Checker<'_> {
                 _ => self.require_serves(tensor, layout, group.held(tensor))?,
             }
         }
-        self.meter.shared_time(node, &layouts, group.ranks())
+        self.cost_model.shared_time(node, &layouts, group.ranks())
     }
 
     pub(super) fn exchange(
@@ -134,10 +134,10 @@ impl Checker<'_> {
         );
         let (before, after) = (self.layout(from), self.layout(into));
         let does_it = match (kind, before, after) {
-            (Collective::AllReduce, Layout::Partial, Layout::Whole)
-            | (Collective::ReduceScatter, Layout::Partial, Layout::Cut(..))
-            | (Collective::AllGather, Layout::Cut(..), Layout::Whole) => true,
-            (Collective::AllToAll, Layout::Cut(a, _), Layout::Cut(b, _)) => a != b,
+            (Collective::AllReduce, Layout::Partial, Layout::Replicate)
+            | (Collective::ReduceScatter, Layout::Partial, Layout::Shard(..))
+            | (Collective::AllGather, Layout::Shard(..), Layout::Replicate) => true,
+            (Collective::AllToAll, Layout::Shard(a, _), Layout::Shard(b, _)) => a != b,
             _ => false,
         };
         require!(
@@ -147,7 +147,7 @@ impl Checker<'_> {
             describe(before),
             describe(after)
         );
-        let nbytes = self.meter.padded(tensor, [before, after], group.ranks().len());
+        let nbytes = self.cost_model.padded(tensor, [before, after], group.ranks().len());
         let time = cluster.collective_time(kind, group.ranks(), nbytes);
         require!(action.time == time, "A collective does not last the {time} that it takes.");
         self.launch(start, time, leader, name)?;
@@ -164,12 +164,12 @@ impl Checker<'_> {
         let graph = self.graph;
         for Buffer { id, tensor, .. } in self.buffers.iter().flatten().map(|held| held.buffer) {
             if graph.is_output(tensor) {
-                self.require_serves(tensor, self.layout(id), &Layout::Whole)?;
+                self.require_serves(tensor, self.layout(id), &Layout::Replicate)?;
             }
         }
         for group in &self.groups.0 {
             for tensor in graph.outputs().filter(|&tensor| graph.is_stored(tensor)) {
-                self.require_serves(tensor, group.held(tensor), &Layout::Whole)?;
+                self.require_serves(tensor, group.held(tensor), &Layout::Replicate)?;
             }
             for &(state, result) in &graph.execution().writes {
                 self.require_serves(result, group.held(result), group.held(state))?;

@@ -61,7 +61,7 @@ impl Checker<'_> {
     /// Per node, what an eager pass saw it take, and the holds that end with it.
     pub(super) fn index_holds(&self) -> FxHashMap<NodeId, (Bytes, Vec<(DeviceId, Bytes)>)> {
         let mut index = FxHashMap::<NodeId, (Bytes, Vec<_>)>::default();
-        for hold in self.meter.holds() {
+        for hold in self.cost_model.holds() {
             index.entry(hold.node).or_default().0 += hold.nbytes;
             if let Some(last) = hold.until {
                 let device = self.plan.mapping.assignment[hold.node];
@@ -99,10 +99,14 @@ impl Checker<'_> {
             }
         };
         for (node, &device) in plan.mapping.assignment.entries() {
-            add(device, graph.resident_bytes(node) + self.meter.kept(node, device), &|group| {
-                let mut layouts = group.layouts(graph, node).into_iter();
-                layouts.find(|layout| matches!(layout, Layout::Cut(..))).unwrap_or_default()
-            });
+            add(
+                device,
+                graph.resident_bytes(node) + self.cost_model.kept(node, device),
+                &|group| {
+                    let mut layouts = group.layouts(graph, node).into_iter();
+                    layouts.find(|layout| matches!(layout, Layout::Shard(..))).unwrap_or_default()
+                },
+            );
         }
         for &(tensor, home) in plan.input_homes.iter().filter(|home| graph.is_state(home.0)) {
             add(home, graph.known_bytes(tensor), &|group| group.held(tensor).clone());
@@ -141,7 +145,7 @@ impl Checker<'_> {
             let Role { original: first, data_parallel: copies, .. } = roles[id];
             let (usage, tally, resident) =
                 (stated.usage[id], &mut self.tallies[first], resident[first]);
-            let arenas = tally.peak + self.meter.arena_slack(tally.peak, first);
+            let arenas = tally.peak + self.cost_model.arena_slack(tally.peak, first);
             let by_step = resident + arenas + tally.used * (batches.div_ceil(copies) - 1);
             let in_time = tally.peak_in_time().map_or(by_step, |peak| resident + peak);
             let peak = if self.plan.peaks_in_time { in_time } else { by_step };

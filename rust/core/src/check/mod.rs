@@ -30,8 +30,8 @@ mod figures;
 mod groups;
 mod layouts;
 mod memory;
-mod pacing;
 mod replay;
+mod resources;
 #[cfg(test)]
 mod tests;
 

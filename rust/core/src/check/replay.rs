@@ -4,11 +4,11 @@ use rustc_hash::FxHashMap;
 
 use super::check_mapping;
 use super::memory::Tally;
-use super::pacing::OpenStage;
+use super::resources::OpenStage;
 use crate::graph::{Layout, NodeId, PerNode, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
-    Action, Buffer, BufferId, Cluster, DeviceId, Groups, Meter, PerDevice, Resource, Work,
+    Action, Buffer, BufferId, Cluster, CostModel, DeviceId, Groups, PerDevice, Resource, Work,
     transfer_time,
 };
 use crate::plan::{Plan, Transfer};
@@ -70,7 +70,7 @@ pub struct Checker<'a> {
     pub(super) plan: &'a Plan,
     pub(super) groups: &'a Groups,
     pub(super) is_sharded: bool,
-    pub(super) meter: Meter<'a>,
+    pub(super) cost_model: CostModel<'a>,
     pub(super) buffers: Table<BufferId, Option<Held>>,
     /// In a sharded plan, each live buffer's layout, and its size if it were replicated.
     pub(super) layouts: FxHashMap<BufferId, (Layout, Bytes)>,
@@ -119,7 +119,7 @@ impl<'a> Checker<'a> {
             groups,
             is_sharded: groups.is_sharded(),
             layouts: FxHashMap::default(),
-            meter: Meter::new(graph, cluster, runtime)?,
+            cost_model: CostModel::new(graph, cluster, runtime)?,
             buffers: Table::with_capacity(graph.num_tensors()),
             totals: cluster.per_device(Totals::default()),
             tallies: cluster.ids().map(tally).collect(),
@@ -205,8 +205,8 @@ impl<'a> Checker<'a> {
                 "'{}' lies within a buffer that does not hold its base.",
                 name()
             );
-        } else if !self.meter.is_counted_apart(tensor) || self.home(tensor) != Some(device) {
-            size = self.meter.bytes(tensor);
+        } else if !self.cost_model.is_counted_apart(tensor) || self.home(tensor) != Some(device) {
+            size = self.cost_model.bytes(tensor);
         }
         if self.is_sharded {
             size = self.lay_out(action, buffer, size, made);
@@ -276,7 +276,11 @@ impl<'a> Checker<'a> {
             // Every rank of a sharded plan is called with the inputs.
             let is_given = self.is_sharded && self.graph.is_input(tensor);
             let group = self.groups.led_by(device).filter(|_| !is_given);
-            self.require_made(tensor, id, group.map_or(&Layout::Whole, |own| own.held(tensor)))?;
+            self.require_made(
+                tensor,
+                id,
+                group.map_or(&Layout::Replicate, |own| own.held(tensor)),
+            )?;
             require!(
                 is_given
                     || (self.graph.producer(tensor).is_none() && self.home(tensor) == Some(device)),
@@ -314,12 +318,12 @@ impl<'a> Checker<'a> {
 
         for &rank in self.groups.ranks(&device) {
             let (place, can_run) =
-                (&cluster.devices[rank], self.meter.timers[rank].can_run(graph, node));
+                (&cluster.devices[rank], self.cost_model.timers[rank].can_run(graph, node));
             require!(can_run, "'{}' is on {place}, for which it has no cost.", name());
         }
         let time = match self.groups.sharded_at(device) {
             Some(group) => self.compute_sharded(action, node, group)?,
-            None => self.meter.time(node, device)?,
+            None => self.cost_model.time(node, device)?,
         };
         require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
         self.take_turn(action, start, node, device)?;
@@ -357,9 +361,9 @@ impl<'a> Checker<'a> {
         }
         self.found.sort_unstable();
         // A constant or a shape needs no buffer, but it must have been worked out.
-        let computes = !graph.is_folded(node) && !self.meter.is_skipped(node);
+        let computes = !graph.is_folded(node) && !self.cost_model.is_skipped(node);
         let is_data =
-            |tensor| computes && !graph.is_static(tensor) && !self.meter.is_unmade(tensor);
+            |tensor| computes && !graph.is_static(tensor) && !self.cost_model.is_unmade(tensor);
         for &tensor in graph.operands(node).iter().filter(|&&tensor| is_data(tensor)) {
             let is_read = self.found.binary_search(&tensor).is_ok();
             require!(is_read, "'{}' does not get '{}'.", name(), graph.tensor_name(tensor));
@@ -407,13 +411,13 @@ impl<'a> Checker<'a> {
         copy.is_unread_copy = true;
         let hop = |a, b| {
             let link = cluster.links[cluster.link(a, b)];
-            transfer_time(graph.transfer_cost(tensor), self.meter.bytes(tensor), link)
+            transfer_time(graph.transfer_cost(tensor), self.cost_model.bytes(tensor), link)
         };
         let (senders, receivers) = (self.groups.ranks(&source), self.groups.ranks(&destination));
         let mut time = hop(source, destination)?;
         if self.is_sharded {
-            self.require_serves(tensor, self.layout(from), &Layout::Whole)?;
-            self.require_made(tensor, into, &Layout::Whole)?;
+            self.require_serves(tensor, self.layout(from), &Layout::Replicate)?;
+            self.require_made(tensor, into, &Layout::Replicate)?;
             time =
                 cluster.handover_time(senders, receivers, |a, b| hop(a, b).unwrap_or(Nanos::MAX));
         }

@@ -12,7 +12,7 @@ use crate::control::Control;
 use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Snapshot};
 use crate::graph::{Layout, Split, TensorId};
 use crate::model::{Action, Cluster, Device, DeviceId, Link, Work};
-use crate::model::{Collective, Group, Groups, Way};
+use crate::model::{BufferId, Collective, Group, Groups, OpSharding};
 use crate::plan::{Claims, Objective, Plan};
 use crate::runtime::Runtime;
 use crate::search::shard::tests::{odd_plan, random_case, square_graph};
@@ -30,7 +30,7 @@ struct Run {
 
 fn program_of(case: &Case, plan: &Plan) -> Program {
     let ((problem, placement), mut program) = (case.job().placed(plan).unwrap(), Vec::new());
-    problem.follow(&placement, &problem.pace(&placement), |action, start| {
+    problem.follow(&placement, &problem.memory_policy(&placement), |action, start| {
         program.push((action.clone(), start))
     });
     program
@@ -251,9 +251,9 @@ fn two_sharded_stages() -> Run {
         let mut group = Group::new(vec![replica(first), replica(first + 4)]);
         for (node, name) in [(NodeId(first), "'k'"), (NodeId(first + 1), "'j'")] {
             let factor = graph.factors(node).iter().position(|own| own.name == name).unwrap();
-            group.ops.insert(node, Way { factor, split: Some(halves.clone()) });
+            group.ops.insert(node, OpSharding { factor, split: Some(halves.clone()) });
             let layouts = graph.tensors_of(node).zip(group.layouts(graph, node));
-            group.held.extend(layouts.filter(|(_, layout)| matches!(layout, Layout::Cut(..))));
+            group.held.extend(layouts.filter(|(_, layout)| matches!(layout, Layout::Shard(..))));
         }
         group
     };
@@ -282,9 +282,11 @@ fn a_damaged_sharded_program_is_refused_by_name() {
             // A dropped all-reduce, whose readers get the partial sum.
             ("is a partial sum, but is read as replicated", |run| {
                 let sum = run.program.remove(3).0.reads[0];
-                run.program[3].0.reads = vec![sum];
+                let send = &mut run.program[3].0;
+                send.makes[0].id = BufferId(3);
+                (send.reads, send.writes) = (vec![sum], vec![BufferId(3)]);
             }),
-            ("has been freed", |run| _ = run.program.remove(3)),
+            ("still in use", |run| _ = run.program.remove(3)),
             ("has been freed", |run| _ = run.program.remove(4)),
             ("has been freed", |run| {
                 let shard = run.program[1].0.writes[0];
@@ -386,16 +388,20 @@ fn no_collective_of_a_random_sharded_program_can_be_dropped() {
         let program = program_of(&case, &plan);
         for (at, (dropped, _)) in program.iter().enumerate() {
             let Work::Collective(kind, ..) = dropped.work else { continue };
-            // Its reader gets what the collective would have read.
+            // Its first reader gets what the collective has read.
             let mut damaged = program.clone();
+            let is_reader = |own: &&mut (Action, Nanos)| own.0.reads.contains(&dropped.writes[0]);
+            let Some((reader, _)) = damaged[at + 1..].iter_mut().find(is_reader) else { continue };
+            let reads = reader.reads.iter_mut().filter(|id| **id == dropped.writes[0]);
+            reads.for_each(|id| *id = dropped.reads[0]);
             damaged[at].0.frees.clear();
-            if let Some((reader, _)) =
-                damaged[at + 1..].iter_mut().find(|own| own.0.reads.contains(&dropped.writes[0]))
-            {
-                let reads = reader.reads.iter_mut().filter(|id| **id == dropped.writes[0]);
-                reads.for_each(|id| *id = dropped.reads[0]);
+            match replay(&case, &plan, &damaged) {
+                Err(error) => caught.push((kind, error.message)),
+                // A result may be converted for a later reader. A copy is made only if it is needed.
+                Ok(()) => {
+                    assert!(program[at - 1].0.writes.contains(&dropped.reads[0]), "seed {seed}")
+                }
             }
-            caught.push((kind, replay(&case, &plan, &damaged).unwrap_err().message));
         }
     }
     let has =

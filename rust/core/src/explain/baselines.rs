@@ -11,7 +11,7 @@ use crate::tables::Table;
 use crate::units::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Alone {
+pub enum SingleDeviceBaseline {
     Runs {
         time: Nanos,
         /// The time when every other device runs a replica of its own.
@@ -26,7 +26,7 @@ pub enum Alone {
 }
 
 impl Job<'_> {
-    pub fn alone(self, plan: &Plan, control: &Control) -> Result<PerDevice<Alone>> {
+    pub fn alone(self, plan: &Plan, control: &Control) -> Result<PerDevice<SingleDeviceBaseline>> {
         let (needs, problem) = self.prepare()?;
         let search = Search::new(&problem, control, Budget::USUAL);
         let own = problem.placement(&plan.mapping).order;
@@ -35,7 +35,7 @@ impl Job<'_> {
                 (Table::filled(problem.len(), device), problem.capacity[device]);
             let is_allowed = problem.tasks().all(|task| problem.demand.allows(task, device));
             if !is_allowed || problem.total_resident > capacity {
-                return Ok(Alone::Cannot);
+                return Ok(SingleDeviceBaseline::Cannot);
             }
             let orders = [&own].into_iter().chain(search.tight_orders());
             let arrange = |order: &Vec<_>| {
@@ -52,14 +52,14 @@ impl Job<'_> {
                 let cores = problem.contention.iter().filter(|&&share| share > 0.0).count();
                 let slowdown = 1.0 + problem.contention[device] * (cores as f64 - 1.0);
                 let beside_replicas = Nanos((time.as_f64() * slowdown) as u64);
-                return Ok(Alone::Runs { time, beside_replicas, error });
+                return Ok(SingleDeviceBaseline::Runs { time, beside_replicas, error });
             }
             let is_proved = self.runtime.keeps_program_order()
                 || order::search(self.graph, order::STEPS / 8, control)?.lower_bound > capacity;
-            Ok(if is_proved { Alone::Cannot } else { Alone::Unknown })
+            Ok(if is_proved { SingleDeviceBaseline::Cannot } else { SingleDeviceBaseline::Unknown })
         };
-        let by_twins: Vec<_> =
-            problem.twins.iter().map(|twins| alone(twins[0])).collect::<Result<_>>()?;
-        Ok(problem.twins_of.map(|&twins| by_twins[twins]))
+        let by_class: Vec<_> =
+            problem.device_classes.iter().map(|alike| alone(alike[0])).collect::<Result<_>>()?;
+        Ok(problem.device_class_of.map(|&alike| by_class[alike]))
     }
 }

@@ -53,7 +53,7 @@ fn critical_actions(problem: &Problem, placement: &Placement) -> Vec<(Work, Nano
     let mut computed = Table::filled(problem.len(), 0);
     // The host is no action of its own, so what waited for it follows what was issued before it.
     let mut issued = None;
-    problem.follow(placement, &problem.pace(placement), |action, start| {
+    problem.follow(placement, &problem.memory_policy(placement), |action, start| {
         let operands = action.reads.iter().map(|&buffer| writers[buffer]);
         let nodes = action.after.iter().map(|&node| computed[node]);
         let resources = action.resources.iter().filter_map(|resource| users.get(resource).copied());

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::graph::TensorId;
-use crate::model::{DeviceId, Pace, Placement, Problem, weight_holders};
+use crate::model::{DeviceId, MemoryPolicy, Placement, Problem, weight_holders};
 use crate::search::{self, Failure, Obstacle, Search, Strategy};
 use crate::tables::Table;
 use crate::units::Bytes;
@@ -125,7 +125,7 @@ fn live_at_peak(
         during
     };
     let (mut live, mut used, mut peak) = (Table::default(), Bytes::ZERO, Bytes::ZERO);
-    problem.follow(placement, &Pace::default(), |action, _| {
+    problem.follow(placement, &MemoryPolicy::default(), |action, _| {
         peak = peak.max(used_after(&mut live, &mut used, action))
     });
     (live, used) = (Table::default(), Bytes::ZERO);

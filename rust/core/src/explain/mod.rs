@@ -6,6 +6,6 @@ mod bottleneck;
 mod curves;
 mod misfit;
 
-pub use baselines::Alone;
+pub use baselines::SingleDeviceBaseline;
 pub use bottleneck::Bottleneck;
 pub use misfit::misfit;

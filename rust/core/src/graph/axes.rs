@@ -43,11 +43,13 @@ pub struct Split {
 pub enum Layout {
     /// Every device has all of it.
     #[default]
-    Whole,
+    #[serde(rename = "whole")]
+    Replicate,
     /// It is the sum of what the devices have.
     Partial,
     /// Each device has a part of this axis.
-    Cut(u32, Split),
+    #[serde(rename = "cut")]
+    Shard(u32, Split),
 }
 
 impl Split {
@@ -69,13 +71,13 @@ impl Split {
 
 impl Layout {
     pub fn share(&self, rank: usize) -> f64 {
-        if let Self::Cut(_, split) = self { split.share(rank) } else { 1.0 }
+        if let Self::Shard(_, split) = self { split.share(rank) } else { 1.0 }
     }
 
     /// What one device holds of a tensor of this size.
     pub fn part_of(&self, nbytes: Bytes, rank: usize) -> Bytes {
         match self {
-            Self::Cut(_, split) => Bytes((nbytes.as_f64() * split.share(rank)).round() as u64),
+            Self::Shard(_, split) => Bytes((nbytes.as_f64() * split.share(rank)).round() as u64),
             _ => nbytes,
         }
     }
@@ -90,17 +92,17 @@ impl Factor {
     pub fn layouts(&self, split: Option<&Split>) -> Vec<Layout> {
         let layout = |place: &Place| match (*place, split) {
             (Place::At(axis, outer), Some(split)) => {
-                Layout::Cut(axis, Split { outer: outer * split.outer, ends: split.ends.clone() })
+                Layout::Shard(axis, Split { outer: outer * split.outer, ends: split.ends.clone() })
             }
             (Place::Summed, _) => Layout::Partial,
-            _ => Layout::Whole,
+            _ => Layout::Replicate,
         };
         self.places.iter().map(layout).collect()
     }
 
     /// The split of this factor that gives the tensor at `position` that layout, if there is one.
     pub fn split_for(&self, position: usize, layout: &Layout) -> Option<Split> {
-        let (Place::At(axis, outer), Layout::Cut(cut, split)) = (self.places[position], layout)
+        let (Place::At(axis, outer), Layout::Shard(cut, split)) = (self.places[position], layout)
         else {
             return None;
         };

@@ -18,7 +18,8 @@ pub struct Execution {
     /// Nodes that the runtime makes one kernel of, such as a product and its quantizers. No search
     /// parts them unless a constraint does.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub units: Vec<(NodeId, NodeId)>,
+    #[serde(rename = "units")]
+    pub qdq_groups: Vec<(NodeId, NodeId)>,
 }
 
 /// What one eager pass through the model was seen to do.
@@ -57,7 +58,7 @@ impl Graph {
                 bail!(Graph, "'{}' is not a node's write to state.", graph.tensor_name(result));
             }
         }
-        execution.units.iter().try_for_each(|&(a, b)| graph.check_node(a.max(b)))?;
+        execution.qdq_groups.iter().try_for_each(|&(a, b)| graph.check_node(a.max(b)))?;
         if let Some(EagerPass { nodes, holds, skipped }) = &execution.pass {
             let named = holds.iter().flat_map(|hold| hold.until.into_iter().chain([hold.node]));
             let is_covered = named.chain(skipped.iter().copied()).all(|node| node.0 < *nodes);

@@ -3,13 +3,13 @@
 use super::*;
 
 named! {
-    /// - `Product`: of matrices.
+    /// - `Matmul`: a product of matrices.
     /// - `Depthwise`: a convolution in which no channel meets another.
     /// - `Elementwise`: one pass over dense tensors of one layout.
     /// - `Strided`: a pass that broadcasts, gathers or changes the layout.
     /// - `Reduction`: also a norm, a softmax or a pool.
     KernelKind, "kind of kernel", Graph:
-    Product = "product",
+    Matmul = "product",
     Convolution = "convolution",
     Depthwise = "depthwise",
     Attention = "attention",
@@ -21,7 +21,7 @@ named! {
 impl KernelKind {
     /// Whether tensor cores can run it.
     pub fn is_product(self) -> bool {
-        matches!(self, Self::Product | Self::Convolution | Self::Attention)
+        matches!(self, Self::Matmul | Self::Convolution | Self::Attention)
     }
 }
 
@@ -50,7 +50,7 @@ impl Graph {
             kind: match (self.role(node), self.op(node)) {
                 (Some(Role::Elementwise), _) | (_, Op::Copy) => KernelKind::Elementwise,
                 (Some(Role::Reduction), _) | (_, Op::Fused(_)) => KernelKind::Reduction,
-                _ => KernelKind::Product,
+                _ => KernelKind::Matmul,
             },
             copied_bytes: Bytes::ZERO,
             masked_flops: 0,

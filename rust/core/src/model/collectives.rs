@@ -26,11 +26,13 @@ impl Collective {
     pub fn between(from: &Layout, to: &Layout) -> Option<(Self, Layout)> {
         match (from, to) {
             _ if from == to => None,
-            (Layout::Whole, _) => None,
-            (Layout::Partial, Layout::Cut(..)) => Some((Self::ReduceScatter, to.clone())),
-            (Layout::Partial, _) => Some((Self::AllReduce, Layout::Whole)),
-            (Layout::Cut(a, _), Layout::Cut(b, _)) if a != b => Some((Self::AllToAll, to.clone())),
-            (Layout::Cut(..), _) => Some((Self::AllGather, Layout::Whole)),
+            (Layout::Replicate, _) => None,
+            (Layout::Partial, Layout::Shard(..)) => Some((Self::ReduceScatter, to.clone())),
+            (Layout::Partial, _) => Some((Self::AllReduce, Layout::Replicate)),
+            (Layout::Shard(a, _), Layout::Shard(b, _)) if a != b => {
+                Some((Self::AllToAll, to.clone()))
+            }
+            (Layout::Shard(..), _) => Some((Self::AllGather, Layout::Replicate)),
         }
     }
 }

@@ -87,7 +87,12 @@ impl Problem<'_> {
 
     /// Each device's memory over the placement's own timeline.
     pub fn ledgers(&self, placement: &Placement) -> PerDevice<Ledger> {
-        self.follow(placement, &Pace { records: true, ..self.pace(placement) }, |_, _| ()).ledgers
+        self.follow(
+            placement,
+            &MemoryPolicy { records: true, ..self.memory_policy(placement) },
+            |_, _| (),
+        )
+        .ledgers
     }
 
     /// The buffers that take memory on each device, by ascending tensor.
@@ -116,7 +121,8 @@ impl Problem<'_> {
     pub fn accuracy(&self, devices: &PerTask<DeviceId>) -> (TimeSource, f64) {
         let (mut weakest, mut mean, mut total) = (TimeSource::Given, 0.0, 0.0);
         for (task, &device) in devices.entries().filter(|_| !self.times_are_given) {
-            let (source, error) = self.meter.timers[device].source(self.graph, self.node(task));
+            let (source, error) =
+                self.cost_model.timers[device].source(self.graph, self.node(task));
             let time = self.demand.time(task, device).as_f64();
             (weakest, total) = (weakest.max(source), total + time);
             mean += (error - mean) * (time / total.max(1.0));
@@ -129,7 +135,7 @@ impl Problem<'_> {
         &self,
         objective: Objective,
         placement: &Placement,
-        pace: &Pace,
+        policy: &MemoryPolicy,
         claims: Claims,
     ) -> Plan {
         let home = |input: FlowId| (self.flows[input].tensor, self.home(input, &placement.devices));
@@ -138,7 +144,7 @@ impl Problem<'_> {
             claims,
             mapping: self.mapping(placement),
             input_homes: self.inputs().map(home).sorted_unstable().collect(),
-            peaks_in_time: pace.peaks_in_time,
+            peaks_in_time: policy.peaks_in_time,
             figures: Figures::default(),
         }
     }
@@ -148,12 +154,12 @@ impl Problem<'_> {
         &self,
         objective: Objective,
         placement: &Placement,
-        pace: &Pace,
+        policy: &MemoryPolicy,
         mut watch: impl FnMut(&Action, Nanos) -> Result<()>,
     ) -> Result<Figures> {
         let mut start_ns = Table::filled(self.len(), Nanos::ZERO);
         let (mut finish_ns, mut transfer_bytes) = (start_ns.clone(), 0);
-        let run = self.try_simulate(placement, pace, |action, start| {
+        let run = self.try_simulate(placement, policy, |action, start| {
             match action.work {
                 Work::Compute(node, _) => {
                     (start_ns[node], finish_ns[node]) = (start, start + action.time)
@@ -191,7 +197,7 @@ impl Problem<'_> {
     /// The collectives in running order, and the transfers by tensor and then destination.
     pub fn traffic(&self, placement: &Placement) -> (Vec<Exchange>, Vec<Transfer>) {
         let (mut exchanges, mut transfers) = (Vec::new(), Vec::new());
-        self.follow(placement, &self.pace(placement), |action, start_ns| {
+        self.follow(placement, &self.memory_policy(placement), |action, start_ns| {
             let time_ns = action.time;
             match action.work {
                 Work::Collective(kind, tensor, leader) => {

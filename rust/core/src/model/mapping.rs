@@ -33,7 +33,7 @@ pub struct Group {
     /// tensor-parallel rank. The program is lowered for the first.
     pub replicas: Vec<Vec<DeviceId>>,
     /// Every rank runs the whole of any other node.
-    pub ops: BTreeMap<NodeId, Way>,
+    pub ops: BTreeMap<NodeId, OpSharding>,
     /// Any other tensor is replicated.
     pub held: BTreeMap<TensorId, Layout>,
     /// Whether no other layouts are faster for these devices and their shares.
@@ -43,7 +43,7 @@ pub struct Group {
 /// How a node is divided: one of its factors, and unless that is a linearity, how it is split.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Way {
+pub struct OpSharding {
     pub factor: usize,
     pub split: Option<Split>,
 }
@@ -76,14 +76,14 @@ impl Group {
     }
 
     pub fn held(&self, tensor: TensorId) -> &Layout {
-        self.held.get(&tensor).unwrap_or(&Layout::Whole)
+        self.held.get(&tensor).unwrap_or(&Layout::Replicate)
     }
 
     /// The layouts of the node's operands, and then of its results.
     pub fn layouts(&self, graph: &Graph, node: NodeId) -> Vec<Layout> {
         match self.ops.get(&node) {
             Some(way) => graph.factors(node)[way.factor].layouts(way.split.as_ref()),
-            None => graph.tensors_of(node).map(|_| Layout::Whole).collect(),
+            None => graph.tensors_of(node).map(|_| Layout::Replicate).collect(),
         }
     }
 }
@@ -137,7 +137,7 @@ struct StoredSharding {
 struct StoredGroup {
     devices: Vec<DeviceId>,
     steps: Range<usize>,
-    ways: BTreeMap<NodeId, Way>,
+    ways: BTreeMap<NodeId, OpSharding>,
     held: BTreeMap<TensorId, Layout>,
 }
 

@@ -5,7 +5,7 @@
 //! | How long a node takes on a device, and a tensor on a link | `times` |
 //! | What a kernel attains of a device's rates | `roofline` |
 //! | How long a group takes to exchange a tensor | `collectives` |
-//! | What a runtime changes about one node, tensor or stage | `meter` |
+//! | What a runtime changes about one node, tensor or stage | `cost_model` |
 //! | Where a tensor lives, what is sent, and a device's load | `sends` |
 //! | What a weight occupies | `weights` |
 //! | Where stages begin and end | `stages` |
@@ -18,13 +18,13 @@
 //! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
 
 mod collectives;
+mod cost_model;
 mod demand;
 mod figures;
 mod hardware;
 mod lower;
 mod mapping;
 mod memory;
-mod meter;
 mod problem;
 mod program;
 mod roofline;
@@ -35,16 +35,16 @@ mod times;
 mod weights;
 
 pub use collectives::{Collective, hops};
+pub use cost_model::{CostModel, MAX_ARENA_FACTOR};
 pub use demand::Demand;
 pub use figures::{Exchange, Lifetime};
 pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice};
-pub use mapping::{Group, Groups, Mapping, Role, Way};
+pub use mapping::{Group, Groups, Mapping, OpSharding, Role};
 pub use memory::{Footprint, Ledger};
-pub use meter::{MAX_ARENA_FACTOR, Meter};
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
 pub use roofline::{Efficiency, Portion, Roofline};
-pub use simulate::{Pace, Simulation};
+pub use simulate::{MemoryPolicy, Simulation};
 pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};
 pub use weights::{Residency, weight_holders};

@@ -123,7 +123,7 @@ impl Roofline {
             constant.map_or(attained, |share| share * peak.min(self.rate(DType::Float32)))
         };
         let (rate, streaming) = match kernel.kind {
-            KernelKind::Product => (attained, 1.0),
+            KernelKind::Matmul => (attained, 1.0),
             KernelKind::Convolution => (attained * share(own.convolution), 1.0),
             KernelKind::Attention => (attained * share(own.attention), 1.0),
             KernelKind::Depthwise => (on_plain_cores(own.depthwise), 1.0),

@@ -21,7 +21,7 @@ pub struct Simulation {
 
 /// How a placement's timeline treats memory.
 #[derive(Clone, Default)]
-pub struct Pace {
+pub struct MemoryPolicy {
     /// If producers must wait, the room that each device has for activations.
     pub room: Option<PerDevice<Bytes>>,
     /// Whether peaks are those of the timeline, and not of the steps.
@@ -50,9 +50,9 @@ struct Simulator {
 }
 
 impl Simulator {
-    fn new(problem: &Problem, pace: &Pace) -> Self {
-        let ledger = |device| match pace.records || pace.peaks_in_time {
-            true => Ledger::recording(pace.room.as_ref().map(|room| room[device])),
+    fn new(problem: &Problem, policy: &MemoryPolicy) -> Self {
+        let ledger = |device| match policy.records || policy.peaks_in_time {
+            true => Ledger::recording(policy.room.as_ref().map(|room| room[device])),
             false => Ledger::default(),
         };
         Self {
@@ -66,16 +66,22 @@ impl Simulator {
         }
     }
 
-    fn finish(self, problem: &Problem, pace: &Pace, resident: &PerDevice<Bytes>) -> Simulation {
+    fn finish(
+        self,
+        problem: &Problem,
+        policy: &MemoryPolicy,
+        resident: &PerDevice<Bytes>,
+    ) -> Simulation {
         let Self { mut ledgers, has_stage, latency, .. } = self;
         let copies = &problem.copies;
         let staged = has_stage.iter().zip(copies).map(|(&has, &count)| u64::from(has) * count);
         let batches = batches_in_flight(staged.sum::<u64>() as usize);
         let footprint = |device: DeviceId| {
             let ledger = &mut ledgers[device];
-            let slack = problem.meter.arena_slack(ledger.peak, device);
+            let slack = problem.cost_model.arena_slack(ledger.peak, device);
             ledger.queue(batches.div_ceil(copies[device]) - 1, slack);
-            let activations = if pace.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
+            let activations =
+                if policy.peaks_in_time { ledger.peak_in_time() } else { ledger.peak };
             Footprint { resident: resident[device], activations }
         };
         let footprints = problem.cluster.ids().map(footprint).collect();
@@ -146,22 +152,22 @@ impl Problem<'_> {
     pub fn try_simulate<E>(
         &self,
         placement: &Placement,
-        pace: &Pace,
+        policy: &MemoryPolicy,
         mut visit: impl FnMut(&Action, Nanos) -> Result<(), E>,
     ) -> Result<Simulation, E> {
-        let mut simulator = Simulator::new(self, pace);
+        let mut simulator = Simulator::new(self, policy);
         self.lower(placement, |action| visit(action, simulator.run(action)))?;
-        Ok(simulator.finish(self, pace, &self.resident(placement)))
+        Ok(simulator.finish(self, policy, &self.resident(placement)))
     }
 
     /// As [`Self::try_simulate`], for a visitor that cannot fail.
     pub fn follow(
         &self,
         placement: &Placement,
-        pace: &Pace,
+        policy: &MemoryPolicy,
         mut visit: impl FnMut(&Action, Nanos),
     ) -> Simulation {
-        let Ok(simulation) = self.try_simulate::<Infallible>(placement, pace, |action, start| {
+        let Ok(simulation) = self.try_simulate::<Infallible>(placement, policy, |action, start| {
             visit(action, start);
             Ok(())
         });
@@ -170,28 +176,31 @@ impl Problem<'_> {
 
     /// The least memory in which the placement can run, however long its producers wait.
     pub fn needs(&self, placement: &Placement) -> PerDevice<Footprint> {
-        self.follow(placement, &Pace::default(), |_, _| ()).footprints
+        self.follow(placement, &MemoryPolicy::default(), |_, _| ()).footprints
     }
 
     /// Where times are given and memory does not bind, peaks are by step, as in the literature.
-    pub fn pace(&self, placement: &Placement) -> Pace {
-        self.paced(placement).0
+    pub fn memory_policy(&self, placement: &Placement) -> MemoryPolicy {
+        self.policy_and_run(placement).0
     }
 
     pub fn simulate(&self, placement: &Placement) -> Simulation {
-        let (pace, simulation) = self.paced(placement);
-        simulation.unwrap_or_else(|| self.follow(placement, &pace, |_, _| ()))
+        let (policy, simulation) = self.policy_and_run(placement);
+        simulation.unwrap_or_else(|| self.follow(placement, &policy, |_, _| ()))
     }
 
-    /// The pace, and the simulation at that pace if finding it has made one.
-    fn paced(&self, placement: &Placement) -> (Pace, Option<Simulation>) {
+    /// The policy, and the simulation under it if finding it has made one.
+    fn policy_and_run(&self, placement: &Placement) -> (MemoryPolicy, Option<Simulation>) {
         let can_run_ahead = self.runtime.is_dataflow();
-        let pace =
-            Pace { peaks_in_time: can_run_ahead && !self.times_are_given, ..Pace::default() };
+        let policy = MemoryPolicy {
+            peaks_in_time: can_run_ahead && !self.times_are_given,
+            ..MemoryPolicy::default()
+        };
         if !can_run_ahead || !self.memory_may_bind {
-            return (pace, None);
+            return (policy, None);
         }
-        let mut free = self.follow(placement, &Pace { records: true, ..pace.clone() }, |_, _| ());
+        let mut free =
+            self.follow(placement, &MemoryPolicy { records: true, ..policy.clone() }, |_, _| ());
         // A placement that cannot fit is shown in the least memory that it needs.
         let room = |device: DeviceId| {
             let left = self.capacity[device].saturating_sub(free.footprints[device].resident);
@@ -199,8 +208,8 @@ impl Problem<'_> {
         };
         let room: PerDevice<Bytes> = self.cluster.ids().map(room).collect();
         if free.ledgers.iter_mut().zip(&room).all(|(ledger, &room)| ledger.peak_in_time() <= room) {
-            return (pace, Some(free));
+            return (policy, Some(free));
         }
-        (Pace { room: Some(room), peaks_in_time: true, records: true }, None)
+        (MemoryPolicy { room: Some(room), peaks_in_time: true, records: true }, None)
     }
 }

@@ -37,7 +37,7 @@ impl Skeleton {
     fn new(problem: &Problem) -> Self {
         /// Looking through a task multiplies edges, so one that waits for more than this is kept.
         const MOST_ANCESTORS: usize = 16;
-        let mut is_passive = problem.weightless();
+        let mut is_passive = problem.zero_cost();
         let (mut before, mut found) = (Lists::<TaskId, TaskId>::default(), Vec::new());
         for task in problem.tasks() {
             for (other, _) in problem.predecessors(task) {
@@ -121,12 +121,13 @@ impl Problem<'_> {
 
     /// What each stage takes beyond its tasks, under the `stages` runtime.
     pub(super) fn overheads(&self, stages: &[Stage], stage_of: &PerTask<usize>) -> Vec<Nanos> {
-        let mut overheads: Vec<_> = stages.iter().map(|s| self.meter.overhead(s.device)).collect();
+        let mut overheads: Vec<_> =
+            stages.iter().map(|s| self.cost_model.overhead(s.device)).collect();
         for (id, flow) in self.flows.entries().filter(|&(id, _)| self.leaves(id, stage_of)) {
             let ends =
                 [&flow.source].into_iter().chain(&self.readers[id]).map(|&task| stage_of[task]);
             for at in ends.sorted_unstable().dedup() {
-                overheads[at] += self.meter.handover(flow.tensor, stages[at].device);
+                overheads[at] += self.cost_model.handover(flow.tensor, stages[at].device);
             }
         }
         overheads
@@ -202,7 +203,7 @@ impl Problem<'_> {
         for task in skeleton.active(&order).rev() {
             let device = devices[task];
             let is_foreign = |&other: &TaskId| devices[other] != device;
-            let hands_over = ahead[device] > self.meter.overhead(device)
+            let hands_over = ahead[device] > self.cost_model.overhead(device)
                 && skeleton.after[task].iter().any(is_foreign);
             queues[device].push_front((task, hands_over));
             ahead[device] += self.demand.time(task, device);

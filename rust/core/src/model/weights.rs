@@ -73,7 +73,9 @@ impl Problem<'_> {
     #[inline]
     fn further_kept(&self, task: TaskId, device: DeviceId) -> Bytes {
         match self.runtime.schedule {
-            Schedule::Stages => self.meter.kept(self.node(task), device) - self.least_kept[task],
+            Schedule::Stages => {
+                self.cost_model.kept(self.node(task), device) - self.least_kept[task]
+            }
             _ => Bytes::ZERO,
         }
     }
@@ -112,7 +114,10 @@ impl Problem<'_> {
         let stored = reads.filter(|&&t| graph.is_stored(t)).map(|&t| owners[t]).unique();
         let stored = stored.map(|tensor| (graph.known_bytes(tensor), group.held(tensor).clone()));
         let kept = nodes.filter_map(|node| {
-            Some((graph.resident_bytes(node), Layout::Cut(0, group.ops.get(&node)?.split.clone()?)))
+            Some((
+                graph.resident_bytes(node),
+                Layout::Shard(0, group.ops.get(&node)?.split.clone()?),
+            ))
         });
         group.ranks().iter().for_each(|&device| used[device] = whole);
         for (nbytes, layout) in stored.chain(kept) {

@@ -23,7 +23,7 @@ pub fn round_bound(bound: f64) -> Nanos {
 /// devices it may use. Then no device does more than speed × load of work. That is weak duality
 /// for scheduling on unrelated machines: all speeds are valid, and good ones make it tight.
 pub struct Speeds<K> {
-    /// Per set of twins.
+    /// Per set of alike.
     pub speed: Vec<f64>,
     pub total_speed: f64,
     pub work: Table<K, f64>,
@@ -31,29 +31,29 @@ pub struct Speeds<K> {
 
 impl<K: Key> Speeds<K> {
     pub fn new(problem: &Problem, demand: &Demand<K>) -> Self {
-        let twins = &problem.twins;
+        let alike = &problem.device_classes;
         let initial = relative_speeds(problem, demand).into_iter().map(|speed| speed.max(1e-12));
         let mut speed: Vec<f64> = initial.collect();
-        let rounds = if twins.len() == 1 {
+        let rounds = if alike.len() == 1 {
             1
         } else {
-            (budgets::SPEED_TUNING / (demand.count() * twins.len())).clamp(1, 40)
+            (budgets::SPEED_TUNING / (demand.count() * alike.len())).clamp(1, 40)
         };
         let mut best = Self { speed: Vec::new(), total_speed: 1.0, work: vec![-1.0].into() };
         for round in 0..rounds {
-            let mut loads = vec![0.0; twins.len()];
+            let mut loads = vec![0.0; alike.len()];
             let work = demand.items().map(|item| {
-                let usable = (0..twins.len()).filter(|&i| demand.allows(item, twins[i][0]));
+                let usable = (0..alike.len()).filter(|&i| demand.allows(item, alike[i][0]));
                 let offers =
-                    usable.map(|i| (speed[i] * demand.time(item, twins[i][0]).as_f64(), i));
+                    usable.map(|i| (speed[i] * demand.time(item, alike[i][0]).as_f64(), i));
                 let (work, cheapest) =
                     offers.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-                loads[cheapest] += work / speed[cheapest] / twins[cheapest].len() as f64;
+                loads[cheapest] += work / speed[cheapest] / alike[cheapest].len() as f64;
                 work
             });
             let work = work.collect();
             let total_speed =
-                speed.iter().zip(twins).map(|(speed, twins)| speed * twins.len() as f64).sum();
+                speed.iter().zip(alike).map(|(speed, alike)| speed * alike.len() as f64).sum();
             let tried = Self { speed: speed.clone(), total_speed, work };
             // Work on overloaded devices gets dearer, in steps that shrink.
             let (level, step) = (tried.level(), 0.5 * 0.87f64.powi(round as i32));
@@ -73,15 +73,15 @@ impl<K: Key> Speeds<K> {
     }
 }
 
-/// Per set of twins, its speed on the items that it may run, where 1 is the fastest device for each.
+/// Per set of alike, its speed on the items that it may run, where 1 is the fastest device for each.
 pub fn relative_speeds(problem: &Problem, demand: &Demand<impl Key>) -> Vec<f64> {
-    let mut sums: Vec<Option<(Nanos, Nanos)>> = vec![None; problem.twins.len()];
+    let mut sums: Vec<Option<(Nanos, Nanos)>> = vec![None; problem.device_classes.len()];
     for item in demand.items() {
         let least = demand.least_time(item);
-        for (sum, twins) in sums.iter_mut().zip(&problem.twins) {
-            if demand.allows(item, twins[0]) {
+        for (sum, alike) in sums.iter_mut().zip(&problem.device_classes) {
+            if demand.allows(item, alike[0]) {
                 let sum = sum.get_or_insert_default();
-                *sum = (sum.0 + least, sum.1 + demand.time(item, twins[0]));
+                *sum = (sum.0 + least, sum.1 + demand.time(item, alike[0]));
             }
         }
     }
@@ -135,15 +135,16 @@ pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64
     if problem.runtime.is_dataflow() || !is_timed {
         return bound;
     }
-    let (meter, demand, tails) = (&problem.meter, &problem.demand, Tails::new(problem));
+    let (cost_model, demand, tails) = (&problem.cost_model, &problem.demand, Tails::new(problem));
     let overhead =
-        problem.cluster.ids().map(|device| meter.overhead(device)).min().unwrap_or_default();
+        problem.cluster.ids().map(|device| cost_model.overhead(device)).min().unwrap_or_default();
     // No task starts before the host has issued it, and has run those of its own that come first.
     let (mut host, mut issuing, mut by_host) = (Nanos::ZERO, Nanos::ZERO, Nanos::ZERO);
     for task in problem.tasks().filter(|_| problem.runtime.is_eager) {
-        let usable =
-            || problem.twins.iter().map(|twins| twins[0]).filter(|&d| demand.allows(task, d));
-        let issue = |device| meter.issue(demand.time(task, device), device);
+        let usable = || {
+            problem.device_classes.iter().map(|alike| alike[0]).filter(|&d| demand.allows(task, d))
+        };
+        let issue = |device| cost_model.issue(demand.time(task, device), device);
         let own = |d| {
             if problem.cluster.devices[d].is_host() { demand.time(task, d) } else { Nanos::ZERO }
         };
@@ -176,7 +177,7 @@ pub fn with_contention(problem: &Problem, greatest_load: u64) -> u64 {
     greatest_load + ((share * others) as u64).saturating_sub(1)
 }
 
-/// Per task and set of twins, the least time from its start there to the end of the graph, if
+/// Per task and set of alike, the least time from its start there to the end of the graph, if
 /// devices were never busy. This is the optimistic cost table of PEFT (Arabnejad and Barbosa, 2014).
 pub struct Tails {
     width: usize,
@@ -187,15 +188,15 @@ impl Tails {
     pub const NEVER: Nanos = Nanos::MAX;
 
     pub fn new(problem: &Problem) -> Self {
-        let width = problem.twins.len();
+        let width = problem.device_classes.len();
         let mut table = vec![Nanos::ZERO; problem.len() * width];
         for task in problem.tasks().rev() {
             let (earlier, own) = table.split_at_mut(task.index() * width);
             let own = &mut own[..width];
-            for (tail, twins) in own.iter_mut().zip(&problem.twins) {
-                let time = problem.demand.time(task, twins[0]);
+            for (tail, alike) in own.iter_mut().zip(&problem.device_classes) {
+                let time = problem.demand.time(task, alike[0]);
                 *tail =
-                    if problem.demand.allows(task, twins[0]) { *tail + time } else { Self::NEVER };
+                    if problem.demand.allows(task, alike[0]) { *tail + time } else { Self::NEVER };
             }
             let anywhere = own.iter().copied().min().unwrap_or_default();
             for (before, flow) in problem.predecessors(task) {
@@ -209,12 +210,12 @@ impl Tails {
         Self { width, table }
     }
 
-    pub fn get(&self, task: TaskId, twins: usize) -> Nanos {
-        self.table[task.index() * self.width + twins]
+    pub fn get(&self, task: TaskId, alike: usize) -> Nanos {
+        self.table[task.index() * self.width + alike]
     }
 
     pub fn least(&self, task: TaskId) -> Nanos {
-        (0..self.width).map(|twins| self.get(task, twins)).min().unwrap_or_default()
+        (0..self.width).map(|alike| self.get(task, alike)).min().unwrap_or_default()
     }
 }
 
@@ -253,16 +254,16 @@ pub fn latency_by_windows(problem: &Problem, tails: &Tails) -> Nanos {
 /// The device that holds a vertex holds some set around it, and pays that set's time plus every
 /// net that leaves it. The cheapest such set is a minimum cut.
 pub fn heaviest_stage(search: &Search, graph: &Hypergraph, mut bound: Nanos) -> Nanos {
-    let (demand, twins) = (&graph.demand, &search.problem.twins);
+    let (demand, alike) = (&graph.demand, &search.problem.device_classes);
     let pays = |device: DeviceId| !graph.cluster.devices[device].overlaps_transfers;
     let alone = |vertex: Vertex, device: DeviceId| {
         let nets = graph.incident[vertex].iter().filter(|_| pays(device));
         demand.time(vertex, device) + nets.map(|&net| graph.least_price(net)).sum::<Nanos>()
     };
     let usable =
-        |vertex| twins.iter().map(|twins| twins[0]).filter(move |&d| demand.allows(vertex, d));
+        |vertex| alike.iter().map(|alike| alike[0]).filter(move |&d| demand.allows(vertex, d));
     let ceiling = |vertex| (usable(vertex).map(|device| alone(vertex, device)).min(), vertex);
-    let cuts = search.steps(budgets::STAGE_BOUND) / (graph.size() * twins.len());
+    let cuts = search.steps(budgets::STAGE_BOUND) / (graph.size() * alike.len());
     for (ceiling, vertex) in graph.vertices().map(ceiling).k_largest(cuts) {
         if ceiling <= Some(bound) || search.control.is_stopped() {
             break;

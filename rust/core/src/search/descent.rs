@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
-use super::pipeline::Units;
+use super::pipeline::Supernodes;
 use super::{Search, budgets};
 use crate::model::{DeviceId, PerTask, Placement, TaskId};
 use crate::tables::Lists;
@@ -15,7 +15,7 @@ use crate::units::Nanos;
 pub struct Descent<'a> {
     search: &'a Search<'a>,
     /// The placement must stay a pipeline of these.
-    units: Option<&'a Units<'a>>,
+    supernodes: Option<&'a Supernodes<'a>>,
     /// The tasks that move together.
     bundle_of: PerTask<usize>,
     bundles: Lists<usize, TaskId>,
@@ -24,13 +24,13 @@ pub struct Descent<'a> {
 }
 
 impl<'a> Descent<'a> {
-    pub fn new(search: &'a Search, units: Option<&'a Units>, is_prompt: bool) -> Self {
+    pub fn new(search: &'a Search, supernodes: Option<&'a Supernodes>, is_prompt: bool) -> Self {
         let problem = search.problem;
         let bundle =
-            |task| units.map_or(problem.leader[task].index(), |u| u.tasks.of[task].index());
+            |task| supernodes.map_or(problem.leader[task].index(), |u| u.tasks.of[task].index());
         let bundle_of: PerTask<usize> = problem.tasks().map(bundle).collect();
         let bundles = Lists::group(problem.len(), bundle_of.entries().map(|(task, &b)| (b, task)));
-        Self { search, units, bundle_of, bundles, is_prompt }
+        Self { search, supernodes, bundle_of, bundles, is_prompt }
     }
 
     /// Lowers the rank from `start` until no move does. Also says whether the steps ran out first.
@@ -71,9 +71,9 @@ impl<'a> Descent<'a> {
         };
         let is_idle = |device: &&DeviceId| stages.iter().all(|stage| stage.device != **device);
         let spare = problem
-            .twins
+            .device_classes
             .iter()
-            .filter_map(|twins| twins.iter().find(is_idle))
+            .filter_map(|alike| alike.iter().find(is_idle))
             .copied()
             .collect_vec();
         let mut moves = Vec::new();
@@ -107,8 +107,8 @@ impl<'a> Descent<'a> {
                 has_moved = true;
             }
         }
-        let devices = match self.units.filter(|_| has_moved) {
-            Some(units) => units.as_pipeline(&units.devices_of(&devices))?,
+        let devices = match self.supernodes.filter(|_| has_moved) {
+            Some(supernodes) => supernodes.as_pipeline(&supernodes.devices_of(&devices))?,
             None => has_moved.then_some(devices)?,
         };
         Some(self.arranged(Placement { devices, order: from.order.clone() }))

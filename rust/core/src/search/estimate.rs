@@ -71,8 +71,10 @@ mod tests {
         for_cases(500, 30, |_, problem, rng| {
             let placement = random_placement(problem, rng);
             let estimate = latest(&finishes(problem, &placement));
-            let (waits, latency) =
-                (problem.pace(&placement).room.is_some(), problem.simulate(&placement).latency);
+            let (waits, latency) = (
+                problem.memory_policy(&placement).room.is_some(),
+                problem.simulate(&placement).latency,
+            );
             assert!(estimate == latency || (waits && estimate < latency));
         });
     }

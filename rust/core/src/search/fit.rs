@@ -3,7 +3,7 @@
 use rand::RngExt;
 use rand::seq::{IndexedRandom, IteratorRandom};
 
-use super::pipeline::{self, Units};
+use super::pipeline::{self, Supernodes};
 use super::{Best, budgets, latency, simple};
 use crate::Result;
 use crate::model::{DeviceId, Placement, Problem, Residency, TaskId};
@@ -33,8 +33,8 @@ impl Failure<'_> {
     pub fn nearest_miss(&mut self) -> Option<Placement> {
         let (problem, best) = (self.best.search.problem, &mut self.best);
         best.load_cap = None;
-        if let (None, Ok(units)) = (&best.nearest, Units::new(problem)) {
-            pipeline::near_miss(best, &units);
+        if let (None, Ok(supernodes)) = (&best.nearest, Supernodes::new(problem)) {
+            pipeline::near_miss(best, &supernodes);
         }
         if best.nearest.is_none() && !self.contiguous {
             best.offer_devices(simple::largest_first(problem));
@@ -123,8 +123,8 @@ pub fn borrow_schedule(best: &mut Best, contiguous: bool) -> Result<bool> {
     latency::search(&mut by_latency)?;
     let Some((_, Placement { devices, order })) = by_latency.found else { return Ok(false) };
     let devices = if contiguous {
-        let units = Units::new(best.search.problem)?;
-        units.as_pipeline(&units.devices_of(&devices))
+        let supernodes = Supernodes::new(best.search.problem)?;
+        supernodes.as_pipeline(&supernodes.devices_of(&devices))
     } else {
         Some(devices)
     };

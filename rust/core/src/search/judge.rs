@@ -1,80 +1,10 @@
-//! What every search shares: its effort, its randomness, and the judge of what it finds.
+//! The judge of what the searches find.
 
-use crate::model::{DeviceId, PerDevice, PerTask, Placement, Problem, TaskId};
-use crate::search::estimate;
-use crate::units::{Bytes, Nanos};
-use std::sync::OnceLock;
-
-use rand::SeedableRng;
-use rand_chacha::ChaCha8Rng;
-
-use super::{Budget, bounds, budgets, orders, simple};
+use super::{Search, bounds, budgets, estimate, simple};
 use crate::Stop;
-use crate::control::Control;
-use crate::memory::order;
+use crate::model::{DeviceId, PerDevice, PerTask, Placement};
 use crate::plan::Objective;
-
-pub type Rng = ChaCha8Rng;
-
-/// No search has more jobs to run at once.
-pub const MOST_THREADS: usize = 16;
-
-pub struct Search<'a> {
-    pub problem: &'a Problem<'a>,
-    pub control: &'a Control,
-    pub budget: Budget,
-    orders: OnceLock<Vec<Vec<TaskId>>>,
-    frugal: OnceLock<Option<Vec<TaskId>>>,
-}
-
-impl<'a> Search<'a> {
-    pub fn new(problem: &'a Problem, control: &'a Control, budget: Budget) -> Self {
-        Self { problem, control, budget, orders: OnceLock::new(), frugal: OnceLock::new() }
-    }
-
-    /// A budget, given what it is at effort 1. Budgets count steps, never time.
-    pub fn steps(&self, usual: usize) -> usize {
-        (usual as f64 * self.budget.effort) as usize
-    }
-
-    /// Whether more was asked for than a first answer.
-    pub fn is_thorough(&self) -> bool {
-        self.budget.effort > 0.0
-    }
-
-    /// How many stages the placement has beyond those that are allowed.
-    pub fn spare_stages(&self, placement: &Placement) -> usize {
-        let beyond = |most| self.problem.cut(placement).1.len().saturating_sub(most);
-        self.problem.max_stages.map_or(0, beyond)
-    }
-
-    /// Each job draws from a stream of its own, so no result depends on which thread runs it.
-    pub fn rng(&self, job: usize) -> Rng {
-        let mut rng = Rng::seed_from_u64(self.budget.seed);
-        rng.set_stream(job as u64);
-        rng
-    }
-
-    pub fn orders(&self) -> &[Vec<TaskId>] {
-        self.orders.get_or_init(|| orders::candidates(self.problem))
-    }
-
-    /// For when memory is tight: the usual orders, and then one that is searched for on demand.
-    pub fn tight_orders(&self) -> impl Iterator<Item = &Vec<TaskId>> {
-        let search = || {
-            if self.problem.is_in_program_order() {
-                return None;
-            }
-            let steps = self.steps(order::STEPS / 8).max(order::STEPS / 100);
-            let found = order::search(self.problem.graph, steps, self.control).ok()?;
-            let order = found.order.iter().map(|&node| self.problem.task_of[node]).collect();
-            Some(order).filter(|order| !self.orders().contains(order))
-        };
-        self.orders()
-            .iter()
-            .chain(std::iter::once_with(move || self.frugal.get_or_init(search)).flatten())
-    }
-}
+use crate::units::{Bytes, Nanos};
 
 /// The best placement offered so far, and what is proved about the best possible.
 pub struct Best<'a> {
@@ -182,9 +112,9 @@ impl<'a> Best<'a> {
     pub fn offer_single_devices(&mut self) {
         let problem = self.search.problem;
         let mut single = Self { load_cap: self.load_cap, ..Self::new(self.search, self.objective) };
-        for twins in &problem.twins {
+        for alike in &problem.device_classes {
             let devices: PerTask<_> =
-                problem.tasks().map(|task| problem.demand.nearest(task, twins[0])).collect();
+                problem.tasks().map(|task| problem.demand.nearest(task, alike[0])).collect();
             let is_too_slow = problem.busy(&devices).iter().any(|busy| busy.0 > self.value());
             if self.objective == Objective::MinTransfer || !is_too_slow {
                 single.offer_devices(devices);
@@ -208,16 +138,16 @@ impl<'a> Best<'a> {
 
     /// Moves the tasks that weigh nothing next to a task that waits for them, or to the device of their stage, if that is no worse.
     /// Searches scatter them, which changes no figure but makes a plan hard to read.
-    pub fn gather_weightless(&mut self) {
+    pub fn gather_zero_cost(&mut self) {
         let (problem, value) = (self.search.problem, self.value());
-        let weightless = problem.weightless();
-        let Some(mut gathered) = self.placement().filter(|_| weightless.contains(&true)).cloned()
+        let zero_cost = problem.zero_cost();
+        let Some(mut gathered) = self.placement().filter(|_| zero_cost.contains(&true)).cloned()
         else {
             return;
         };
         if problem.runtime.is_dataflow() {
             for &task in gathered.order.iter().rev() {
-                for &before in problem.after[task].iter().filter(|&&before| weightless[before]) {
+                for &before in problem.after[task].iter().filter(|&&before| zero_cost[before]) {
                     gathered.devices[before] = gathered.devices[task];
                 }
             }

@@ -72,9 +72,10 @@ fn greedy<W: Ord>(
 pub fn in_turn(problem: &Problem, room: &PerDevice<Bytes>) -> PerTask<DeviceId> {
     let (demand, members) = (&problem.demand, problem.members());
     let total =
-        |twins: &Vec<DeviceId>| problem.tasks().map(|t| demand.time(t, twins[0])).sum::<Nanos>();
-    let totals = problem.twins.iter().map(total).collect_vec();
-    let line = problem.cluster.ids().sorted_by_key(|&d| totals[problem.twins_of[d]]).collect_vec();
+        |alike: &Vec<DeviceId>| problem.tasks().map(|t| demand.time(t, alike[0])).sum::<Nanos>();
+    let totals = problem.device_classes.iter().map(total).collect_vec();
+    let line =
+        problem.cluster.ids().sorted_by_key(|&d| totals[problem.device_class_of[d]]).collect_vec();
     let (mut devices, mut residency) =
         (Table::filled(problem.len(), line[0]), Residency::new(problem));
     let mut turn = 0;

@@ -6,7 +6,8 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::descent::Descent;
-use super::pipeline::Units;
+use super::explore::explore;
+use super::pipeline::Supernodes;
 use super::{Best, Budget, Search, Strategy, budgets};
 use crate::Result;
 use crate::model::{DeviceId, PerTask, Placement, Problem};
@@ -14,14 +15,14 @@ use crate::plan::Objective;
 use crate::runtime::Runtime;
 use crate::units::Nanos;
 
-pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Result<()> {
+pub fn search(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernodes>) -> Result<()> {
     let (search, problem, objective) = (best.search, best.search.problem, best.objective);
     let is_plain = problem.runtime.is_dataflow() && problem.max_stages.is_none();
     if is_plain || best.is_settled() || (best.found.is_some() && !search.is_thorough()) {
         return Ok(());
     }
     search.control.enter("choosing stages")?;
-    if try_everything(best, units) {
+    if try_everything(best, supernodes) {
         return Ok(());
     }
     let mut starts = Vec::from_iter(best.placement().cloned());
@@ -31,7 +32,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
         let budget = Budget { effort: budget.effort / 4.0, ..budget };
         let search = Search::new(&sketch, search.control, budget);
         let mut sketched = Best::new(&search, objective);
-        super::explore(&mut sketched, strategy)?;
+        explore(&mut sketched, strategy)?;
         starts.extend(sketched.found.map(|(_, placement)| placement));
     }
 
@@ -48,7 +49,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
         (is_over, problem.excess(&run.footprints), search.spare_stages(placement), value, spread)
     };
     let descend = |(start, is_prompt): (Placement, bool)| {
-        let descent = Descent::new(search, units, is_prompt);
+        let descent = Descent::new(search, supernodes, is_prompt);
         descent.run(descent.arranged(start), rank)
     };
     let modes = if can_overlap { &[false, true][..] } else { &[false] };
@@ -61,7 +62,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
 }
 
 /// In program order only the devices are open, so trying all of them is a proof.
-fn try_everything(best: &mut Best, units: Option<&Units>) -> bool {
+fn try_everything(best: &mut Best, supernodes: Option<&Supernodes>) -> bool {
     let (search, problem) = (best.search, best.search.problem);
     let most = search.steps(budgets::DESCENT) / (problem.size() + 200);
     let leaders = || problem.tasks().filter(|&task| problem.leader[task] == task);
@@ -77,8 +78,9 @@ fn try_everything(best: &mut Best, units: Option<&Units>) -> bool {
     {
         leaders().zip(choice).for_each(|(task, device)| devices[task] = device);
         let devices = problem.leader.map(|&leader| devices[leader]);
-        let shaped = units
-            .map_or(Some(devices.clone()), |units| units.as_pipeline(&units.devices_of(&devices)));
+        let shaped = supernodes.map_or(Some(devices.clone()), |supernodes| {
+            supernodes.as_pipeline(&supernodes.devices_of(&devices))
+        });
         shaped.into_iter().for_each(|devices| _ = best.offer_devices(devices));
     }
     best.bound = best.value();
@@ -90,15 +92,17 @@ fn sketch<'a>(problem: &Problem<'a>) -> Problem<'a> {
     let mut sketch = problem.clone();
     sketch.runtime = Runtime::DATAFLOW;
     sketch.max_stages = None;
-    let (meter, devices) = (&problem.meter, || problem.twins.iter().map(|twins| twins[0]));
+    let (cost_model, devices) =
+        (&problem.cost_model, || problem.device_classes.iter().map(|alike| alike[0]));
     sketch.add_to_prices(|flow| {
-        let each_end = devices().map(|d| meter.overhead(d) + meter.handover(flow.tensor, d));
+        let each_end =
+            devices().map(|d| cost_model.overhead(d) + cost_model.handover(flow.tensor, d));
         each_end.min().unwrap_or_default() * 2
     });
     for (at, time) in sketch.demand.time.iter_mut().enumerate() {
         let class = at % problem.demand.classes;
         let device = problem.cluster.ids().find(|&d| problem.demand.class_of[d] == class);
-        *time = device.map_or(*time, |device| problem.meter.issue(*time, device).max(*time));
+        *time = device.map_or(*time, |device| problem.cost_model.issue(*time, device).max(*time));
     }
     sketch
 }

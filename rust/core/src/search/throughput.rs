@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::anneal::Annealer;
 use super::hypergraph::{Clustering, Hypergraph};
 use super::partition::{self, Multilevel, coarsen};
-use super::pipeline::{self, Units};
+use super::pipeline::{self, Supernodes};
 use super::placed::{Limits, Placed};
 use super::{bounds, exhaustive, fit, simple};
 use crate::Result;
@@ -17,17 +17,17 @@ use crate::search::Best;
 
 /// Returns how many tasks the groups absorbed.
 pub fn contiguous(best: &mut Best) -> Result<usize> {
-    let units = Units::new(best.search.problem)?;
-    let work = bounds::work(best.search.problem, &units.graph.demand);
+    let supernodes = Supernodes::new(best.search.problem)?;
+    let work = bounds::work(best.search.problem, &supernodes.graph.demand);
     best.raise_bound(work.0);
-    pipeline::search(best, &units, true)?;
+    pipeline::search(best, &supernodes, true)?;
     if best.search.is_thorough() || best.found.is_none() {
-        exhaustive::search(best, &units.graph, |devices| units.as_pipeline(devices));
+        exhaustive::search(best, &supernodes.graph, |devices| supernodes.as_pipeline(devices));
     }
     if !best.is_settled() {
-        best.raise_bound(bounds::heaviest_stage(best.search, &units.graph, work).0);
+        best.raise_bound(bounds::heaviest_stage(best.search, &supernodes.graph, work).0);
     }
-    Ok(units.absorbed)
+    Ok(supernodes.absorbed)
 }
 
 pub fn free(best: &mut Best) -> Result<()> {
@@ -36,8 +36,8 @@ pub fn free(best: &mut Best) -> Result<()> {
     // Partitioning then minimises the time of the transfers.
     graph.net_ids().for_each(|net| graph.nets[net].volume = graph.least_price(net).0);
     let is_small = graph.size() < search.steps(budgets::MOST_WALKED);
-    if let Ok(units) = Units::new(problem) {
-        pipeline::search(best, &units, false)?;
+    if let Ok(supernodes) = Supernodes::new(problem) {
+        pipeline::search(best, &supernodes, false)?;
     }
     best.offer_single_devices();
     best.offer_devices(simple::cost_based(problem, &problem.capacity));

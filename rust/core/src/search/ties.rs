@@ -5,23 +5,22 @@
 use itertools::Itertools;
 
 use super::descent::Descent;
-use super::pipeline::Units;
-use super::{Best, Budget, Search, Strategy, budgets, fit};
+use super::explore::explore;
+use super::pipeline::Supernodes;
+use super::{Best, Budget, Search, Strategy, budgets, fit, tied_with};
 use crate::Result;
-use crate::model::{DeviceId, PerDevice, Placement, Problem};
+use crate::model::{DeviceId, PerDevice, Placement};
 use crate::plan::Objective;
 use crate::units::Bytes;
 
-/// Plans within this share of the best value are tied.
-const MARGIN: f64 = 0.02;
 /// A device that is fuller than this has little left for what a plan does not count.
-const BRIM: f64 = 0.9;
+pub const MAX_UTILIZATION: f64 = 0.9;
 
 /// Lower is better, field by field.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 struct Rank {
     is_out: bool,
-    is_at_the_brim: bool,
+    is_nearly_full: bool,
     devices: usize,
     stages: usize,
     /// The share of its capacity that the fullest device uses, in whole percent: finer
@@ -39,13 +38,8 @@ struct Ties<'a, 'b> {
     searches: usize,
 }
 
-/// The value up to which a simpler plan is preferred to one of this value.
-pub fn tied_with(problem: &Problem, value: u64) -> u64 {
-    value + if problem.times_are_given { 0 } else { (value as f64 * MARGIN) as u64 }
-}
-
 /// Replaces the best placement by the one that is preferred among those tied with it.
-pub fn settle(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Result<()> {
+pub fn settle(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernodes>) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
     let applies = !problem.times_are_given
         && best.objective != Objective::MinTransfer
@@ -58,13 +52,13 @@ pub fn settle(best: &mut Best, strategy: &Strategy, units: Option<&Units>) -> Re
     let mut ties = Ties { best, strategy, limit, choice, searches };
 
     ties.try_single_devices();
-    if ties.choice.0.is_at_the_brim {
-        ties.try_within(BRIM, |_| true)?;
+    if ties.choice.0.is_nearly_full {
+        ties.try_within(MAX_UTILIZATION, |_| true)?;
     }
     ties.drop_devices()?;
     if ties.choice.0.stages > 1 {
         ties.level()?;
-        let descent = Descent::new(search, units, best.objective == Objective::Latency);
+        let descent = Descent::new(search, supernodes, best.objective == Objective::Latency);
         let (lower, _) =
             descent.run(ties.choice.1.clone(), |placement| rank(best, limit, placement));
         ties.consider(lower);
@@ -85,7 +79,7 @@ fn rank(best: &Best, limit: u64, placement: &Placement) -> Rank {
     let has_too_many = problem.max_stages.is_some_and(|most| stages.len() > most);
     Rank {
         is_out: value > limit || has_too_many || !problem.excess(&run.footprints).is_zero(),
-        is_at_the_brim: fullest > BRIM,
+        is_nearly_full: fullest > MAX_UTILIZATION,
         devices: stages.iter().map(|stage| stage.device).unique().count(),
         stages: stages.len(),
         fullest: (fullest * 100.0) as u64,
@@ -105,10 +99,10 @@ impl Ties<'_, '_> {
 
     fn try_single_devices(&mut self) {
         let problem = self.best.search.problem;
-        for twins in &problem.twins {
-            let is_allowed = problem.tasks().all(|task| problem.demand.allows(task, twins[0]));
-            let devices = problem.tasks().map(|_| twins[0]).collect();
-            if is_allowed && problem.busy(&devices)[twins[0]].0 <= self.limit {
+        for alike in &problem.device_classes {
+            let is_allowed = problem.tasks().all(|task| problem.demand.allows(task, alike[0]));
+            let devices = problem.tasks().map(|_| alike[0]).collect();
+            if is_allowed && problem.busy(&devices)[alike[0]].0 <= self.limit {
                 self.consider(problem.arranged(Placement::in_canonical_order(devices)));
             }
         }
@@ -139,7 +133,7 @@ impl Ties<'_, '_> {
                 return Ok(true);
             }
         }
-        super::explore(&mut best, self.strategy)?;
+        explore(&mut best, self.strategy)?;
         Ok(best.found.is_some_and(|(_, placement)| self.consider(placement)))
     }
 
@@ -160,7 +154,7 @@ impl Ties<'_, '_> {
         while self.choice.0.devices > 2 {
             let (used, count) = (self.used(), self.choice.0.devices);
             let idlest = used.ids().filter(|&d| used[d].is_some()).min_by_key(|&d| used[d]);
-            let share = if self.choice.0.is_at_the_brim { 1.0 } else { BRIM };
+            let share = if self.choice.0.is_nearly_full { 1.0 } else { MAX_UTILIZATION };
             self.try_within(share, |device| used[device].is_some() && Some(device) != idlest)?;
             if self.choice.0.devices >= count {
                 break;
@@ -194,11 +188,11 @@ impl Ties<'_, '_> {
         let (problem, (rank_before, placement)) = (self.best.search.problem, &self.choice);
         let stages = problem.cut(placement).1.into_iter().map(|stage| stage.device);
         let (mut names, mut taken) =
-            (problem.cluster.per_device(DeviceId(0)), vec![0; problem.twins.len()]);
+            (problem.cluster.per_device(DeviceId(0)), vec![0; problem.device_classes.len()]);
         for device in stages.chain(problem.cluster.ids()).unique() {
-            let twins = problem.twins_of[device];
-            names[device] = problem.twins[twins][taken[twins]];
-            taken[twins] += 1;
+            let alike = problem.device_class_of[device];
+            names[device] = problem.device_classes[alike][taken[alike]];
+            taken[alike] += 1;
         }
         let renamed = Placement {
             devices: placement.devices.map(|&d| names[d]),

@@ -90,10 +90,10 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
             self.slots[from].uses += uses - 1;
             return Ok(from);
         };
-        let nbytes = problem.meter.padded(tensor, [before, &after], ranks.len());
+        let nbytes = problem.cost_model.padded(tensor, [before, &after], ranks.len());
         let time = problem.cluster.collective_time(kind, ranks, nbytes);
         self.action.reset(Work::Collective(kind, tensor, device), time);
-        self.action.issue = problem.meter.shared_issue(time, ranks);
+        self.action.issue = problem.cost_model.shared_issue(time, ranks);
         self.occupy(device);
         self.action.resources.extend(problem.cluster.ring(ranks));
         self.sharded().results.push((tensor, after));
@@ -118,7 +118,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         let parts = others.map(|(rank, &other)| (other, layout.part_of(bytes, rank))).collect_vec();
         buffer.bytes = layout.part_of(bytes, 0);
         self.action.takes.extend(&parts);
-        if layout != Layout::Whole {
+        if layout != Layout::Replicate {
             self.action.layouts.push((id, layout.clone()));
         }
         sharded.live.put(id, (layout, parts));

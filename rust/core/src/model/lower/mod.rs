@@ -205,7 +205,8 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         if is_dataflow {
             self.occupy(device);
         } else if !problem.skeleton().is_passive[task] {
-            self.action.issue = problem.meter.shared_issue(time, problem.groups.ranks(&device));
+            self.action.issue =
+                problem.cost_model.shared_issue(time, problem.groups.ranks(&device));
             self.occupy(device);
         }
         self.action.after.extend(problem.after[task].iter().map(|&before| problem.node(before)));
@@ -223,7 +224,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
                 }
             }
         }
-        for &flow in &problem.glances[task] {
+        for &flow in &problem.shape_reads[task] {
             self.action.keeps.push(self.originals[flow]);
             self.release(self.originals[flow]);
         }
@@ -260,7 +261,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
             flow.base.map(|base| converted(base).unwrap_or_else(|| self.buffer_on(base, home)));
         // Its writer holds it too, and never lets go of one that is kept. What is written into a
         // state lasts as the state does.
-        let uses = 1 + problem.readers[id].len() as u32 + problem.glance_counts[id];
+        let uses = 1 + problem.readers[id].len() as u32 + problem.shape_read_counts[id];
         let uses = uses + u32::from(problem.written_into[id].is_some());
         self.originals[id] = self.make(id, home, flow.bytes_at_home(), within, uses);
         self.action.writes.push(self.originals[id]);

@@ -20,7 +20,7 @@ impl<'a> Problem<'a> {
         runtime: Runtime,
         max_stages: Option<usize>,
     ) -> Result<Self> {
-        let meter = Meter::new(graph, cluster, runtime)?;
+        let cost_model = CostModel::new(graph, cluster, runtime)?;
         let task_of = inverse(graph.order()).map(|&step| TaskId(step));
         let mut first_of_group =
             vec![TaskId(0); rules.group.iter().max().map_or(0, |&group| group as usize + 1)];
@@ -35,12 +35,12 @@ impl<'a> Problem<'a> {
             runtime,
             max_stages,
             capacity: cluster.devices.map(|device| device.capacity.unwrap_or(Bytes::MAX)),
-            twins: Vec::new(),
-            twins_of: Table::default(),
+            device_classes: Vec::new(),
+            device_class_of: Table::default(),
             task_of,
-            demand: task_demand(graph, cluster, &meter, &rules)?,
-            contention: cluster.ids().map(|device| meter.contention(device)).collect(),
-            meter,
+            demand: task_demand(graph, cluster, &cost_model, &rules)?,
+            contention: cluster.ids().map(|device| cost_model.contention(device)).collect(),
+            cost_model,
             leader,
             after: Lists::with_capacity(graph.num_nodes(), 0),
             flows: Table::with_capacity(graph.num_tensors()),
@@ -48,8 +48,8 @@ impl<'a> Problem<'a> {
             makes: Lists::with_capacity(graph.num_nodes(), graph.num_tensors()),
             reads: Lists::with_capacity(graph.num_nodes(), graph.earlier().items().len()),
             readers: Lists::default(),
-            glances: Lists::with_capacity(graph.num_nodes(), 0),
-            glance_counts: Column::default(),
+            shape_reads: Lists::with_capacity(graph.num_nodes(), 0),
+            shape_read_counts: Column::default(),
             prices: Vec::new(),
             written_into: Column::default(),
             holds: Lists::default(),
@@ -66,13 +66,13 @@ impl<'a> Problem<'a> {
         };
         let flow_of = problem.add_flows(&rules)?;
         problem.add_reads(&flow_of);
-        problem.find_twins();
+        problem.find_device_classes();
         let most_kept = problem.add_kept()?;
         problem.add_weights()?;
         problem.add_holds();
         problem.check_totals(most_kept)?;
-        problem.times_are_given = problem.twins.iter().all(|twins| {
-            let timer = &problem.meter.timers[twins[0]];
+        problem.times_are_given = problem.device_classes.iter().all(|alike| {
+            let timer = &problem.cost_model.timers[alike[0]];
             graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
         });
         Ok(problem)
@@ -80,15 +80,15 @@ impl<'a> Problem<'a> {
 
     fn add_flows(&mut self, rules: &Rules) -> Result<PerTensor<Option<FlowId>>> {
         let (graph, unit) = (self.graph, VolumeUnit::of(self.graph));
-        let meter = &self.meter;
+        let cost_model = &self.cost_model;
         let flow = |tensor, source, origin| Flow {
             tensor,
             source,
             origin,
             base: None,
             is_kept: graph.producer(tensor).is_none() || graph.is_output(tensor),
-            is_counted_apart: meter.is_counted_apart(tensor),
-            bytes: meter.bytes(tensor),
+            is_counted_apart: cost_model.is_counted_apart(tensor),
+            bytes: cost_model.bytes(tensor),
             volume: unit.volume(graph, tensor),
         };
         for (input, reader) in graph.inputs() {
@@ -137,22 +137,22 @@ impl<'a> Problem<'a> {
         Ok(flow_of)
     }
 
-    /// Sorts what each task waits for into reads, glances and mere order.
+    /// Sorts what each task waits for into reads, shape_reads and mere order.
     fn add_reads(&mut self, flow_of: &PerTensor<Option<FlowId>>) {
         let graph = self.graph;
-        let (mut reads, mut glances, mut after) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut reads, mut shape_reads, mut after) = (Vec::new(), Vec::new(), Vec::new());
         for node in graph.walk() {
-            let is_idle = graph.is_folded(node) || self.meter.is_skipped(node);
+            let is_idle = graph.is_folded(node) || self.cost_model.is_skipped(node);
             after.extend(graph.ordered_after(node).iter().map(|&before| self.task_of[before]));
             for &tensor in graph.operands(node) {
-                match (flow_of[tensor], is_idle || self.meter.is_unmade(tensor)) {
+                match (flow_of[tensor], is_idle || self.cost_model.is_unmade(tensor)) {
                     (Some(flow), false) => {
                         reads.push(flow);
                         continue;
                     }
                     (Some(flow), true) => {
-                        glances.push(flow);
-                        self.glance_counts.set(flow, self.glance_counts[flow] + 1);
+                        shape_reads.push(flow);
+                        self.shape_read_counts.set(flow, self.shape_read_counts[flow] + 1);
                     }
                     (None, _) => {}
                 }
@@ -161,7 +161,7 @@ impl<'a> Problem<'a> {
             reads.sort_unstable();
             after.sort_unstable();
             self.reads.push(reads.drain(..).dedup());
-            self.glances.push(glances.drain(..));
+            self.shape_reads.push(shape_reads.drain(..));
             self.after.push(after.drain(..).dedup());
         }
         self.readers = self.reads.transpose(self.flows.len());
@@ -171,7 +171,10 @@ impl<'a> Problem<'a> {
     fn add_kept(&mut self) -> Result<Bytes> {
         let mut most = Bytes::ZERO;
         for task in self.tasks().filter(|_| self.runtime.runs_stages()) {
-            let sizes = self.twins.iter().map(|twins| self.meter.kept(self.node(task), twins[0]));
+            let sizes = self
+                .device_classes
+                .iter()
+                .map(|alike| self.cost_model.kept(self.node(task), alike[0]));
             let (least, greatest) = sizes.minmax().into_option().unwrap_or_default();
             most = Bytes::checked_sum([most, greatest], "The memory of the runtime")?;
             self.least_kept.set(task, least);
@@ -203,7 +206,7 @@ impl<'a> Problem<'a> {
     }
 
     fn add_holds(&mut self) {
-        let holds = self.meter.holds().iter().map(|hold| {
+        let holds = self.cost_model.holds().iter().map(|hold| {
             let task = self.task_of[hold.node];
             (task, (hold.nbytes, hold.until.map(|node| task.max(self.task_of[node]))))
         });
@@ -216,16 +219,18 @@ impl<'a> Problem<'a> {
         let greatest =
             |times: &[Nanos]| u128::from(times.iter().copied().max().unwrap_or_default());
         let mut time: u128 = self.tasks().map(|task| greatest(self.demand.times(task))).sum();
-        let extra = |device| self.meter.overhead(device) + self.meter.issue(Nanos(1), device);
+        let extra =
+            |device| self.cost_model.overhead(device) + self.cost_model.issue(Nanos(1), device);
         time += self.len() as u128 * greatest(&self.cluster.ids().map(extra).collect_vec());
         let mut volume = 0;
         for flow in self.flows.ids() {
             let wanted = self.readers[flow].len() + usize::from(self.written_into[flow].is_some());
             let copies = wanted.min(self.cluster.len() - 1) as u128;
             time += copies * greatest(self.prices(flow));
-            let handover = |d: &Vec<DeviceId>| self.meter.handover(self.flows[flow].tensor, d[0]);
-            time +=
-                self.twins.iter().map(handover).max().map_or(0, u128::from) * (1 + wanted as u128);
+            let handover =
+                |d: &Vec<DeviceId>| self.cost_model.handover(self.flows[flow].tensor, d[0]);
+            time += self.device_classes.iter().map(handover).max().map_or(0, u128::from)
+                * (1 + wanted as u128);
             volume += copies * u128::from(self.flows[flow].volume);
         }
         let is_contended = self.contention.iter().any(|&share| share > 0.0);
@@ -240,7 +245,11 @@ impl<'a> Problem<'a> {
         if self.runtime.runs_stages() {
             let sharers = self.shared_bytes.iter().zip(self.sharers.iter());
             let all = Bytes(everything as u64);
-            let slack = self.twins.iter().map(|twins| self.meter.arena_slack(all, twins[0])).max();
+            let slack = self
+                .device_classes
+                .iter()
+                .map(|alike| self.cost_model.arena_slack(all, alike[0]))
+                .max();
             everything *= u128::from(batches_in_flight(self.cluster.len()));
             everything += slack.map_or(0, u128::from);
             everything +=
@@ -251,15 +260,15 @@ impl<'a> Problem<'a> {
         Ok(())
     }
 
-    pub(super) fn find_twins(&mut self) {
+    pub(super) fn find_device_classes(&mut self) {
         let (cluster, demand) = (self.cluster, &self.demand);
         let traits = |d: DeviceId| {
             let device = &cluster.devices[d];
             let pace = (!self.runtime.is_dataflow())
-                .then(|| (self.meter.overhead(d), device.dispatch_ns, device.is_host()));
+                .then(|| (self.cost_model.overhead(d), device.dispatch_ns, device.is_host()));
             (demand.class_of[d], self.capacity[d], device.overlaps_transfers, pace)
         };
-        let are_twins = |a: DeviceId, b: DeviceId| {
+        let are_alike = |a: DeviceId, b: DeviceId| {
             traits(a) == traits(b)
                 && demand.sets.iter().all(|set| set.contains(a.index()) == set.contains(b.index()))
                 && cluster
@@ -267,11 +276,11 @@ impl<'a> Problem<'a> {
                     .all(|c| c == a || c == b || cluster.link(a, c) == cluster.link(b, c))
         };
         for device in cluster.ids() {
-            let known = self.twins.iter().position(|twins| are_twins(twins[0], device));
-            self.twins_of.push(known.unwrap_or(self.twins.len()));
+            let known = self.device_classes.iter().position(|alike| are_alike(alike[0], device));
+            self.device_class_of.push(known.unwrap_or(self.device_classes.len()));
             match known {
-                Some(index) => self.twins[index].push(device),
-                None => self.twins.push(vec![device]),
+                Some(index) => self.device_classes[index].push(device),
+                None => self.device_classes.push(vec![device]),
             }
         }
     }
@@ -294,14 +303,14 @@ fn check_memory(graph: &Snapshot, speeds: usize, links: usize) -> Result<()> {
 fn task_demand(
     graph: &Snapshot,
     cluster: &Cluster,
-    meter: &Meter,
+    cost_model: &CostModel,
     rules: &Rules,
 ) -> Result<Demand<TaskId>> {
     // One device of each class.
     let mut distinct: Vec<DeviceId> = Vec::new();
     let mut class_of = Table::default();
-    for (device, timer) in meter.timers.entries() {
-        let known = distinct.iter().position(|&other| meter.timers[other] == *timer);
+    for (device, timer) in cost_model.timers.entries() {
+        let known = distinct.iter().position(|&other| cost_model.timers[other] == *timer);
         class_of.push(known.unwrap_or(distinct.len()));
         distinct.extend(known.is_none().then_some(device));
     }
@@ -309,7 +318,7 @@ fn task_demand(
     let mut time = Vec::with_capacity(graph.num_nodes() * distinct.len());
     for node in graph.nodes() {
         for &device in &distinct {
-            time.push(meter.time(node, device)?);
+            time.push(cost_model.time(node, device)?);
         }
     }
     let row = |node: &NodeId| &time[node.index() * distinct.len()..][..distinct.len()];

@@ -21,7 +21,8 @@ impl Problem<'_> {
                 let Some(group) = groups.sharded_at(device) else { continue };
                 let (node, at) = (self.node(task), task.index() * self.demand.classes + class);
                 let layouts = group.layouts(self.graph, node);
-                self.demand.time[at] = self.meter.shared_time(node, &layouts, group.ranks())?;
+                self.demand.time[at] =
+                    self.cost_model.shared_time(node, &layouts, group.ranks())?;
                 self.demand.class_of[device] = class;
             }
             self.check_group_totals(&groups, devices)?;
@@ -76,8 +77,9 @@ impl Problem<'_> {
     /// with no device.
     pub fn merging(&self, groups: &[Group]) -> Option<Self> {
         // Which tasks are passive must not change.
-        let (skeleton, (twins, twins_of)) = (self.skeleton().clone().into(), Default::default());
-        let mut problem = Self { twins, twins_of, skeleton, ..self.clone() };
+        let (skeleton, (device_classes, device_class_of)) =
+            (self.skeleton().clone().into(), Default::default());
+        let mut problem = Self { device_classes, device_class_of, skeleton, ..self.clone() };
         let demand = &mut problem.demand;
         let leads = |device| groups.iter().any(|group| group.leader() == device);
         let leaders = demand.sets.intern(self.cluster.subset(leads))?;
@@ -95,7 +97,7 @@ impl Problem<'_> {
             let capacities = group.ranks().iter().map(|&rank| self.capacity[rank]);
             problem.capacity[leader] = capacities.fold(Bytes::ZERO, Bytes::saturating_add);
         }
-        problem.find_twins();
+        problem.find_device_classes();
         Some(problem)
     }
 }

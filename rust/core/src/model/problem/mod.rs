@@ -48,7 +48,7 @@ pub struct Flow {
     pub base: Option<FlowId>,
     /// Inputs and outputs stay in memory to the end.
     pub is_kept: bool,
-    /// As [`Meter::is_counted_apart`].
+    /// As [`CostModel::is_counted_apart`].
     pub is_counted_apart: bool,
     pub bytes: Bytes,
     pub volume: u64,
@@ -68,11 +68,11 @@ pub struct Problem<'a> {
     pub runtime: Runtime,
     /// The most stages that a placement may have, on all devices together.
     pub max_stages: Option<usize>,
-    pub meter: Meter<'a>,
+    pub cost_model: CostModel<'a>,
     pub capacity: PerDevice<Bytes>,
     /// The devices in sets that no cost, link or constraint tells apart.
-    pub twins: Vec<Vec<DeviceId>>,
-    pub twins_of: PerDevice<usize>,
+    pub device_classes: Vec<Vec<DeviceId>>,
+    pub device_class_of: PerDevice<usize>,
 
     pub task_of: PerNode<TaskId>,
     pub demand: Demand<TaskId>,
@@ -88,8 +88,8 @@ pub struct Problem<'a> {
     pub reads: Lists<TaskId, FlowId>,
     pub readers: Lists<FlowId, TaskId>,
     /// Reads of a shape alone. They keep the flow alive, but do not move it.
-    pub glances: Lists<TaskId, FlowId>,
-    pub glance_counts: Column<FlowId, u32>,
+    pub shape_reads: Lists<TaskId, FlowId>,
+    pub shape_read_counts: Column<FlowId, u32>,
     /// Each flow's time on each of the cluster's distinct links.
     prices: Vec<Nanos>,
     /// The state that a flow is written into, whose home it must reach.
@@ -99,7 +99,7 @@ pub struct Problem<'a> {
 
     /// The least that the runtime keeps for a task on any device, which is in `demand.bytes`.
     pub least_kept: Column<TaskId, Bytes>,
-    /// As [`Meter::contention`].
+    /// As [`CostModel::contention`].
     pub contention: PerDevice<f64>,
     /// The devices that some devices stand for. A search sees none.
     pub groups: Groups,
@@ -152,7 +152,7 @@ impl<'a> Problem<'a> {
                     let reader = self.readers.items().get(self.readers.span(flow).start);
                     (self.flows[flow].bytes, self.prices(flow)[0], reader.map(|&t| devices[t]))
                 });
-                std::hint::black_box((own, flow, self.glances.span(task)));
+                std::hint::black_box((own, flow, self.shape_reads.span(task)));
             }
             block.iter().copied()
         })
@@ -183,7 +183,7 @@ impl<'a> Problem<'a> {
 
     /// Whether a pipeline must follow program order. That stays so when a search relaxes `runtime`.
     pub fn is_in_program_order(&self) -> bool {
-        self.meter.runtime.keeps_program_order()
+        self.cost_model.runtime.keeps_program_order()
     }
 
     pub fn holds(&self, task: TaskId) -> &[(Bytes, Option<TaskId>)] {
@@ -211,9 +211,15 @@ impl<'a> Problem<'a> {
 
     /// The same problem for other capacities, none of them greater.
     pub fn with_capacity(&self, capacity: PerDevice<Bytes>) -> Self {
-        let (twins, twins_of) = Default::default();
-        let mut problem = Self { capacity, twins, twins_of, memory_may_bind: true, ..self.clone() };
-        problem.find_twins();
+        let (device_classes, device_class_of) = Default::default();
+        let mut problem = Self {
+            capacity,
+            device_classes,
+            device_class_of,
+            memory_may_bind: true,
+            ..self.clone()
+        };
+        problem.find_device_classes();
         problem
     }
 
@@ -242,7 +248,7 @@ impl<'a> Problem<'a> {
     }
 
     /// The tasks whose device changes no figure: no time, memory, flows or constraints.
-    pub fn weightless(&self) -> PerTask<bool> {
+    pub fn zero_cost(&self) -> PerTask<bool> {
         let is_idle = |task: TaskId| {
             self.graph.is_folded(self.node(task))
                 && self.demand.allowed[task] == SetId::ALL
@@ -251,11 +257,11 @@ impl<'a> Problem<'a> {
                 && self.holds(task).is_empty()
                 && self.demand.times(task).iter().all(|time| time.is_zero())
         };
-        let mut weightless: PerTask<bool> = self.tasks().map(is_idle).collect();
+        let mut zero_cost: PerTask<bool> = self.tasks().map(is_idle).collect();
         for task in self.tasks().filter(|&task| self.leader[task] != task) {
-            (weightless[task], weightless[self.leader[task]]) = (false, false);
+            (zero_cost[task], zero_cost[self.leader[task]]) = (false, false);
         }
-        self.inputs().for_each(|input| weightless[self.flows[input].source] = false);
-        weightless
+        self.inputs().for_each(|input| zero_cost[self.flows[input].source] = false);
+        zero_cost
     }
 }

@@ -1,7 +1,7 @@
 //! Branch and bound over the schedules of a small graph.
 //!
 //! Tasks are appended in order of start time, so each schedule is met once, and only the first
-//! unused device of a set of twins is tried. The recursion is as deep as the graph is large.
+//! unused device of a set of alike is tried. The recursion is as deep as the graph is large.
 
 use crate::model::{DeviceId, PerDevice, PerTask, Placement, Problem, TaskId};
 use crate::search::estimate;
@@ -84,9 +84,9 @@ pub fn search(best: &mut Best, tails: &Tails, steps: usize) {
 impl Tree<'_, '_> {
     fn choices(&self, task: TaskId) -> impl Iterator<Item = DeviceId> {
         let (problem, chosen) = (self.problem, self.chosen[self.problem.leader[task]]);
-        let distinct = problem.twins.iter().flat_map(|twins| {
-            let first_unused = twins.iter().find(|&&device| self.uses[device] == 0);
-            twins.iter().filter(|&&device| self.uses[device] > 0).chain(first_unused).copied()
+        let distinct = problem.device_classes.iter().flat_map(|alike| {
+            let first_unused = alike.iter().find(|&&device| self.uses[device] == 0);
+            alike.iter().filter(|&&device| self.uses[device] > 0).chain(first_unused).copied()
         });
         distinct.filter(move |&device| {
             chosen.map_or(problem.demand.allows(task, device), |chosen| chosen == device)
@@ -127,7 +127,7 @@ impl Tree<'_, '_> {
             problem.tasks().filter(|t| done >> t.0 & 1 == 0).map(|t| self.speeds.work[t]).sum();
         let spare = |device: DeviceId| {
             deadline.saturating_sub(self.free[device].max(now)).as_f64()
-                * self.speeds.speed[problem.twins_of[device]]
+                * self.speeds.speed[problem.device_class_of[device]]
         };
         work * (1.0 - 1e-9) <= problem.cluster.ids().map(spare).sum()
     }
@@ -153,7 +153,7 @@ impl Tree<'_, '_> {
                 let start =
                     estimate::ready(problem, task, device, &self.placement.devices, &self.finish)
                         .max(self.free[device]);
-                let end = start.max(now) + self.tails.get(task, problem.twins_of[device]);
+                let end = start.max(now) + self.tails.get(task, problem.device_class_of[device]);
                 let key = (start, !problem.demand.time(task, device).is_zero(), task);
                 soonest = soonest.min(end);
                 branches.extend((Some(key) > last).then_some((key, end, device)));

@@ -126,10 +126,12 @@ impl<'a> Lister<'a> {
         let time = |task: TaskId| match problem.demand.times(task) {
             &[time] => time.as_f64(),
             _ => {
-                let usable =
-                    problem.twins.iter().filter(|twins| problem.demand.allows(task, twins[0]));
-                let times = usable.map(|twins| {
-                    (problem.demand.time(task, twins[0]).as_f64(), twins.len() as f64)
+                let usable = problem
+                    .device_classes
+                    .iter()
+                    .filter(|alike| problem.demand.allows(task, alike[0]));
+                let times = usable.map(|alike| {
+                    (problem.demand.time(task, alike[0]).as_f64(), alike.len() as f64)
                 });
                 let (sum, count) =
                     times.fold((0.0, 0.0), |(sum, count), (time, n)| (sum + time * n, count + n));
@@ -278,7 +280,7 @@ impl<'a> Lister<'a> {
             Bias::None => extra.fill(Nanos::ZERO),
             Bias::Lookahead(tails) => {
                 for (device, extra) in problem.cluster.ids().zip(extra.iter_mut()) {
-                    let tail = tails.get(task, problem.twins_of[device]);
+                    let tail = tails.get(task, problem.device_class_of[device]);
                     *extra = tail.saturating_sub(problem.demand.time(task, device));
                 }
             }
@@ -390,7 +392,7 @@ fn greatest_first(tasks: impl Iterator<Item = TaskId>, key: impl Fn(TaskId) -> u
 mod tests {
     use super::*;
     use crate::control::Control;
-    use crate::model::Pace;
+    use crate::model::MemoryPolicy;
     use crate::search::Budget;
     use crate::testing::for_cases;
 
@@ -415,7 +417,11 @@ mod tests {
                 .schedule(false, second.turned(), Bias::Toll(&second, Nanos(3)), 1, room)
                 .unwrap();
             for schedule in [first, second, third] {
-                let run = problem.follow(&lister.placement(&schedule), &Pace::default(), |_, _| ());
+                let run = problem.follow(
+                    &lister.placement(&schedule),
+                    &MemoryPolicy::default(),
+                    |_, _| (),
+                );
                 assert!(run.latency <= schedule.length);
             }
         });

@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use super::bounds::{self, Tails};
 use super::fit;
-use super::pipeline::{self, Units};
+use super::pipeline::{self, Supernodes};
 use crate::Result;
 use crate::plan::Objective;
 use crate::search::Best;
@@ -44,7 +44,7 @@ pub fn search(best: &mut Best) -> Result<()> {
     let mut firsts = vec![heft];
     if search.is_thorough() && !best.is_settled() {
         let others = [(true, Bias::None), (false, Bias::Lookahead(&tails))];
-        let others = &others[..if problem.twins.len() > 1 { 2 } else { 1 }];
+        let others = &others[..if problem.device_classes.len() > 1 { 2 } else { 1 }];
         let schedule =
             |&(is_backward, bias)| Some((first(is_backward, bias, &problem.capacity)?, bias));
         let (schedules, bound) = rayon::join(
@@ -71,7 +71,7 @@ pub fn search(best: &mut Best) -> Result<()> {
     }
     // A greedy scheduler never moves to a faster device for a later gain, or plans its memory.
     let needs_foresight =
-        search.is_thorough() && (problem.memory_may_bind || problem.twins.len() > 1);
+        search.is_thorough() && (problem.memory_may_bind || problem.device_classes.len() > 1);
     if !best.is_settled() && (needs_foresight || best.found.is_none()) {
         offer_pipelines(best)?;
     }
@@ -89,8 +89,8 @@ pub fn search(best: &mut Best) -> Result<()> {
 
 /// Whenever the throughput strategy finds a pipeline that fits, so does this.
 fn offer_pipelines(best: &mut Best) -> Result<()> {
-    let Ok(units) = Units::new(best.search.problem) else { return Ok(()) };
-    pipeline::search(best, &units, false)?;
+    let Ok(supernodes) = Supernodes::new(best.search.problem) else { return Ok(()) };
+    pipeline::search(best, &supernodes, false)?;
     if best.found.is_none() {
         let mut by_period = Best::new(best.search, Objective::Throughput);
         super::throughput::contiguous(&mut by_period)?;
@@ -103,7 +103,7 @@ fn improve_critical_path(best: &mut Best) {
     const RUNS: usize = 4;
     let (search, problem, bound) = (best.search, best.search.problem, Nanos(best.bound));
     // Passes serve equal devices well, and on a large graph a few thousand trials add nothing.
-    let is_plain = problem.twins.len() == 1 && !problem.memory_may_bind;
+    let is_plain = problem.device_classes.len() == 1 && !problem.memory_may_bind;
     if is_plain && problem.len() > search.steps(budgets::MOST_ANNEALED) {
         return;
     }

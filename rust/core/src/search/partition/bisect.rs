@@ -36,12 +36,15 @@ pub fn bisect(
     let two = vec![graph.cluster.devices[DeviceId(0)].clone(); 2];
     let pair = &Cluster::new(two, vec![Link::FREE], vec![0; 4]).expect("two devices have one link");
     let speeds = relative_speeds(problem, &graph.demand);
-    let cap =
-        limits.cap.entries().map(|(d, cap)| cap.as_f64() * speeds[problem.twins_of[d]]).collect();
+    let cap = limits
+        .cap
+        .entries()
+        .map(|(d, cap)| cap.as_f64() * speeds[problem.device_class_of[d]])
+        .collect();
     let devices = Table::filled(graph.len(), DeviceId(0));
     let mut bisector =
         Bisector { search, whole: graph, pair, cap, room: limits.room, devices, steps: 0 };
-    let line = problem.twins.concat();
+    let line = problem.device_classes.concat();
     bisector.divide(
         graph,
         &graph.vertices().collect_vec(),

@@ -28,8 +28,9 @@ pub use multilevel::Multilevel;
 /// Each device's time if all took shares in proportion to their speed.
 pub fn fair_share(problem: &Problem) -> f64 {
     let total: Nanos = problem.tasks().map(|task| problem.demand.least_time(task)).sum();
-    let speeds = bounds::relative_speeds(problem, &problem.demand).into_iter().zip(&problem.twins);
-    let speeds = speeds.map(|(speed, twins)| speed * twins.len() as f64);
+    let speeds =
+        bounds::relative_speeds(problem, &problem.demand).into_iter().zip(&problem.device_classes);
+    let speeds = speeds.map(|(speed, alike)| speed * alike.len() as f64);
     total.as_f64() / speeds.sum::<f64>().max(1.0)
 }
 
@@ -79,7 +80,7 @@ fn set_cap(best: &mut Best, groups: &Hypergraph, imbalance: f64) {
     best.load_cap = Some(cap);
     // On equal devices that plan is within one group of the share (Graham, 1966).
     let is_slight = |time: &Nanos| share + time.as_f64() <= cap.as_f64();
-    if problem.twins.len() > 1
+    if problem.device_classes.len() > 1
         || problem.memory_may_bind
         || !groups.demand.time.iter().all(is_slight)
     {

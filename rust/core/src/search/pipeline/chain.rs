@@ -148,7 +148,7 @@ impl Chain<'_> {
                 else {
                     continue;
                 };
-                let most_work = from.work + speeds.speed[pricing.twins] * longest.as_f64() + margin;
+                let most_work = from.work + speeds.speed[pricing.class] * longest.as_f64() + margin;
                 let first = cuts.cuts.partition_point(|cut| cut.work < least_work).max(at + 1);
                 let end = cuts.cuts.partition_point(|cut| cut.work <= most_work);
                 let device = starts[0].step.device;
@@ -165,7 +165,7 @@ impl Chain<'_> {
                     if !cuts.is_within(from, to) {
                         continue;
                     }
-                    let time = cuts.time(from, to, pricing.twins).filter(|&time| time <= longest);
+                    let time = cuts.time(from, to, pricing.class).filter(|&time| time <= longest);
                     let Some(time) = time.filter(|_| to.bytes - from.bytes <= self.room[device])
                     else {
                         if cuts.is_nested { break } else { continue }
@@ -243,23 +243,24 @@ mod tests {
     use crate::model::Placement;
     use crate::plan::Objective;
     use crate::search::Budget;
-    use crate::search::pipeline::Units;
+    use crate::search::pipeline::Supernodes;
     use crate::testing::for_cases;
 
     #[test]
     fn a_chain_has_its_simulated_period_unless_its_prices_are_relaxed() {
         let (control, mut exact) = (Control::default(), 0);
         for_cases(500, 12, |_, problem, _| {
-            let Ok(units) = Units::new(problem) else { return };
-            let (search, graph) = (&Search::new(problem, &control, Budget::USUAL), &units.graph);
+            let Ok(supernodes) = Supernodes::new(problem) else { return };
+            let (search, graph) =
+                (&Search::new(problem, &control, Budget::USUAL), &supernodes.graph);
             let speeds = &Speeds::new(problem, &graph.demand);
-            let cuts = &Cuts::all(search, &units, speeds, 100_000).unwrap();
+            let cuts = &Cuts::all(search, &supernodes, speeds, 100_000).unwrap();
             let (lines, room) = (&Lines::any_order(search, graph).unwrap(), &problem.capacity);
             let chain =
                 Chain { search, graph, speeds, cuts, lines, measure: Measure::Period, room };
             let outcome = chain.solve(u64::MAX, usize::MAX, None);
             let Some(stages) = outcome.stages else { return };
-            let devices = units.assign(cuts.stage_of(&stages), &stages);
+            let devices = supernodes.assign(cuts.stage_of(&stages), &stages);
             let period =
                 problem.value(Objective::Throughput, &Placement::in_canonical_order(devices));
             let has_pinned_input = problem.flows.iter().any(|flow| flow.origin != SetId::ALL);

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use fixedbitset::FixedBitSet;
 
-use super::Units;
+use super::Supernodes;
 use super::chain::Measure;
 use crate::search::Search;
 use crate::search::bounds::Speeds;
@@ -28,7 +28,7 @@ pub struct Open {
     pub has_source: bool,
 }
 
-/// Units are identified by their position in `Cuts::order`.
+/// Supernodes are identified by their position in `Cuts::order`.
 pub struct Cut {
     pub work: f64,
     /// Resident bytes, but for the shared weights that are still open.
@@ -54,13 +54,13 @@ pub struct Cuts {
     position: PerVertex<u32>,
     words: Vec<usize>,
     open: Vec<Open>,
-    /// Per cut and set of twins: the time there, and how many units may not run there.
+    /// Per cut and class of device: the time there, and how many supernodes may not run there.
     totals: Vec<(Nanos, u32)>,
 }
 
 const WORD: usize = usize::BITS as usize;
 
-/// A cut that grows and shrinks a unit at a time.
+/// A cut that grows and shrinks a supernode at a time.
 struct Cursor<'a> {
     problem: &'a Problem<'a>,
     graph: &'a Hypergraph<'a>,
@@ -70,7 +70,7 @@ struct Cursor<'a> {
     is_open: FixedBitSet,
     pins_inside: PerNet<u32>,
     totals: Vec<(Nanos, u32)>,
-    /// After each unit added: the work, the closed bytes, and the position past it.
+    /// After each supernode added: the work, the closed bytes, and the position past it.
     history: Vec<(f64, Bytes, u32)>,
 }
 
@@ -100,23 +100,23 @@ impl<'a> Cursor<'a> {
             is_inside: FixedBitSet::with_capacity(graph.len()),
             is_open: FixedBitSet::with_capacity(graph.nets.len()),
             pins_inside: Table::filled(graph.nets.len(), 0),
-            totals: vec![(Nanos::ZERO, 0); problem.twins.len()],
+            totals: vec![(Nanos::ZERO, 0); problem.device_classes.len()],
             history: vec![(0.0, Bytes::ZERO, 0)],
         }
     }
 
-    /// Adds a unit that comes later in the order than all those inside, or takes the last one out.
-    fn toggle(&mut self, unit: Vertex) {
-        let (graph, position) = (self.graph, self.family.position[unit]);
+    /// Adds a supernode that comes later in the order than all those inside, or takes the last one out.
+    fn toggle(&mut self, supernode: Vertex) {
+        let (graph, position) = (self.graph, self.family.position[supernode]);
         self.is_inside.toggle(position as usize);
         let sign = if self.is_inside.contains(position as usize) { 1 } else { -1 };
-        for ((time, banned), twins) in self.totals.iter_mut().zip(&self.problem.twins) {
-            time.add_signed(sign.into(), graph.demand.time(unit, twins[0]));
-            *banned =
-                banned.wrapping_add_signed(sign * i32::from(!graph.demand.allows(unit, twins[0])));
+        for ((time, banned), alike) in self.totals.iter_mut().zip(&self.problem.device_classes) {
+            time.add_signed(sign.into(), graph.demand.time(supernode, alike[0]));
+            *banned = banned
+                .wrapping_add_signed(sign * i32::from(!graph.demand.allows(supernode, alike[0])));
         }
-        let mut closed = graph.demand.bytes[unit];
-        for &net in &graph.incident[unit] {
+        let mut closed = graph.demand.bytes[supernode];
+        for &net in &graph.incident[supernode] {
             let inside = self.pins_inside[net].wrapping_add_signed(sign);
             self.pins_inside[net] = inside;
             // An anchored input has an end outside every cut, so it never closes.
@@ -127,7 +127,11 @@ impl<'a> Cursor<'a> {
         }
         match self.history.last() {
             Some(&(work, bytes, _)) if sign > 0 => {
-                self.history.push((work + self.speeds.work[unit], bytes + closed, position + 1));
+                self.history.push((
+                    work + self.speeds.work[supernode],
+                    bytes + closed,
+                    position + 1,
+                ));
             }
             _ => _ = self.history.pop(),
         }
@@ -177,7 +181,7 @@ impl Cuts {
             open_total += last - first;
         }
         let entries_per_cut =
-            open_total / order.len() + problem.twins.len() + graph.nets.len() / 1024;
+            open_total / order.len() + problem.device_classes.len() + graph.nets.len() / 1024;
         let is_volume = matches!(measure, Measure::Volume { .. });
         let entries =
             if is_volume { MOST_ENTRIES.min(100_000 + 2 * graph.size()) } else { MOST_ENTRIES };
@@ -191,9 +195,9 @@ impl Cuts {
         };
         let mut is_chosen = vec![order.len() <= most; order.len()];
         let (mut cost, mut progress, mut cheapest, mut forced) = (0, 0.0, (i64::MAX, 0), 0);
-        for (at, &unit) in order.iter().enumerate() {
-            let share = (speeds.work[unit] / total_work)
-                .max(graph.demand.bytes[unit].as_f64() / total_bytes);
+        for (at, &supernode) in order.iter().enumerate() {
+            let share = (speeds.work[supernode] / total_work)
+                .max(graph.demand.bytes[supernode].as_f64() / total_bytes);
             progress += share.max(0.25 / order.len() as f64) * most as f64;
             if progress >= 1.0 && at > 0 {
                 is_chosen[cheapest.1] = true;
@@ -204,7 +208,7 @@ impl Cuts {
             // Where the allowed devices change, a cut may be the only way to keep a pin.
             if at > 0
                 && forced < most
-                && graph.demand.allowed[order[at - 1]] != graph.demand.allowed[unit]
+                && graph.demand.allowed[order[at - 1]] != graph.demand.allowed[supernode]
             {
                 (is_chosen[at - 1], forced) = (true, forced + 1);
             }
@@ -212,8 +216,8 @@ impl Cuts {
         (is_chosen[cheapest.1], is_chosen[order.len() - 1]) = (true, true);
 
         cursor.record();
-        for (&unit, is_chosen) in order.iter().zip(is_chosen) {
-            cursor.toggle(unit);
+        for (&supernode, is_chosen) in order.iter().zip(is_chosen) {
+            cursor.toggle(supernode);
             if is_chosen {
                 cursor.record();
             }
@@ -224,18 +228,18 @@ impl Cuts {
     /// Every predecessor-closed set, unless there are more than `most`.
     pub fn all(
         search: &Search,
-        units: &Units,
+        supernodes: &Supernodes,
         speeds: &Speeds<Vertex>,
         most: usize,
     ) -> Option<Self> {
-        let graph = &units.graph;
-        if graph.len() >= most || !each_cut(units, most, |_, _| !search.control.is_stopped()) {
+        let graph = &supernodes.graph;
+        if graph.len() >= most || !each_cut(supernodes, most, |_, _| !search.control.is_stopped()) {
             return None;
         }
         let mut cursor = Cursor::new(search.problem, graph, speeds, graph.vertices().collect());
         cursor.record();
-        let is_whole = each_cut(units, most, |unit, is_added| {
-            cursor.toggle(unit);
+        let is_whole = each_cut(supernodes, most, |supernode, is_added| {
+            cursor.toggle(supernode);
             if is_added {
                 cursor.record();
             }
@@ -256,9 +260,9 @@ impl Cuts {
         &self.open[cut.open.clone()]
     }
 
-    /// The time of the units between two cuts on these twins, if they may all run there.
-    pub fn time(&self, from: &Cut, to: &Cut, twins: usize) -> Option<Nanos> {
-        let (from, to) = (self.totals[from.totals + twins], self.totals[to.totals + twins]);
+    /// The time of the supernodes between two cuts on this class of device, if they may all run there.
+    pub fn time(&self, from: &Cut, to: &Cut, class: usize) -> Option<Nanos> {
+        let (from, to) = (self.totals[from.totals + class], self.totals[to.totals + class]);
         (from.1 == to.1).then(|| to.0 - from.0)
     }
 
@@ -272,40 +276,43 @@ impl Cuts {
         inner_words.zip(&self.words[outer.words.clone()]).all(|(inner, outer)| inner & !outer == 0)
     }
 
-    pub fn contains(&self, cut: usize, unit: Vertex) -> bool {
-        let (cut, at) = (&self.cuts[cut], self.position[unit] as usize);
+    pub fn contains(&self, cut: usize, supernode: Vertex) -> bool {
+        let (cut, at) = (&self.cuts[cut], self.position[supernode] as usize);
         let word = || self.words[cut.words.start + at / WORD - cut.dense as usize / WORD];
         at < cut.dense as usize || (at < cut.end as usize && word() >> (at % WORD) & 1 == 1)
     }
 
     pub fn between(&self, from: usize, to: usize) -> impl Iterator<Item = Vertex> {
         let candidates = &self.order[self.cuts[from].dense as usize..self.cuts[to].end as usize];
-        candidates
-            .iter()
-            .copied()
-            .filter(move |&unit| self.contains(to, unit) && !self.contains(from, unit))
+        candidates.iter().copied().filter(move |&supernode| {
+            self.contains(to, supernode) && !self.contains(from, supernode)
+        })
     }
 
-    /// Each unit's stage, given the cut at which each stage ends.
+    /// Each supernode's stage, given the cut at which each stage ends.
     pub fn stage_of(&self, stages: &[(usize, DeviceId)]) -> PerVertex<usize> {
-        let stage = |unit| stages.partition_point(|&(cut, _)| !self.contains(cut, unit));
+        let stage = |supernode| stages.partition_point(|&(cut, _)| !self.contains(cut, supernode));
         Vertex::range(self.order.len()).map(stage).collect()
     }
 }
 
-/// Walks every cut once, adding units in ascending order and then taking them out again. Returns
+/// Walks every cut once, adding supernodes in ascending order and then taking them out again. Returns
 /// false if there are more than `most`, or `visit` asks to stop.
-fn each_cut(units: &Units, most: usize, mut visit: impl FnMut(Vertex, bool) -> bool) -> bool {
-    let count = units.graph.len();
-    let successors = Lists::group(count, units.edges.iter().copied());
+fn each_cut(
+    supernodes: &Supernodes,
+    most: usize,
+    mut visit: impl FnMut(Vertex, bool) -> bool,
+) -> bool {
+    let count = supernodes.graph.len();
+    let successors = Lists::group(count, supernodes.edges.iter().copied());
     let mut waiting = successors.occurrences(count);
     let mut ready: std::collections::BTreeSet<_> =
         Vertex::range(count).filter(|&u| waiting[u] == 0).collect();
     let (mut inside, mut from, mut seen) = (Vec::new(), Vertex(0), 1);
     loop {
         let next = ready.range(from..).next().copied();
-        let Some(unit) = next.or_else(|| inside.pop()) else { return true };
-        for &after in &successors[unit] {
+        let Some(supernode) = next.or_else(|| inside.pop()) else { return true };
+        for &after in &successors[supernode] {
             if next.is_some() {
                 waiting[after] -= 1;
                 ready.extend((waiting[after] == 0).then_some(after));
@@ -316,8 +323,8 @@ fn each_cut(units: &Units, most: usize, mut visit: impl FnMut(Vertex, bool) -> b
         }
         inside.extend(next);
         seen += usize::from(next.is_some());
-        from = Vertex(unit.0 + 1);
-        if seen > most || !visit(unit, next.is_some()) {
+        from = Vertex(supernode.0 + 1);
+        if seen > most || !visit(supernode, next.is_some()) {
             return false;
         }
     }

@@ -1,6 +1,6 @@
 //! Pipelines: each device is one stage, and every forward edge goes along the line of stages.
 //!
-//! What a prefix of the stages holds is a predecessor-closed set of units: a *cut*. The best chain
+//! What a prefix of the stages holds is a predecessor-closed set of supernodes: a *cut*. The best chain
 //! of cuts comes from a dynamic program (after Tarnawski et al., NeurIPS 2020). It runs first over
 //! the prefixes of one order, from a few cuts to all of them, each answer pruning the next; then
 //! over every cut, if they are not too many, which proves the result.
@@ -10,7 +10,7 @@ mod cuts;
 mod lines;
 mod occupancy;
 mod plain;
-mod units;
+mod supernodes;
 
 use crate::model::{DeviceId, FlowId, PerDevice, Placement, TaskId};
 use crate::search::budgets;
@@ -28,19 +28,19 @@ use cuts::Cuts;
 use lines::Lines;
 use occupancy::Occupancy;
 use plain::Plain;
-pub use units::Units;
+pub use supernodes::Supernodes;
 
 /// Offers the best pipeline that can be found. With `prove`, it is the bound for `best` too.
-pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
+pub fn search(best: &mut Best, supernodes: &Supernodes, prove: bool) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
     let measure =
         if best.objective == Objective::Latency { Measure::Latency } else { Measure::Period };
-    let mut pipeline = Pipeline::new(search, units, measure, &problem.capacity);
+    let mut pipeline = Pipeline::new(search, supernodes, measure, &problem.capacity);
 
     search.control.enter("cutting one order")?;
     let count = if search.is_thorough() { search.orders().len() } else { 1 };
     let orders: Vec<_> =
-        search.orders()[..count].par_iter().map(|tasks| Order::new(units, tasks)).collect();
+        search.orders()[..count].par_iter().map(|tasks| Order::new(supernodes, tasks)).collect();
     if measure == Measure::Period {
         pipeline.cut_plainly(best, &orders);
     }
@@ -57,7 +57,7 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
     }
     if !is_proved && (search.is_thorough() || best.found.is_none()) {
         search.control.enter("cutting other orders")?;
-        let rest = search.orders()[count..].iter().map(|tasks| Order::new(units, tasks));
+        let rest = search.orders()[count..].iter().map(|tasks| Order::new(supernodes, tasks));
         for order in orders.into_iter().skip(1).chain(rest) {
             pipeline.cut_order(best, &order, false);
         }
@@ -66,7 +66,7 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
         search.control.enter("making room for activations")?;
         pipeline.spent = 0;
         for tasks in search.tight_orders() {
-            pipeline.cut_order(best, &Order::new(units, tasks), true);
+            pipeline.cut_order(best, &Order::new(supernodes, tasks), true);
         }
         if measure == Measure::Period && search.is_thorough() {
             pipeline.cut_anywhere(best, true);
@@ -76,13 +76,13 @@ pub fn search(best: &mut Best, units: &Units, prove: bool) -> Result<()> {
 }
 
 /// Offers pipelines for ever more memory, so that a failure can show how near it came.
-pub fn near_miss(best: &mut Best, units: &Units) {
+pub fn near_miss(best: &mut Best, supernodes: &Supernodes) {
     for percent in [105, 125, 200, 1000, u64::MAX] {
         let stretch = |bytes: &Bytes| Bytes(bytes.0 / 100 + 1) * percent;
         let room = best.search.problem.capacity.map(stretch);
         if best.found.is_none() && best.nearest.is_none() {
-            let mut pipeline = Pipeline::new(best.search, units, Measure::Period, &room);
-            pipeline.cut_order(best, &Order::new(units, &best.search.orders()[0]), false);
+            let mut pipeline = Pipeline::new(best.search, supernodes, Measure::Period, &room);
+            pipeline.cut_order(best, &Order::new(supernodes, &best.search.orders()[0]), false);
             if best.nearest.is_none() {
                 pipeline.cut_anywhere(best, false);
             }
@@ -110,21 +110,21 @@ pub fn least_volume(
     Some(cuts.stage_of(&stages).map(|&stage| stages[stage].1))
 }
 
-/// An order of the tasks, and the one of the units that is most like it.
+/// An order of the tasks, and the one of the supernodes that is most like it.
 struct Order<'a> {
     tasks: &'a [TaskId],
-    units: Vec<Vertex>,
+    supernodes: Vec<Vertex>,
 }
 
 impl<'a> Order<'a> {
-    fn new(units: &Units, tasks: &'a [TaskId]) -> Self {
-        Self { tasks, units: units.order_like(tasks) }
+    fn new(supernodes: &Supernodes, tasks: &'a [TaskId]) -> Self {
+        Self { tasks, supernodes: supernodes.order_like(tasks) }
     }
 }
 
 struct Pipeline<'a> {
     search: &'a Search<'a>,
-    units: &'a Units<'a>,
+    supernodes: &'a Supernodes<'a>,
     measure: Measure,
     room: &'a PerDevice<Bytes>,
     speeds: Speeds<Vertex>,
@@ -141,20 +141,20 @@ struct Pipeline<'a> {
 impl<'a> Pipeline<'a> {
     fn new(
         search: &'a Search,
-        units: &'a Units,
+        supernodes: &'a Supernodes,
         measure: Measure,
         room: &'a PerDevice<Bytes>,
     ) -> Self {
         let problem = search.problem;
-        let mut lines = Vec::from_iter(Lines::any_order(search, &units.graph));
+        let mut lines = Vec::from_iter(Lines::any_order(search, &supernodes.graph));
         let has_relaxation = !lines.is_empty();
         if !has_relaxation || problem.cluster.links.len() > 1 {
             lines.extend(Lines::fixed(search));
         }
-        let speeds = Speeds::new(problem, &units.graph.demand);
+        let speeds = Speeds::new(problem, &supernodes.graph.demand);
         Self {
             search,
-            units,
+            supernodes,
             measure,
             room,
             speeds,
@@ -167,8 +167,8 @@ impl<'a> Pipeline<'a> {
 
     /// Offers equal cuts and the best greedy ones, of each order and for each line of devices.
     fn cut_plainly(&mut self, best: &mut Best, orders: &[Order]) {
-        let Self { search, units, room, .. } = *self;
-        let (problem, graph, lines) = (search.problem, &units.graph, Lines::orders(search));
+        let Self { search, supernodes, room, .. } = *self;
+        let (problem, graph, lines) = (search.problem, &supernodes.graph, Lines::orders(search));
         let jobs = orders.iter().cartesian_product(lines).collect_vec();
         let everything = graph
             .vertices()
@@ -178,7 +178,7 @@ impl<'a> Pipeline<'a> {
         for is_greedy in [false, true] {
             let most = Nanos(best.value()).min(everything * 4 + Nanos(1));
             let cut = |(order, line): &(&Order, Vec<DeviceId>)| {
-                let plain = Plain { problem, graph, order: &order.units, line, room };
+                let plain = Plain { problem, graph, order: &order.supernodes, line, room };
                 let rounds = if search.control.is_stopped() { 0 } else { budgets::BISECTIONS };
                 let places = if is_greedy {
                     plain.bisect(least, most, rounds)
@@ -188,7 +188,7 @@ impl<'a> Pipeline<'a> {
                 let used = places.iter().max().map_or(0, |last| last + 1);
                 let stages = line[..used].iter().map(|&device| (0, device)).collect_vec();
                 Some(Placement {
-                    devices: units.assign(places, &stages),
+                    devices: supernodes.assign(places, &stages),
                     order: order.tasks.to_vec(),
                 })
             };
@@ -198,14 +198,20 @@ impl<'a> Pipeline<'a> {
         }
     }
 
-    /// Cuts the units as `order` lists them, with more and more places to choose from.
+    /// Cuts the supernodes as `order` lists them, with more and more places to choose from.
     fn cut_order(&mut self, best: &mut Best, order: &Order, exact_memory: bool) {
-        let (problem, graph) = (self.search.problem, &self.units.graph);
+        let (problem, graph) = (self.search.problem, &self.supernodes.graph);
         let mut limits = vec![u64::MAX; self.lines.len()];
         let mut count = 8 * problem.cluster.len().max(8);
         loop {
-            let cuts =
-                Cuts::prefixes(problem, graph, &self.speeds, &order.units, self.measure, count);
+            let cuts = Cuts::prefixes(
+                problem,
+                graph,
+                &self.speeds,
+                &order.supernodes,
+                self.measure,
+                count,
+            );
             let outcomes = self.solve(best, &cuts, order.tasks, exact_memory, &mut limits);
             let steps = outcomes.iter().map(|outcome| outcome.steps).sum::<usize>();
             // The next level has about 16 times the pairs of cuts, which a better limit prunes.
@@ -226,7 +232,7 @@ impl<'a> Pipeline<'a> {
     fn cut_anywhere(&mut self, best: &mut Best, exact_memory: bool) -> Option<u64> {
         let most = self.search.steps(if exact_memory { budgets::FEW_CUTS } else { budgets::CUTS });
         let most = most.clamp(budgets::FEW_CUTS, budgets::MOST_CUTS);
-        let cuts = Cuts::all(self.search, self.units, &self.speeds, most)?;
+        let cuts = Cuts::all(self.search, self.supernodes, &self.speeds, most)?;
         let (limit, order) = (best.value(), &self.search.orders()[0]);
         let mut limits = vec![limit; self.lines.len()];
         let outcomes = self.solve(best, &cuts, order, exact_memory, &mut limits);
@@ -253,9 +259,10 @@ impl<'a> Pipeline<'a> {
         exact_memory: bool,
         limits: &mut [u64],
     ) -> Vec<Outcome> {
-        let Self { search, units, measure, room, .. } = *self;
-        let (problem, graph) = (search.problem, &units.graph);
-        let mut occupancy = exact_memory.then(|| (Occupancy::new(problem, order), units.members()));
+        let Self { search, supernodes, measure, room, .. } = *self;
+        let (problem, graph) = (search.problem, &supernodes.graph);
+        let mut occupancy =
+            exact_memory.then(|| (Occupancy::new(problem, order), supernodes.members()));
         let ceiling = occupancy.as_ref().map_or(Bytes::ZERO, |(occupancy, _)| occupancy.ceiling());
         let mut outcomes = Vec::new();
         for (lines, limit) in self.lines.iter().zip(limits) {
@@ -265,12 +272,13 @@ impl<'a> Pipeline<'a> {
                 else {
                     return (true, 1);
                 };
-                let tasks = cuts.between(from, to).flat_map(|unit| &members[unit]).copied();
+                let tasks =
+                    cuts.between(from, to).flat_map(|supernode| &members[supernode]).copied();
                 let tasks = tasks.sorted_unstable().collect_vec();
                 let is_home = |input: FlowId| {
                     let (flow, sets) = (&problem.flows[input], &problem.demand.sets);
-                    let unit = units.tasks.of[flow.source];
-                    let is_here = cuts.contains(to, unit) && !cuts.contains(from, unit);
+                    let supernode = supernodes.tasks.of[flow.source];
+                    let is_here = cuts.contains(to, supernode) && !cuts.contains(from, supernode);
                     let is_only_home = sets.get(flow.origin).count_ones(..) == 1;
                     sets.contains(flow.origin, device) && (is_here || is_only_home)
                 };
@@ -282,7 +290,7 @@ impl<'a> Pipeline<'a> {
             let outcome = chain.solve(below, self.budget(best), fits);
             *limit = outcome.value;
             if let Some(stages) = &outcome.stages {
-                let devices = units.assign(cuts.stage_of(stages), stages);
+                let devices = supernodes.assign(cuts.stage_of(stages), stages);
                 let placement = Placement { devices, order: order.to_vec() };
                 self.overflowed |=
                     !(best.offer(placement.clone()) || best.offer_devices(placement.devices));

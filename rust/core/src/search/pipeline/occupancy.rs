@@ -26,7 +26,7 @@ impl<'a> Occupancy<'a> {
         let mut last_use =
             problem.flows.map(|flow| if flow.is_kept { END } else { step[flow.source] });
         for task in problem.tasks() {
-            for &flow in problem.reads[task].iter().chain(&problem.glances[task]) {
+            for &flow in problem.reads[task].iter().chain(&problem.shape_reads[task]) {
                 last_use[flow] = last_use[flow].max(step[task]);
             }
         }

@@ -17,19 +17,19 @@ pub struct Plain<'a> {
 }
 
 impl Plain<'_> {
-    /// Each unit's place in the line, if each device takes work in proportion to its speed.
+    /// Each supernode's place in the line, if each device takes work in proportion to its speed.
     pub fn equal_cuts(&self, speeds: &Speeds<Vertex>) -> Option<PerVertex<usize>> {
-        let speed = |device: &DeviceId| speeds.speed[self.problem.twins_of[*device]];
+        let speed = |device: &DeviceId| speeds.speed[self.problem.device_class_of[*device]];
         let share = speeds.work.iter().sum::<f64>() / self.line.iter().map(speed).sum::<f64>();
         let mut places = Table::filled(self.graph.len(), 0);
         let (mut at, mut work, mut due) = (0, 0.0, share * speed(&self.line[0]));
-        for &unit in self.order {
-            work += speeds.work[unit];
+        for &supernode in self.order {
+            work += speeds.work[supernode];
             while work > due * (1.0 + 1e-12) && at + 1 < self.line.len() {
                 at += 1;
                 due += share * speed(&self.line[at]);
             }
-            places[unit] = self.graph.demand.allows(unit, self.line[at]).then_some(at)?;
+            places[supernode] = self.graph.demand.allows(supernode, self.line[at]).then_some(at)?;
         }
         Some(places)
     }
@@ -57,7 +57,7 @@ impl Plain<'_> {
         }
         let (mut places, mut start) = (Table::filled(self.graph.len(), 0), 0);
         for (at, end) in found?.into_iter().enumerate() {
-            self.order[start..end].iter().for_each(|&unit| places[unit] = at);
+            self.order[start..end].iter().for_each(|&supernode| places[supernode] = at);
             start = end;
         }
         Some(places)
@@ -77,10 +77,10 @@ impl Plain<'_> {
                 || !graph.cluster.devices[device].overlaps_transfers;
             let (mut time, mut moving, mut resident) = (Nanos::ZERO, Nanos::ZERO, Bytes::ZERO);
             let mut longest = (start, Nanos::ZERO);
-            for (end, &unit) in (start + 1..).zip(&order[start..]) {
-                time += graph.demand.time(unit, device);
-                resident += graph.demand.bytes[unit];
-                for &net in &graph.incident[unit] {
+            for (end, &supernode) in (start + 1..).zip(&order[start..]) {
+                time += graph.demand.time(supernode, device);
+                resident += graph.demand.bytes[supernode];
+                for &net in &graph.incident[supernode] {
                     let (stage, pins) = &mut met[net];
                     let price = graph.prices(net)[link] * u64::from(pays);
                     if std::mem::replace(stage, at as u32) != at as u32 {
@@ -94,7 +94,7 @@ impl Plain<'_> {
                 }
                 if time > limit
                     || resident > self.room[device]
-                    || !graph.demand.allows(unit, device)
+                    || !graph.demand.allows(supernode, device)
                 {
                     break;
                 }

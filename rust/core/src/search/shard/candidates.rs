@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use itertools::Itertools;
 
 use crate::graph::{DType, Factor, Layout, NodeId, PerNode, PerTensor, Snapshot, Split, TensorId};
-use crate::model::{Problem, Way};
+use crate::model::{OpSharding, Problem};
 use crate::tables::{Lists, Table};
 use crate::units::gcd;
 
@@ -65,7 +65,7 @@ impl Axes {
 
 pub struct Candidates {
     /// Beside running whole.
-    pub ways: PerNode<Vec<Way>>,
+    pub ways: PerNode<Vec<OpSharding>>,
     /// Beside being whole.
     pub layouts: PerTensor<Vec<Layout>>,
     news: VecDeque<(TensorId, Layout)>,
@@ -93,7 +93,7 @@ impl Candidates {
                 let units = factor.extent / if axes.is_aligned && has_tiles { TILE } else { 1 };
                 let split = apportion(units, proportions).filter(|_| !factor.is_linearity());
                 if split.is_some() || (may_pass && factor.is_linearity()) {
-                    found.add(graph, node, factor, Way { factor: at, split });
+                    found.add(graph, node, factor, OpSharding { factor: at, split });
                 }
             }
         }
@@ -106,14 +106,19 @@ impl Candidates {
             for &(node, position) in &axes.ends[tensor] {
                 for (at, factor) in axes.factors[node].iter().enumerate() {
                     if let Some(split) = factor.split_for(position, &layout) {
-                        self.add(graph, node, factor, Way { factor: at, split: Some(split) });
+                        self.add(
+                            graph,
+                            node,
+                            factor,
+                            OpSharding { factor: at, split: Some(split) },
+                        );
                     }
                 }
             }
         }
     }
 
-    fn add(&mut self, graph: &Snapshot, node: NodeId, factor: &Factor, way: Way) {
+    fn add(&mut self, graph: &Snapshot, node: NodeId, factor: &Factor, way: OpSharding) {
         if self.ways[node].len() >= MOST_WAYS || self.ways[node].contains(&way) {
             return;
         }
@@ -128,7 +133,7 @@ impl Candidates {
     }
 
     fn note(&mut self, tensor: TensorId, layout: Layout) {
-        if layout != Layout::Whole && !self.layouts[tensor].contains(&layout) {
+        if layout != Layout::Replicate && !self.layouts[tensor].contains(&layout) {
             self.layouts[tensor].push(layout.clone());
             self.news.push_back((tensor, layout));
         }

@@ -10,13 +10,13 @@ use super::candidates::{Axes, Candidates};
 use super::eliminate::Term;
 use crate::Result;
 use crate::graph::{Layout, NodeId, TensorId};
-use crate::model::{Collective, DeviceId, Group, Problem, Way};
+use crate::model::{Collective, DeviceId, Group, OpSharding, Problem};
 use crate::units::{Bytes, Nanos};
 
 pub struct Choices {
     group: Group,
     /// The first variables. A node's first choice is to run whole.
-    nodes: Vec<(NodeId, Vec<Way>)>,
+    nodes: Vec<(NodeId, Vec<OpSharding>)>,
     tensors: Vec<(TensorId, Vec<Layout>)>,
     pub sizes: Vec<usize>,
     pub terms: Vec<Term>,
@@ -35,18 +35,18 @@ struct Prices<'a> {
 
 impl Prices<'_> {
     fn of(&mut self, tensor: TensorId, from: &Layout, to: &Layout) -> f64 {
-        let Problem { graph, meter, cluster, .. } = self.problem;
+        let Problem { graph, cost_model, cluster, .. } = self.problem;
         let Some((kind, left)) = Collective::between(from, to) else { return 0.0 };
-        if graph.is_stored(tensor) || meter.is_within_kernel(tensor) {
+        if graph.is_stored(tensor) || cost_model.is_within_kernel(tensor) {
             return f64::INFINITY;
         }
-        let nbytes = meter.padded(tensor, [from, &left], self.devices.len());
+        let nbytes = cost_model.padded(tensor, [from, &left], self.devices.len());
         let time = match self.known.get(&(kind, nbytes)) {
             Some(&time) => time,
             None => cluster.collective_time(kind, self.devices, nbytes),
         };
         self.known.insert((kind, nbytes), time);
-        (time + meter.shared_issue(time, self.devices)).as_f64() + self.nudge
+        (time + cost_model.shared_issue(time, self.devices)).as_f64() + self.nudge
     }
 
     /// A result is held as it is made, or as one collective leaves it.
@@ -82,7 +82,7 @@ impl Choices {
                 is_free && (**layout != Layout::Partial || !graph.is_stored(tensor))
             };
             let others = candidates.layouts[tensor].iter().filter(may_be).cloned();
-            let all = || [Layout::Whole].into_iter().chain(others).collect();
+            let all = || [Layout::Replicate].into_iter().chain(others).collect();
             (tensor, given.get(&tensor).map_or_else(all, |layout| vec![layout.clone()]))
         };
         let nodes = order.iter().map(|&node| (node, candidates.ways[node].clone())).collect_vec();
@@ -105,14 +105,16 @@ impl Choices {
             tensors.iter().zip(nodes.len()..).map(|((t, all), at)| (*t, (at, all))).collect();
         let copies = |is_cut: bool| if is_cut { 1.0 } else { devices.len() as f64 };
         for (own, (node, ways)) in nodes.iter().enumerate() {
-            let whole = graph.tensors_of(*node).map(|_| Layout::Whole).collect_vec();
-            let of_way = |way: &Way| axes.factors[*node][way.factor].layouts(way.split.as_ref());
+            let whole = graph.tensors_of(*node).map(|_| Layout::Replicate).collect_vec();
+            let of_way =
+                |way: &OpSharding| axes.factors[*node][way.factor].layouts(way.split.as_ref());
             let options = [whole].into_iter().chain(ways.iter().map(of_way)).collect_vec();
-            let is_cut = |layouts: &[Layout]| layouts.iter().any(|l| matches!(l, Layout::Cut(..)));
+            let is_cut =
+                |layouts: &[Layout]| layouts.iter().any(|l| matches!(l, Layout::Shard(..)));
             // A sum is reduced as early as it can be at no cost.
             let time = |layouts: &Vec<Layout>| {
                 let passes_sum = !is_cut(layouts) && layouts.contains(&Layout::Partial);
-                let time = problem.meter.shared_time(*node, layouts, devices)?;
+                let time = problem.cost_model.shared_time(*node, layouts, devices)?;
                 Ok(time.as_f64() + if passes_sum { nudge } else { 0.0 })
             };
             let costs = options.iter().map(time).collect::<Result<_>>()?;
@@ -137,7 +139,7 @@ impl Choices {
         for (own, (tensor, held)) in (nodes.len()..).zip(tensors.iter()) {
             if graph.is_stored(*tensor) && graph.base(*tensor).is_none() && held.len() > 1 {
                 let nbytes = graph.known_bytes(*tensor).as_f64();
-                let costs = held.iter().map(|layout| nbytes * copies(*layout != Layout::Whole));
+                let costs = held.iter().map(|layout| nbytes * copies(*layout != Layout::Replicate));
                 storage.push(Term { variables: vec![own], costs: costs.collect() });
             }
         }
@@ -149,7 +151,11 @@ impl Choices {
             };
             let is_alike = graph.shape(*state) == graph.shape(*result);
             let cost = |(old, new): (&Layout, &Layout)| {
-                if old == new && (is_alike || *old == Layout::Whole) { 0.0 } else { f64::INFINITY }
+                if old == new && (is_alike || *old == Layout::Replicate) {
+                    0.0
+                } else {
+                    f64::INFINITY
+                }
             };
             let costs = old.iter().cartesian_product(new).map(cost).collect();
             terms.push(Term { variables: vec![a, b], costs });
@@ -167,7 +173,7 @@ impl Choices {
         let held = held.map(|((tensor, layouts), &choice)| (*tensor, layouts[choice].clone()));
         Group {
             ops: ways.map(|((node, ways), choice)| (*node, ways[choice - 1].clone())).collect(),
-            held: held.filter(|(_, layout)| *layout != Layout::Whole).collect(),
+            held: held.filter(|(_, layout)| *layout != Layout::Replicate).collect(),
             ..self.group.clone()
         }
     }

@@ -19,22 +19,24 @@ pub fn usable(problem: &Problem) -> Vec<DeviceId> {
     let may_hold =
         |device| problem.inputs().all(|flow| problem.home_beside(flow, device) == device);
     let may_run = |device| problem.tasks().all(|task| problem.demand.allows(task, device));
-    let by_twins = problem.twins.iter().map(|twins| may_run(twins[0]) && may_hold(twins[0]));
-    let by_twins = by_twins.collect_vec();
-    problem.cluster.ids().filter(|&device| by_twins[problem.twins_of[device]]).collect()
+    let by_class =
+        problem.device_classes.iter().map(|alike| may_run(alike[0]) && may_hold(alike[0]));
+    let by_class = by_class.collect_vec();
+    problem.cluster.ids().filter(|&device| by_class[problem.device_class_of[device]]).collect()
 }
 
 /// How fast each device does the part of the graph's work that can be divided.
 pub fn speeds(problem: &Problem) -> Result<PerDevice<f64>> {
-    let speed = |twins: &Vec<DeviceId>| {
+    let speed = |alike: &Vec<DeviceId>| {
         let divisible = problem.tasks().map(|task| {
-            let fixed = problem.meter.time_of(problem.node(task), twins[0], Portion::NOTHING)?;
-            Ok(problem.demand.time(task, twins[0]).saturating_sub(fixed))
+            let fixed =
+                problem.cost_model.time_of(problem.node(task), alike[0], Portion::NOTHING)?;
+            Ok(problem.demand.time(task, alike[0]).saturating_sub(fixed))
         });
         Ok(1.0 / divisible.sum::<Result<Nanos>>()?.as_f64().max(1.0))
     };
-    let by_twins: Vec<f64> = problem.twins.iter().map(speed).collect::<Result<_>>()?;
-    Ok(problem.twins_of.map(|&twins| by_twins[twins]))
+    let by_class: Vec<f64> = problem.device_classes.iter().map(speed).collect::<Result<_>>()?;
+    Ok(problem.device_class_of.map(|&alike| by_class[alike]))
 }
 
 /// Groups that differ in their devices or their links, the smallest first. In a large cluster they
@@ -54,7 +56,7 @@ fn groups(problem: &Problem, usable: &[DeviceId], speeds: &PerDevice<f64>) -> Ve
         let others = usable.iter().copied().filter(|&other| other != first);
         let others = others.sorted_by_key(|&d| Reverse((rate(d), speeds[d].to_bits())));
         let line = [first].into_iter().chain(others).take(LARGEST).collect_vec();
-        let machine = problem.twins[problem.twins_of[first]].len().max(4);
+        let machine = problem.device_classes[problem.device_class_of[first]].len().max(4);
         let is_whole =
             |size: usize| size == line.len() || (size <= 32 && size.is_multiple_of(machine));
         let is_tried = |&size: &usize| size <= 8 || size.is_power_of_two() || is_whole(size);
@@ -79,9 +81,9 @@ pub fn lines(problem: &Problem, usable: &[DeviceId], speeds: &PerDevice<f64>) ->
 }
 
 /// For each usual size, the devices as two or more groups of that size. Devices are listed machine
-/// by machine, and those of one machine are twins.
+/// by machine, and those of one machine are of one class.
 fn equal_groups(problem: &Problem, devices: &[DeviceId]) -> Vec<Vec<Vec<DeviceId>>> {
-    let sizes = [2, 4, 8, 16].into_iter().chain(problem.twins.iter().map(Vec::len));
+    let sizes = [2, 4, 8, 16].into_iter().chain(problem.device_classes.iter().map(Vec::len));
     let sizes = sizes.filter(|&size| size > 1 && size <= LARGEST.min(devices.len() / 2));
     let line = |size| devices.chunks_exact(size).map(Vec::from).collect();
     sizes.sorted().dedup().map(line).collect()
@@ -157,7 +159,7 @@ pub fn crossing(problem: &Problem) -> Vec<Option<i128>> {
     for (tensor, span) in graph.tensors().zip(spans) {
         match span.filter(|_| graph.is_state(tensor) || graph.producer(tensor).is_some()) {
             Some(span) if graph.is_stored(tensor) => add(span, 0, 1),
-            Some(span) => add(span, problem.meter.bytes(tensor).0.into(), 0),
+            Some(span) => add(span, problem.cost_model.bytes(tensor).0.into(), 0),
             None => {}
         }
     }

@@ -191,17 +191,17 @@ pub fn bound(problem: &Problem, objective: Objective) -> Result<u64> {
     for task in problem.tasks() {
         let (node, mut launch, mut speed, mut least) =
             (problem.node(task), f64::MAX, 0.0, f64::MAX);
-        for twins in &problem.twins {
-            let fixed = problem.meter.time_of(node, twins[0], Portion::NOTHING)?;
-            let roofline = problem.cluster.devices[twins[0]].roofline.as_ref();
+        for alike in &problem.device_classes {
+            let fixed = problem.cost_model.time_of(node, alike[0], Portion::NOTHING)?;
+            let roofline = problem.cluster.devices[alike[0]].roofline.as_ref();
             // Times and parts of them are rounded, by up to a nanosecond, a byte and a FLOP.
-            let whole = problem.demand.time(task, twins[0]).saturating_sub(fixed).as_f64();
+            let whole = problem.demand.time(task, alike[0]).saturating_sub(fixed).as_f64();
             let rounding = roofline.map_or(0.0, |own| 1e9 / own.bytes_per_second.min(own.flops));
             let slack = (1.0 + rounding) * problem.cluster.len() as f64;
             let time =
                 (whole - slack).max(0.0) / roofline.map_or(1.0, |r| r.greatest_gain(graph, node));
             (launch, least) = (launch.min(fixed.as_f64()), least.min(time));
-            speed += twins.len() as f64 / time;
+            speed += alike.len() as f64 / time;
         }
         let count = problem.cluster.len() as f64;
         total += match objective {

@@ -1,6 +1,6 @@
 //! The pieces that a pipeline cannot cut, and the order between them.
 //!
-//! Every step here shrinks the problem without changing its optimum: weightless tasks are bypassed,
+//! Every step here shrinks the problem without changing its optimum: zero_cost tasks are bypassed,
 //! groups are contracted along with the cycles that makes, and free leaves join their neighbour.
 
 use crate::model::{DeviceId, PerTask, Problem, TaskId};
@@ -12,11 +12,11 @@ use crate::graph::lowest_first;
 use crate::search::hypergraph::{Clustering, Hypergraph, NetId, PerVertex, Vertex};
 use crate::{Result, error};
 
-pub struct Units<'a> {
+pub struct Supernodes<'a> {
     problem: &'a Problem<'a>,
-    /// Each task's unit. Bypassed tasks ride in some unit until [`Self::assign`].
+    /// Each task's supernode. Bypassed tasks ride in some supernode until [`Self::assign`].
     pub tasks: Clustering<TaskId>,
-    /// Units are numbered so that every edge goes up.
+    /// Supernodes are numbered so that every edge goes up.
     pub graph: Hypergraph<'a>,
     pub edges: Vec<(Vertex, Vertex)>,
     is_bypassed: PerTask<bool>,
@@ -24,7 +24,7 @@ pub struct Units<'a> {
     pub absorbed: usize,
 }
 
-/// The edges that a pipeline must respect, with weightless tasks spliced out, and those tasks.
+/// The edges that a pipeline must respect, with zero_cost tasks spliced out, and those tasks.
 fn forward_edges(problem: &Problem) -> (Vec<(TaskId, TaskId)>, PerTask<bool>) {
     /// Splicing multiplies edges, so a task that waits for more than this stays.
     const MOST_ANCESTORS: usize = 16;
@@ -32,9 +32,9 @@ fn forward_edges(problem: &Problem) -> (Vec<(TaskId, TaskId)>, PerTask<bool>) {
     let mut has_forward = Table::filled(problem.len(), false);
     problem.tasks().for_each(|task| has_forward[problem.leader[task]] |= !is_backward(task));
 
-    let mut is_bypassed = problem.weightless();
+    let mut is_bypassed = problem.zero_cost();
     // Something must remain to make a stage of.
-    is_bypassed[TaskId::new(problem.len() - 1)] &= problem.weightless().contains(&false);
+    is_bypassed[TaskId::new(problem.len() - 1)] &= problem.zero_cost().contains(&false);
     let (mut edges, mut ancestors, mut before) = (Vec::new(), Lists::default(), Vec::new());
     for task in problem.tasks() {
         before.clear();
@@ -91,7 +91,7 @@ fn condense(count: usize, edges: &[(Vertex, Vertex)]) -> Clustering {
     Clustering { of: components.expand(&position), count: components.count }
 }
 
-impl<'a> Units<'a> {
+impl<'a> Supernodes<'a> {
     /// Fails if a group would have to absorb a task that cannot share its device.
     pub fn new(problem: &'a Problem) -> Result<Self> {
         let (edges, is_bypassed) = forward_edges(problem);
@@ -121,13 +121,13 @@ impl<'a> Units<'a> {
         })?;
         let absorbed = count_absorbed(&groups, &tasks, &is_bypassed);
         let edges = contract_edges(&edges, &tasks);
-        let mut units = Self { problem, tasks, graph, edges, is_bypassed, absorbed };
+        let mut supernodes = Self { problem, tasks, graph, edges, is_bypassed, absorbed };
         for _ in 0..8 {
-            if !units.merge_free_leaves() {
+            if !supernodes.merge_free_leaves() {
                 break;
             }
         }
-        Ok(units)
+        Ok(supernodes)
     }
 
     /// Moving a leaf that takes no time to its only neighbour adds to no device's load.
@@ -182,7 +182,7 @@ impl<'a> Units<'a> {
         Lists::group(self.tasks.count, kept.map(|task| (self.tasks.of[task], task)))
     }
 
-    /// A topological order of the units that follows `order` as closely as it can.
+    /// A topological order of the supernodes that follows `order` as closely as it can.
     pub fn order_like(&self, order: &[TaskId]) -> Vec<Vertex> {
         let kept = || {
             order.iter().filter(|&&task| !self.is_bypassed[task]).map(|&task| self.tasks.of[task])
@@ -191,8 +191,8 @@ impl<'a> Units<'a> {
             Clustering::by_label(kept().map(Vertex::index), self.tasks.count);
         let (mut rank, mut unit_at) =
             (Table::filled(ranks.count, 0), Table::filled(ranks.count, Vertex(0)));
-        for (unit, &at) in kept().zip(&ranks.of) {
-            (rank[unit], unit_at[at]) = (at.0, unit);
+        for (supernode, &at) in kept().zip(&ranks.of) {
+            (rank[supernode], unit_at[at]) = (at.0, supernode);
         }
         let order = lowest_first(ranks.count, self.edges.iter().map(|&(a, b)| (rank[a], rank[b])));
         order.into_iter().map(|at| unit_at[Vertex(at)]).collect()
@@ -201,10 +201,10 @@ impl<'a> Units<'a> {
     /// Each task's device. A bypassed task joins the first stage that needs it.
     pub fn assign(
         &self,
-        stage_of_unit: PerVertex<usize>,
+        stage_of_supernode: PerVertex<usize>,
         stages: &[(usize, DeviceId)],
     ) -> PerTask<DeviceId> {
-        let mut stage = self.tasks.expand(&stage_of_unit);
+        let mut stage = self.tasks.expand(&stage_of_supernode);
         self.problem
             .tasks()
             .filter(|&t| self.is_bypassed[t])
@@ -221,7 +221,7 @@ impl<'a> Units<'a> {
         stage.map(|&stage| stages[stage].1)
     }
 
-    /// Each unit's device, given those of a pipeline's tasks.
+    /// Each supernode's device, given those of a pipeline's tasks.
     pub fn devices_of(&self, devices: &PerTask<DeviceId>) -> PerVertex<DeviceId> {
         let mut own = Table::filled(self.tasks.count, DeviceId(0));
         let kept = self.problem.tasks().filter(|&task| !self.is_bypassed[task]);
@@ -229,9 +229,12 @@ impl<'a> Units<'a> {
         own
     }
 
-    /// The devices of each unit's tasks, if those of the units form a pipeline.
+    /// The devices of each supernode's tasks, if those of the supernodes form a pipeline.
     pub fn as_pipeline(&self, devices: &PerVertex<DeviceId>) -> Option<PerTask<DeviceId>> {
-        if devices.entries().any(|(unit, &device)| !self.graph.demand.allows(unit, device)) {
+        if devices
+            .entries()
+            .any(|(supernode, &device)| !self.graph.demand.allows(supernode, device))
+        {
             return None;
         }
         let count = self.problem.cluster.len();
@@ -247,17 +250,18 @@ impl<'a> Units<'a> {
     }
 }
 
-/// The tasks of each unit beyond those of its largest group.
+/// The tasks of each supernode beyond those of its largest group.
 fn count_absorbed(
     groups: &Clustering<TaskId>,
-    units: &Clustering<TaskId>,
+    supernodes: &Clustering<TaskId>,
     is_bypassed: &PerTask<bool>,
 ) -> usize {
     let kept = || is_bypassed.ids().filter(|&task| !is_bypassed[task]);
-    let (mut sizes, mut largest) = (Table::filled(groups.count, 0), Table::filled(units.count, 0));
+    let (mut sizes, mut largest) =
+        (Table::filled(groups.count, 0), Table::filled(supernodes.count, 0));
     for task in kept() {
         sizes[groups.of[task]] += 1;
-        largest[units.of[task]] = sizes[groups.of[task]].max(largest[units.of[task]]);
+        largest[supernodes.of[task]] = sizes[groups.of[task]].max(largest[supernodes.of[task]]);
     }
     kept().count() - largest.iter().sum::<usize>()
 }

@@ -53,8 +53,8 @@ impl Checker<'_> {
         };
         let given = action.writes.iter().filter_map(|&id| self.buffers[id]);
         stage.handed.extend(given.map(|held| held.buffer.tensor));
-        let handovers = stage.handed.iter().map(|&tensor| self.meter.handover(tensor, device));
-        let overhead = self.meter.overhead(device) + handovers.sum::<Nanos>();
+        let handovers = stage.handed.iter().map(|&tensor| self.cost_model.handover(tensor, device));
+        let overhead = self.cost_model.overhead(device) + handovers.sum::<Nanos>();
         require!(stage.overhead == overhead, "A stage does not take its overhead of {overhead}.");
         let end = self.totals[device].free_at;
         for id in stage.results {
@@ -125,7 +125,7 @@ impl Checker<'_> {
         device: DeviceId,
         name: impl Fn() -> Name,
     ) -> Result<()> {
-        let issue = self.meter.shared_issue(time, self.groups.ranks(&device));
+        let issue = self.cost_model.shared_issue(time, self.groups.ranks(&device));
         self.host += issue;
         self.totals[device].issuing += issue;
         require!(issue.is_zero() || start >= self.host, "'{}' starts before it is issued.", name());

@@ -16,7 +16,7 @@ use crate::units::{Bytes, Nanos};
 pub const MAX_ARENA_FACTOR: f64 = 8.0;
 
 #[derive(Clone)]
-pub struct Meter<'a> {
+pub struct CostModel<'a> {
     pub(super) graph: &'a Snapshot,
     pub(super) cluster: &'a Cluster,
     pub runtime: Runtime,
@@ -25,7 +25,7 @@ pub struct Meter<'a> {
     kernels: Option<Arc<Snapshot>>,
 }
 
-impl<'a> Meter<'a> {
+impl<'a> CostModel<'a> {
     pub fn new(graph: &'a Snapshot, cluster: &'a Cluster, runtime: Runtime) -> Result<Self> {
         let fuse = || {
             let whole = Arc::new(Snapshot::new(Arc::clone(graph.graph()))?);
@@ -81,7 +81,7 @@ impl<'a> Meter<'a> {
 
     /// The size for which a collective is timed: uneven parts are padded to the largest.
     pub fn padded(&self, tensor: TensorId, layouts: [&Layout; 2], ranks: usize) -> Bytes {
-        let cuts = layouts.into_iter().filter(|layout| matches!(layout, Layout::Cut(..)));
+        let cuts = layouts.into_iter().filter(|layout| matches!(layout, Layout::Shard(..)));
         let nbytes = self.bytes(tensor);
         let parts = cuts.flat_map(|cut| (0..ranks).map(move |rank| cut.part_of(nbytes, rank)));
         parts.max().map_or(nbytes, |largest| largest * ranks as u64)
