@@ -11,7 +11,7 @@ from tensorlogic import _core
 from tensorlogic.formats.profile import Memory
 from tensorlogic.graph import Graph
 
-_SESSION_BYTES, _NODE_BYTES = 9 * 2**20, 3 * 2**10
+_SESSION_BYTES, _NODE_BYTES = 12 * 2**20, 5 * 2**10
 # The arena over the peak of the tensors that are really made. It was from 1.7 to 4.
 _ARENA_FACTOR = 2.6
 # A convolution's kernel applies these to its result in place.
