@@ -14,8 +14,10 @@ __all__ = [
     "MAX_DEVICES",
     "MAX_EDGES",
     "MAX_NODES",
+    "TIE_MARGIN",
     "Accuracy",
     "Arena",
+    "BlockMemory",
     "Bottleneck",
     "Choices",
     "Claims",
@@ -52,6 +54,7 @@ __all__ = [
     "Type",
     "Usage",
     "VolumeUnit",
+    "WorkloadPlan",
     "allocate",
     "batches_in_flight",
     "default_device",
@@ -67,6 +70,7 @@ __all__ = [
     "memory_order",
     "module_devices",
     "numerical_risks",
+    "plan_workload",
     "recipes",
     "regroup",
     "run_kernel",
@@ -81,6 +85,7 @@ MAX_ARENA_FACTOR: float
 MAX_DEVICES: int
 MAX_EDGES: int
 MAX_NODES: int
+TIE_MARGIN: float
 
 def format_bytes(nbytes: int) -> str: ...
 def suggest(name: str, candidates: Sequence[str]) -> str: ...
@@ -440,11 +445,7 @@ class Job:
         sharding: str | None = None,
         replicas: Sequence[Sequence[int]] = ...,
     ) -> Plan: ...
-    def shard(self, reserve: int) -> Plan | None: ...
     def layout_terms(self) -> tuple[list[int], list[LayoutTerm]]: ...
-    def shard_like(
-        self, other: Plan, starts: Sequence[int], pairs: Sequence[tuple[int, int]]
-    ) -> Plan | None: ...
 
 @final
 class LayoutTerm:
@@ -569,3 +570,30 @@ class Planned:
     def module(self) -> list[tuple[str, Expr]]: ...
     def copies(self) -> list[tuple[Expr, _Fields, _Fields]]: ...
     def device_of(self, expr: Expr) -> _Fields | None: ...
+
+# Weights, KV cache and activations.
+_MemoryUse = tuple[int, int, int]
+
+@final
+class BlockMemory:
+    def __new__(
+        cls,
+        weights: Sequence[int],
+        kv_cache: Sequence[Sequence[int]],
+        activations: Sequence[Sequence[int]],
+    ) -> Self: ...
+    def total(self) -> _MemoryUse: ...
+    def fits(self, cluster: Cluster) -> bool: ...
+    def fits_in_total(self, cluster: Cluster) -> bool: ...
+    def shortfall(self, cluster: Cluster) -> tuple[int, _MemoryUse, int, int | None]: ...
+
+@final
+class WorkloadPlan:
+    plans: Final[list[Plan]]
+    total_ns: Final[float]
+    memory: Final[list[_MemoryUse]]
+    devices: Final[list[int] | None]
+
+def plan_workload(
+    phases: Sequence[tuple[Job, float, Sequence[int]]], memory: BlockMemory, shard: bool
+) -> WorkloadPlan | None: ...

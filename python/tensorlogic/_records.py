@@ -77,7 +77,7 @@ class Setting(NamedTuple):
     open_dims: list[str]
     # The inputs that were fixed, each with its value as JSON.
     values: list[tuple[str, str]]
-    # ONNX Runtime's memory for activations as a multiple of their peak, where no profile says.
+    # Its own runtime's memory for activations as a multiple of their peak, where no profile says.
     arena_factor: float | None = None
     # The fields of `Measurements`, as pairs.
     measured: Sequence[tuple[str, list[int]]] = ()
@@ -118,4 +118,6 @@ class Execution(NamedTuple):
     holds: Sequence[Hold] | None = None
     skipped: Sequence[int] = ()
     # Pairs of nodes that the runtime makes one kernel of.
+    # Whether the holds are all of each device's activations, copies included.
+    holds_are_total: bool = False
     qdq_groups: Sequence[tuple[int, int]] = ()

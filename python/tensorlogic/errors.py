@@ -1,5 +1,7 @@
 """The exceptions. A time or a size beyond 63 bits raises the built-in `OverflowError`."""
 
+from typing import Any
+
 
 class TensorLogicError(Exception):
     """Bad input. The message names the cause and a way out."""
@@ -33,12 +35,22 @@ class DoesNotFitError(PlacementError):
     """No plan within the devices' memory was found.
 
     `stopped` says why the search ended: `proved` if there is none, `budget` if more effort may
-    find one, or `stalled`.
+    find one, or `stalled`. From `plan_generation`, `needs` has the bytes by role of the device that
+    is short, which has `capacity_bytes`, and each of `remedies` is arguments that would fit.
     """
 
-    def __init__(self, message: str = "", stopped: str = "stalled") -> None:
+    def __init__(
+        self,
+        message: str = "",
+        stopped: str = "stalled",
+        *,
+        needs: dict[str, int] | None = None,
+        capacity_bytes: int | None = None,
+        remedies: list[dict[str, Any]] | None = None,
+    ) -> None:
         super().__init__(message)
-        self.stopped = stopped
+        self.stopped, self.needs, self.capacity_bytes = stopped, needs, capacity_bytes
+        self.remedies = remedies or []
 
 
 class InvalidPlanError(TensorLogicError):

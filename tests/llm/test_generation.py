@@ -1,6 +1,7 @@
 """`plan_generation`, beside real runs on the processor and the formats' own arithmetic."""
 
 import json
+from itertools import product
 
 import pytest
 from click.testing import CliRunner
@@ -104,6 +105,99 @@ def test_the_largest_batch_and_length_fit_and_no_larger_one_does():
         assert (full.prefill.fits, full.decode.fits) == (True, True)
         with pytest.raises(tl.DoesNotFitError, match=rf"(?s)a {name} of {most}\b.*1 more T4"):
             pytorch.plan_generation(config, devices=devices, **SHORT | {name: most + 1})
+
+
+UNEQUAL = {"device": [{"preset": "A10G", "memory": "2 MiB"}, {"preset": "T4", "memory": "3 MiB"}]}
+
+
+@pytest.mark.parametrize("runtime", ["eager", "compiled"])
+def test_the_largest_sharded_batch_and_length_fit_and_no_larger_one_does(runtime):
+    config = small.config_of("llama", num_hidden_layers=3)
+    options = {"devices": UNEQUAL, "shard": True, "runtime": runtime} | SHORT
+    said = pytorch.plan_generation(config, **options)
+    for name, most in (("batch", said.max_batch), ("prompt", said.max_length - 8)):
+        pytorch.plan_generation(config, **options | {name: most}).prefill.check()
+        with pytest.raises(tl.DoesNotFitError) as raised:
+            pytorch.plan_generation(config, **options | {name: most + 1})
+        assert {name: most} in raised.value.remedies
+
+
+def test_each_card_holds_only_its_share_of_the_activations():
+    # Nearly all of the prefill's activations are the MLP's three, which two cards halve.
+    config = small.config_of("llama", num_hidden_layers=2, intermediate_size=16384)
+    options = {"batch": 8, "prompt": 256, "generate": 8, "shard": True}
+    [alone] = pytorch.plan_generation(config, devices="T4", **options).memory
+    room = round(0.7 * sum(alone.values()))
+    for half in pytorch.plan_generation(config, devices=cards(room, 2), **options).memory:
+        assert 0.5 <= half["activations"] / alone["activations"] < 0.55
+
+
+def test_memory_by_role_adds_up_to_the_checked_peaks():
+    said = pytorch.plan_generation(small.config_of("llama"), devices=cards("3.5 MiB", 2), **SHORT)
+    assert [sum(own.values()) for own in said.memory] == said.peak_bytes.tolist()
+    assert (said.peak_bytes >= said.prefill.peak_bytes).all()
+    assert sum(own["weights"] for own in said.memory) == said.weight_bytes
+    # Keys and values of 64 floats, for 56 tokens in each of six layers.
+    assert sum(own["kv_cache"] for own in said.memory) == 6 * 2 * 64 * 4 * 56
+
+
+@pytest.mark.parametrize("runtime", ["eager", "compiled"])
+@pytest.mark.parametrize(
+    "memories", [("1.3 MiB", "1.7 MiB", "4 MiB"), ("0.7 MiB", "1.5 MiB", "1.6 MiB")]
+)
+def test_the_placement_is_the_best_of_all(memories, runtime):
+    presets = ["H100", "T4", "A10G"]
+    devices = {
+        "device": [{"preset": p, "memory": m} for p, m in zip(presets, memories, strict=True)]
+    }
+    config = small.config_of("llama", num_hidden_layers=3)
+    said = pytorch.plan_generation(config, devices=devices, runtime=runtime, **SHORT)
+    plans, places = (
+        said._best.plans,
+        ["(start)", *(f"model.layers.{at}" for at in range(3)), "(end)"],
+    )
+
+    def total_ns(on):
+        times = []
+        for plan in plans:
+            names = [plan.graph.node(at).name for at in range(plan.graph.num_nodes)]
+            assignment = [on[[name.startswith(p) for p in places].index(True)] for name in names]
+            rival = tl.evaluate(plan.graph, devices, assignment)
+            times.append(rival.latency_ns if rival.fits else float("inf"))
+        return times[0] + 3.5 * (times[1] + times[2])
+
+    best = min(map(total_ns, product(range(3), repeat=5)))
+    assert (
+        best
+        <= plans[0].latency_ns + 3.5 * (plans[1].latency_ns + plans[2].latency_ns)
+        <= 1.02 * best
+    )
+
+
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_misfit_has_figures_that_add_up_and_remedies_that_fit(shard):
+    config = small.config_of("llama")
+    options = {"devices": cards("2.6 MiB", 2), "batch": 6, "shard": shard} | SHORT
+    with pytest.raises(tl.DoesNotFitError) as raised:
+        pytorch.plan_generation(config, **options)
+    error = raised.value
+    assert sum(error.needs.values()) > error.capacity_bytes
+    assert [[*remedy] for remedy in error.remedies] == [
+        ["batch"],
+        ["prompt"],
+        ["quantization"],
+        ["devices"],
+    ]
+    for remedy in error.remedies:
+        assert pytorch.plan_generation(config, **options | remedy).decode.fits
+
+
+def test_the_command_prints_a_misfit_as_json(cli):
+    transformers.LlamaConfig(dtype="float16").save_pretrained("model")
+    said = json.loads(cli("plan", "model", "--devices", "RTX3060", "--json", status=3).stdout)
+    assert said["format"] == "tensorlogic-misfit"
+    assert sum(said["needs"].values()) > said["capacity_bytes"]
+    assert said["remedies"] == [{"quantization": "int8"}, {"devices": "2xRTX3060"}]
 
 
 def test_a_model_that_fits_one_card_gets_one_and_a_larger_gets_equal_shares():

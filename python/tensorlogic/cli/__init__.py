@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import click
+import msgspec
 
 from tensorlogic._text import printable
 from tensorlogic.cli.commands import analyze, devices, plan
@@ -48,7 +49,12 @@ class _Commands(click.Group):
         except (TensorLogicError, OverflowError, UnicodeError) as error:
             message = "\n".join(map(printable, str(error).split("\n")))
             click.echo(f"Error: {message}", err=True)
-            ctx.exit(NO_PLAN_FITS if isinstance(error, DoesNotFitError) else BAD_INPUT)
+            if not isinstance(error, DoesNotFitError):
+                ctx.exit(BAD_INPUT)
+            if ctx.meta.get("as_json"):
+                header = {"format": "tensorlogic-misfit", "version": 1, "message": str(error)}
+                click.echo(msgspec.json.encode(header | vars(error)))
+            ctx.exit(NO_PLAN_FITS)
         except MemoryError:
             click.echo("Error: Out of memory. Use a smaller input, or allow more.", err=True)
             ctx.exit(BAD_INPUT)

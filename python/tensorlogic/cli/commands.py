@@ -142,6 +142,7 @@ def plan(
     For hf://owner/repo or a folder with a config, say whether the model fits, how fast it
     generates, and how to load it. The last six options are for that.
     """
+    click.get_current_context().meta["as_json"] = as_json
     for written, others in ((output, ()), (report, (output,)), (trace, (output, report))):
         options.protect(written, model, devices, *profiles, *others)
     cluster = None if devices is None else Cluster(devices)

@@ -29,7 +29,7 @@ _OPTIONS: list[Callable[[Any], Any]] = [
     click.option(
         "--quantization", metavar="Q", help="int8, fp8, int4 or nf4.  [default: the config's]"
     ),
-    click.option("--cache-dtype", metavar="D", help="The type of the cache, such as fp8."),
+    click.option("--cache-dtype", metavar="D", help="The type of the KV cache, such as fp8."),
 ]
 _FOR_GENERATING = {"model", "devices", "runtime", "output", "as_json", "report"}
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorlogic import _text as text
-from tensorlogic._core import LayerStructure
+from tensorlogic._core import Layout
 from tensorlogic._layouts import WHOLE
 from tensorlogic.planning import Plan
 from tensorlogic.report.sharding import pattern_of
@@ -88,7 +88,7 @@ def _transformers(model: Any, plan: Plan, options: list[str]) -> str:
     return f"{type(model).__name__}.from_pretrained({given})"
 
 
-def _style(model: Any, path: str, module: torch.nn.Module, held: LayerStructure) -> str:
+def _style(model: Any, path: str, module: torch.nn.Module, held: Layout) -> str:
     """A weight is cut in its flat storage, so a cut of its columns is one within every row."""
     if held == WHOLE:
         return "replicate"

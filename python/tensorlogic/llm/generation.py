@@ -6,21 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorlogic import _text as text
 from tensorlogic._files import StrPath
 from tensorlogic._numbers import amount, frozen
 from tensorlogic.devices import Cluster, Devices
-from tensorlogic.errors import DoesNotFitError, GraphError, PlacementError
-from tensorlogic.llm import exports, models, placing
-from tensorlogic.llm.sharded import sharded
-from tensorlogic.llm.weights import weight_sizes
-from tensorlogic.llm.workload import Candidate, GenerationWorkload, RequestShape
+from tensorlogic.errors import GraphError, PlacementError
+from tensorlogic.llm import exports, limits, models
+from tensorlogic.llm.misfit import misfit
+from tensorlogic.llm.planner import Candidate, Planner
+from tensorlogic.llm.workload import GenerationWorkload, RequestShape
 from tensorlogic.planning.view import sharding_of
 from tensorlogic.report import generation as report
 
 _CACHE_BITS = {"int8": 8, "fp8": 8, "float8": 8, "int4": 4}
-# As for any plan, a gain of less than this is no reason for a harder one.
-_TIED = 1.02
 _LOADERS = {
     "int8": "BitsAndBytesConfig(load_in_8bit=True)",
     "nf4": 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")',
@@ -51,8 +48,8 @@ def plan_generation(
     divide each layer among them, if that ends sooner or if nothing else fits.
     """
     counts = {"batch": batch, "prompt": prompt, "generate": generate}
-    load = RequestShape(*(amount(count, name) for name, count in counts.items()))
-    if 0 in load:
+    shape = RequestShape(*(amount(count, name) for name, count in counts.items()))
+    if 0 in shape:
         raise GraphError("batch, prompt and generate must each be 1 or more.")
     if str(runtime).lower() not in ("eager", "compiled"):
         raise PlacementError(f"The runtime of generation is eager or compiled, not {runtime!r}.")
@@ -66,16 +63,17 @@ def plan_generation(
         or _bits(cache_dtype)
     )
     workload = GenerationWorkload(
-        built, cluster, runtime.lower(), quantization, bits / _bits(built.dtype) if bits else 1
+        built,
+        runtime.lower(),
+        quantization and quantization.lower(),
+        cache_scale=bits / _bits(built.dtype) if bits else 1,
+        on_cpu=all(device.type == "cpu" for device in cluster.devices),
     )
-    _check_length(workload, load)
-    candidate = workload.by_layers(load)
-    if shard and (divided := sharded(workload, load)):
-        is_sooner = candidate is None or divided.total_ns(load) * _TIED < candidate.total_ns(load)
-        candidate = divided if is_sooner else candidate
-    if candidate is None:
-        raise DoesNotFitError(_why_not(workload, load))
-    return Generation(workload, load, candidate, quantization and quantization.lower(), bool(shard))
+    _check_length(workload, shape)
+    planner = Planner(workload, cluster, bool(shard))
+    if (best := planner.best(shape)) is None:
+        raise misfit(planner, shape)
+    return Generation(planner, shape, best)
 
 
 def _bits(dtype: object) -> int:
@@ -87,165 +85,128 @@ def _bits(dtype: object) -> int:
         ) from None
 
 
-def _check_length(workload: GenerationWorkload, load: RequestShape) -> None:
+def _check_length(workload: GenerationWorkload, shape: RequestShape) -> None:
     limit, length = (
         models.length_limit(workload.model),
-        max(load.prompt + workload.added(load), load.generate),
+        max(shape.prompt + workload.added(shape), shape.generate),
     )
     if limit and length > limit:
         raise GraphError(
-            f"A prompt of {load.prompt:,} tokens and {load.generate:,} more go past the model's "
+            f"A prompt of {shape.prompt:,} tokens and {shape.generate:,} more go past the model's "
             f"limit of {limit:,}. Give a shorter prompt, or generate fewer."
         )
-
-
-def _why_not(workload: GenerationWorkload, load: RequestShape) -> str:
-    """What fills the devices, and each least change that would fit."""
-    needs, ways = workload.needs(load), []
-    if workload.fits(needs._replace(caches=0 * needs.caches, working=0 * needs.working)):
-        if batch := workload.max_batch(load, workload.fits):
-            ways.append(f"a batch of {batch:,}")
-        if length := workload.max_length(load, workload.fits):
-            ways.append(
-                f"a length of {length:,} tokens, which is a prompt of {length - load.generate:,}"
-            )
-    for name in ("int8", "int4"):
-        sizes = weight_sizes(workload.model, workload.layout.layers, name)
-        if workload.fits(needs._replace(weights=workload.weights(sizes))):
-            ways.append(f"quantization to {name}")
-            break
-    roomiest = workload.cluster._hardware.devices[workload.line[int(np.argmax(workload.rooms))]]
-    if places := placing.fill(needs, workload.rooms + [max(workload.rooms)] * len(needs.weights)):
-        ways.append(
-            f"{max(1, places[-1] + 1 - len(workload.rooms))} more "
-            f"{roomiest.preset or roomiest.type}"
-        )
-    weights, cache, activations = map(text.size, needs.on(slice(None)))
-    return "\n".join(
-        [
-            f"It does not fit. It needs {weights} of weights, {cache} of cache and {activations} "
-            f"of activations, and the devices offer {text.size(int(sum(workload.rooms)))}.",
-            "Any one of these would fit:"
-            if ways
-            else "No single change would fit: use larger devices.",
-            *(f"  {way}" for way in ways),
-        ]
-    )
 
 
 class Generation:
     """What `plan_generation` predicts. Times are nanoseconds and sizes are bytes."""
 
-    def __init__(
-        self,
-        workload: GenerationWorkload,
-        load: RequestShape,
-        candidate: Candidate,
-        quantization: str | None,
-        may_shard: bool,
-    ) -> None:
-        self._workload, self._load, self._candidate = workload, load, candidate
-        self._quantization, self._may_shard = quantization, may_shard
-        self.weight_bytes = int(workload.needs(load).weights.sum())
-        # Of all sequences, at their full length.
-        self.cache_bytes = round(
-            workload.phases(load).last_step.cached.total() * workload.cache_scale
-        )
-        # Per device, over the whole of `generate()`.
-        self.peak_bytes = frozen(np.sum(candidate.memory, axis=1))
-        # `decode` is the last step, with the cache at its largest.
-        self.prefill, self.decode = candidate.plans[0], candidate.plans[-1]
-        self.first_token_ns, self.token_ns = self.prefill.latency_ns, candidate.token_ns
-        self.tokens_per_second = load.batch * 1e9 / max(self.token_ns, 1)
-        self.device_map = (
-            None if candidate.places is None else _device_map(workload, candidate.places)
-        )
+    def __init__(self, planner: Planner, shape: RequestShape, best: Candidate) -> None:
+        self._planner, self._shape, self._best = planner, shape, best
+        workload = planner.workload
+        self.weight_bytes = int(workload.block_sizes(shape).weights.sum())
+        # The KV cache of all sequences, at their full length.
+        cached = workload.phases(shape).last_step.cached.total()
+        self.cache_bytes = round(cached * workload.cache_scale)
+        # Per device, over the whole of `generate()`: bytes by role, and their sum.
+        self.memory = [own._asdict() for own in best.memory]
+        self.peak_bytes = frozen(np.sum(best.memory, axis=1))
+        # `decode` is the last step, with the KV cache at its largest.
+        self.prefill, self.decode = best.plans[0], best.plans[-1]
+        # TTFT and TPOT.
+        self.first_token_ns, self.token_ns = self.prefill.latency_ns, best.token_ns
+        self.tokens_per_second = shape.batch * 1e9 / max(self.token_ns, 1)
+        self.device_map = None if best.devices is None else _device_map(planner, best.devices)
 
     @cached_property
     def max_batch(self) -> int:
         """The most sequences of this length that fit."""
-        return self._workload.max_batch(self._load, self._candidate.fits)
+        return limits.largest(self._planner, self._shape, "batch")
 
     @cached_property
     def max_length(self) -> int:
         """The most tokens in a sequence that fit, by a longer prompt, up to the model's limit."""
-        return self._workload.max_length(self._load, self._candidate.fits)
+        return limits.largest(self._planner, self._shape, "prompt") + self._shape.generate
 
     def summary(self) -> str:
         return report.summarize(self._view())
 
     def write_report(self, path: StrPath) -> None:
         """An offline page, with speed and memory against batch and length."""
-        load = self._load
-        batches = [load._replace(batch=size) for size in _spread(1, self.max_batch)]
-        lengths = _spread(load.generate + 1, self.max_length)
-        prompts = [load._replace(prompt=length - load.generate) for length in lengths]
+        shape = self._shape
+        batches = [shape._replace(batch=size) for size in _spread(1, self.max_batch)]
+        lengths = _spread(shape.generate + 1, self.max_length)
+        prompts = [shape._replace(prompt=length - shape.generate) for length in lengths]
         by_batch, by_length = (
-            [point for other in loads if (point := self._point(other))]
-            for loads in (batches, prompts)
+            [point for other in shapes if (point := self._point(other))]
+            for shapes in (batches, prompts)
         )
         report.page(self._view(), by_batch, by_length).write(path)
 
-    def _point(self, load: RequestShape) -> report.Point | None:
-        workload = self._workload
-        if not load.can_be_recorded() or workload.probe(self._load, load) is None:
+    def _point(self, shape: RequestShape) -> report.Point | None:
+        planner = self._planner
+        if not shape.can_be_recorded() or planner.workload.probe(self._shape, shape) is None:
             return None
-        candidate = sharded(workload, load) if self.device_map is None else workload.by_layers(load)
-        if candidate is None:
+        if (found := planner.best(shape)) is None:
             return None
-        rate, peak = load.batch * 1e9 / max(candidate.token_ns, 1), int(np.sum(candidate.memory))
-        return report.Point(load.batch, load.prompt + load.generate, rate, peak)
+        rate, peak = shape.batch * 1e9 / max(found.token_ns, 1), int(np.sum(found.memory))
+        return report.Point(shape.batch, shape.prompt + shape.generate, rate, peak)
 
     def _view(self) -> report.GenerationView:
-        model, specs = self._workload.model, self._workload.cluster._hardware.devices
-        name = model.config.name_or_path
+        workload, cluster, may_shard = self._planner
+        model, name = workload.model, workload.model.config.name_or_path
         options = [repr(name) if name else "name", f"dtype={model.dtype}"]
-        if self._quantization:
-            options.append(f"quantization_config={_LOADERS[self._quantization]}")
+        if workload.quantization:
+            options.append(f"quantization_config={_LOADERS[workload.quantization]}")
         call = f"from_pretrained({', '.join(options)}, device_map={self.device_map!r})"
         loading = [f"{type(model).__name__}.{call}"]
         if self.device_map is None:
             loading = exports.loading(model, self.decode, options)
         sources = [plan.time_source for plan in (self.prefill, self.decode)]
+        longest = self.max_length - self._shape.generate + workload.added(self._shape)
+        memory = zip(cluster._hardware.devices, self._best.memory, strict=True)
         return report.GenerationView(
             name=name or type(model).__name__,
-            load=self._load,
-            runtime=self._workload.runtime,
+            load=self._shape,
+            runtime=workload.runtime,
             figures=self._figures(),
-            devices=[
-                (spec, *memory) for spec, memory in zip(specs, self._candidate.memory, strict=True)
-            ],
-            is_at_limit=self.max_length - self._load.generate + self._workload.added(self._load)
-            == models.length_limit(model),
+            devices=[(spec, own.weights, own.kv_cache, own.activations) for spec, own in memory],
+            is_at_limit=longest == models.length_limit(model),
             is_quantized=bool(
-                self._quantization or getattr(model.config, "quantization_config", None)
+                workload.quantization or getattr(model.config, "quantization_config", None)
             ),
             time_source="inferred" if "inferred" in sources else sources[1],
             time_error=max(self.prefill.time_error, self.decode.time_error),
             loading=loading,
-            may_shard=self._may_shard,
+            may_shard=may_shard,
             sharding=sharding_of(self.decode),
         )
 
     def _figures(self) -> dict[str, Any]:
-        names = "weight_bytes cache_bytes first_token_ns token_ns tokens_per_second"
-        names += " max_batch max_length device_map"
-        return {name: getattr(self, name) for name in names.split()} | {
-            "peak_bytes": self.peak_bytes.tolist()
+        return {
+            "weight_bytes": self.weight_bytes,
+            "cache_bytes": self.cache_bytes,
+            "first_token_ns": self.first_token_ns,
+            "token_ns": self.token_ns,
+            "tokens_per_second": self.tokens_per_second,
+            "max_batch": self.max_batch,
+            "max_length": self.max_length,
+            "device_map": self.device_map,
+            "peak_bytes": self.peak_bytes.tolist(),
+            "memory": self.memory,
         }
 
     def __repr__(self) -> str:
         return f"<Generation: {self.tokens_per_second:,.1f} tokens/s>"
 
 
-def _device_map(workload: GenerationWorkload, places: list[int]) -> dict[str, int | str]:
+def _device_map(planner: Planner, devices: list[int]) -> dict[str, int | str]:
     names: list[int | str] = [
         device.id if device.type == "gpu" else "cpu" if device.type == "cpu" else str(device)
-        for device in workload.cluster.devices
+        for device in planner.cluster.devices
     ]
-    units = workload.place_of_unit.items()
-    mapping = {unit: names[places[workload.group_of[place]]] for unit, place in units}
-    return mapping if len(set(mapping.values())) > 1 else {"": names[places[0]]}
+    modules, block_of = planner.workload.place_of_module.items(), planner.workload.block_of
+    mapping = {path: names[devices[block_of[place]]] for path, place in modules}
+    return mapping if len(set(mapping.values())) > 1 else {"": names[devices[0]]}
 
 
 def _spread(least: int, most: int) -> list[int]:

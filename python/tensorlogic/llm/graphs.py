@@ -200,43 +200,29 @@ class PhaseGraph:
         packed = self._packed.get(self._phase.weights.get(read.storage, ""), 1)
         return bytes_of(read) * (packed + _UNPACKING * (packed < 1))
 
-    def _handed(self, visit: Visit) -> int:
-        steps = (
-            self._ran[self._phase.templates[visit.place]].steps if visit.is_skipped else visit.steps
-        )
-        kernels = [described for step in steps if (described := self._details[id(step)])]
-        made = {r.storage for step in steps if self._details[id(step)] for r in step.results}
-        others = made | self._caches.keys() | self._phase.weights.keys()
-        sizes = {
-            r.storage: bytes_of(r) for _, reads in kernels for r in reads if r.storage not in others
-        }
-        return sum(sizes.values())
+    def working_bytes(self) -> int:
+        """The most that `generate()` held beside the weights and the KV cache."""
+        return max(visit.working_bytes for visit in self._phase.visits)
 
-    def finish(self, runtime: str, place_of_weight: Mapping[str, str], away: set[str]) -> None:
+    def finish(self, runtime: str, place_of_weight: Mapping[str, str], is_prefill: bool) -> None:
         """Adds a node that reads what is resident in each place, and the memory of the pass."""
         native, resident = self.graph._native, dict[str, list[int]]()
         for name, tensor in self.weights.items():
             resident.setdefault(place_of_weight[name], []).append(tensor)
-        for place, nbytes in self._phase.held.items():
-            size = round(nbytes * self._cache_scale)
-            resident.setdefault(place, []).append(
-                native.add_tensor(f"{place}.cache", "state", nbytes=size)
-            )
+        caches = {
+            place: round(size * self._cache_scale) for place, size in self._phase.held.items()
+        }
+        holds = [Hold(node, visit.working_bytes, node) for visit, node in self._firsts]
+        if is_prefill:
+            # Each layer makes its KV cache as it runs, so an encoder before it has the room.
+            firsts = {visit.place: node for visit, node in reversed(self._firsts)}
+            holds += [Hold(firsts[at], caches.pop(at), None) for at in caches.keys() & firsts]
+        for place, nbytes in caches.items():
+            state = native.add_tensor(f"{place}.cache", "state", nbytes=nbytes)
+            resident.setdefault(place, []).append(state)
         for place, tensors in resident.items():
-            native.add_task(
-                f"{place}.resident",
-                tensors,
-                Detail(module=None if place in (START, END) else place),
-                costs=[Cost(0)],
-            )
+            detail = Detail(module=None if place in (START, END) else place)
+            native.add_task(f"{place}.resident", tensors, detail, costs=[Cost(0)])
             self.places.append(place)
-        # Away from the first device, the plan itself counts the copies that a place is handed.
-        holds = [
-            Hold(
-                node,
-                max(0, visit.working_bytes - self._handed(visit) * (visit.place in away)),
-                node,
-            )
-            for visit, node in self._firsts
-        ]
-        native.set_execution(Execution(runtime, holds=holds))
+        holds.sort(key=lambda hold: hold.node)
+        native.set_execution(Execution(runtime, holds=holds, holds_are_total=True))

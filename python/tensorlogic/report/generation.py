@@ -11,7 +11,7 @@ from tensorlogic.report import sharding
 from tensorlogic.report.page import Page, Plot, Table, Tile
 from tensorlogic.report.views import ShardingView
 
-_HEADER = ("device", "weights", "cache", "activations", "peak", "capacity")
+_HEADER = ("device", "weights", "KV cache", "activations", "peak", "capacity")
 
 
 class GenerationView(NamedTuple):
@@ -51,9 +51,9 @@ def _tiles(view: GenerationView) -> list[Tile]:
         Tile(
             "tokens per second",
             f"{figures['tokens_per_second']:,.1f}",
-            f"{text.duration(figures['token_ns'])} a step",
+            f"{text.duration(figures['token_ns'])} a step (TPOT)",
         ),
-        Tile("first token", text.duration(figures["first_token_ns"])),
+        Tile("first token", text.duration(figures["first_token_ns"]), "TTFT"),
         Tile("largest batch", f"{figures['max_batch']:,}", "at this length"),
         Tile(
             "largest length",
@@ -74,7 +74,7 @@ def _rows(view: GenerationView) -> list[tuple[str, ...]]:
 
 
 def _notes(view: GenerationView) -> list[str]:
-    error = f" Expect an error of about {view.time_error:.0%}." * bool(view.time_error)
+    error = f" Expect an error of about {view.time_error:.0%}." if view.time_error else ""
     notes = [
         f"Times are predicted for the {view.runtime} runtime, from {view.time_source} rates.{error}"
     ]

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use tensorlogic_core::check::check_order;
 use tensorlogic_core::constraints::{self, Rules};
-use tensorlogic_core::graph::{NodeId, Snapshot, TensorId};
+use tensorlogic_core::graph::{NodeId, Snapshot};
 use tensorlogic_core::job;
 use tensorlogic_core::model::{DeviceId, Groups, Mapping};
 use tensorlogic_core::planner::Parallelism;
 use tensorlogic_core::runtime::Runtime;
 use tensorlogic_core::search::{self, Budget};
-use tensorlogic_core::units::Bytes;
 
 use crate::cluster::{Cluster, Constraints};
 use crate::convert::{Column, Ints, column, ids};
@@ -125,26 +124,6 @@ impl Job {
             job.plan(&strategy, parallelism, budget, control)
         })?;
         Ok(Plan::new(this.unbind(), plan))
-    }
-
-    /// The sharded plan of least latency that leaves `reserve` bytes free on each device.
-    fn shard(this: Bound<Self>, reserve: u64) -> Result<Option<Plan>> {
-        let job = this.get().get();
-        let plan = watch(this.py(), None, |control| job.shard(Bytes(reserve), control))?;
-        Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
-    }
-
-    fn shard_like(
-        this: Bound<Self>,
-        other: &Plan,
-        starts: Vec<usize>,
-        pairs: Vec<(u32, u32)>,
-    ) -> Result<Option<Plan>> {
-        let (job, other) = (this.get().get(), &other.plan.mapping.groups);
-        let pairs: Vec<_> = pairs.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect();
-        let plan =
-            watch(this.py(), None, |control| job.shard_like(other, &starts, &pairs, control))?;
-        Ok(plan.map(|plan| Plan::new(this.unbind(), plan)))
     }
 
     fn layout_terms(&self) -> Result<(Vec<usize>, Vec<LayoutTerm>)> {

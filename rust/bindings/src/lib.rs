@@ -19,6 +19,7 @@ mod records;
 mod sharding;
 mod timing;
 mod watch;
+mod workload;
 
 use pyo3::prelude::*;
 
@@ -30,6 +31,8 @@ mod _core {
     const COST_MODEL: u32 = tensorlogic_core::model::COST_MODEL;
     #[pymodule_export]
     const MAX_ARENA_FACTOR: f64 = tensorlogic_core::model::MAX_ARENA_FACTOR;
+    #[pymodule_export]
+    const TIE_MARGIN: f64 = tensorlogic_core::search::TIE_MARGIN;
     #[pymodule_export]
     const MAX_NODES: usize = tensorlogic_core::limits::MAX_NODES;
     #[pymodule_export]
@@ -55,5 +58,6 @@ mod _core {
         records::{NodeInfo, TensorInfo},
         sharding::{Division, Exchange, Layout, LayoutTerm},
         timing::Timing,
+        workload::{BlockMemory, WorkloadPlan, plan_workload},
     };
 }

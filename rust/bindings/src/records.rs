@@ -182,6 +182,7 @@ pub struct Execution {
     writes: Vec<(u32, u32)>,
     holds: Option<Vec<Hold>>,
     skipped: Vec<u32>,
+    holds_are_total: bool,
     qdq_groups: Vec<(u32, u32)>,
 }
 
@@ -206,6 +207,7 @@ impl Execution {
             qdq_groups: self.qdq_groups.into_iter().map(|(a, b)| (NodeId(a), NodeId(b))).collect(),
             pass: self.holds.map(|holds| graph::EagerPass {
                 nodes: nodes as u32,
+                is_total: self.holds_are_total,
                 holds: holds.into_iter().map(hold).collect(),
                 skipped: self.skipped.into_iter().map(NodeId).collect(),
             }),

@@ -26,5 +26,6 @@ mod testing;
 pub mod timing;
 pub mod transfers;
 pub mod units;
+pub mod workload;
 
 pub use tensorlogic_base::{Error, ErrorKind, Result, Stop, bail, error, suggest, tables, unify};

@@ -1,13 +1,10 @@
 //! The one way in to planning. It runs the searches that the caller allows, and picks one plan.
 
-use itertools::Itertools;
-
 use crate::check::check_order;
 use crate::constraints::Constraints;
 use crate::control::{Control, with_threads};
-use crate::graph::{Layout, TensorId};
 use crate::job::Job;
-use crate::model::{Groups, Mapping};
+use crate::model::Mapping;
 use crate::plan::{Claims, Objective, Plan};
 use crate::search::groups::{Candidate, Simplicity};
 use crate::search::shard::{self, Sharder};
@@ -110,7 +107,7 @@ impl Job<'_> {
     }
 
     /// The plan of a mapping that a search has found to fit, once the checker agrees.
-    fn adopt(
+    pub(crate) fn adopt(
         self,
         mapping: &Mapping,
         objective: Objective,
@@ -195,7 +192,7 @@ impl Job<'_> {
         with_threads(budget.threads, search::MOST_THREADS, || replicas::search(&search, strategy))?
     }
 
-    fn sharded(self) -> Self {
+    pub(crate) fn sharded(self) -> Self {
         Self { runtime: self.runtime.sharded(), ..self }
     }
 
@@ -204,7 +201,7 @@ impl Job<'_> {
     }
 
     /// The sharded mappings that were found to fit, with `reserve` left free on each device.
-    fn shardings(
+    pub(crate) fn shardings(
         self,
         objective: Objective,
         replicates: bool,
@@ -227,46 +224,6 @@ impl Job<'_> {
         let search = Search::new(&problem, control, budget);
         let find = || Sharder::new(&search, objective, reserve)?.candidates(replicates);
         with_threads(budget.threads, search::MOST_THREADS, find)?
-    }
-
-    /// The sharded plan of least latency that leaves `reserve` free on each device, if one does.
-    pub fn shard(self, reserve: Bytes, control: &Control) -> Result<Option<Plan>> {
-        let candidates =
-            self.shardings(Objective::Latency, false, reserve, Budget::USUAL, control)?;
-        self.adopt_sharded(Candidate::preferred(&self.problem()?, candidates), control)
-    }
-
-    /// The fastest plan that fits with the groups of another graph's plan, which here start at the
-    /// steps `starts`. Each of the `pairs` is a tensor of this graph, and the tensor of the other
-    /// whose layout it must have.
-    pub fn shard_like(
-        self,
-        Groups(groups): &Groups,
-        starts: &[usize],
-        pairs: &[(TensorId, TensorId)],
-        control: &Control,
-    ) -> Result<Option<Plan>> {
-        let problem = self.sharded().problem()?;
-        let search = Search::new(&problem, control, Budget::USUAL);
-        let given: Vec<Vec<(TensorId, Layout)>> = (groups.iter())
-            .map(|group| {
-                pairs.iter().map(|&(own, other)| (own, group.held(other).clone())).collect()
-            })
-            .collect();
-        let steps =
-            starts.iter().copied().chain([problem.len()]).tuple_windows().map(|(a, b)| a..b);
-        let line = groups.iter().zip(steps).collect_vec();
-        let found =
-            Sharder::new(&search, Objective::Latency, Bytes::ZERO)?.laid_out(&line, &given)?;
-        self.adopt_sharded(found, control)
-    }
-
-    fn adopt_sharded(self, found: Option<Candidate>, control: &Control) -> Result<Option<Plan>> {
-        let Some(Candidate { mapping, .. }) = found else { return Ok(None) };
-        let (objective, problem) = (Objective::Latency, self.sharded().problem()?);
-        let bound =
-            shard::bound(&problem, objective)?.min(search::quick_bound(&problem, objective));
-        Ok(Some(self.adopt(&mapping, objective, Claims::NONE, control)?.bounded_by(bound)))
     }
 
     /// See [`shard::even_choices`].

@@ -142,8 +142,12 @@ impl Case {
             Hold { node: NodeId(node), nbytes: Bytes(rng.random_range(0..9)), until }
         };
         let holds = (0..nodes).map(|_| hold(rng)).collect();
-        execution.pass =
-            rng.random_bool(0.5).then_some(EagerPass { nodes, holds, skipped: Vec::new() });
+        execution.pass = rng.random_bool(0.5).then_some(EagerPass {
+            is_total: false,
+            nodes,
+            holds,
+            skipped: Vec::new(),
+        });
         let new = |kind, view_of| NewTensor {
             kind,
             view_of,

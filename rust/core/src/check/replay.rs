@@ -205,8 +205,10 @@ impl<'a> Checker<'a> {
                 "'{}' lies within a buffer that does not hold its base.",
                 name()
             );
-        } else if !self.cost_model.is_counted_apart(tensor) || self.home(tensor) != Some(device) {
+        } else if !self.cost_model.is_counted_apart(tensor) {
             size = self.cost_model.bytes(tensor);
+        } else if self.home(tensor) != Some(device) {
+            size = self.cost_model.copy_bytes(tensor);
         }
         if self.is_sharded {
             size = self.lay_out(action, buffer, size, made);

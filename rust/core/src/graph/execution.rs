@@ -32,6 +32,10 @@ pub struct EagerPass {
     pub holds: Vec<Hold>,
     /// The nodes that only the trace runs, ascending.
     pub skipped: Vec<NodeId>,
+    /// Whether the holds are all of each device's activations, under any runtime. They then cover
+    /// the copies that it is sent too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_total: bool,
 }
 
 /// Memory that `node` takes as it starts. It is given back when `until` ends, or else never.
@@ -59,7 +63,7 @@ impl Graph {
             }
         }
         execution.qdq_groups.iter().try_for_each(|&(a, b)| graph.check_node(a.max(b)))?;
-        if let Some(EagerPass { nodes, holds, skipped }) = &execution.pass {
+        if let Some(EagerPass { nodes, holds, skipped, .. }) = &execution.pass {
             let named = holds.iter().flat_map(|hold| hold.until.into_iter().chain([hold.node]));
             let is_covered = named.chain(skipped.iter().copied()).all(|node| node.0 < *nodes);
             if *nodes as usize > graph.num_nodes() || !is_covered || !skipped.is_sorted() {

@@ -10,7 +10,7 @@ use crate::control::Control;
 use crate::fusion::{self, Pass};
 use crate::graph::{EagerPass, Hold, Layout, NodeId, Snapshot, TensorId};
 use crate::runtime::Runtime;
-use crate::units::{Bytes, Nanos};
+use crate::units::{Bytes, LIMIT, Nanos};
 
 /// A greater factor comes from activations so small that they say nothing.
 pub const MAX_ARENA_FACTOR: f64 = 8.0;
@@ -126,19 +126,21 @@ impl<'a> CostModel<'a> {
         self.graph.members(node).filter_map(own).fold(Bytes::ZERO, Bytes::saturating_add)
     }
 
-    /// What ONNX Runtime's arenas hold beyond a device's `peak` of activations. A session allocates
-    /// tensors one by one in its first run, and then a block for them all, and frees neither.
+    /// What the runtime holds beyond a device's `peak` of activations. A session of ONNX Runtime
+    /// allocates tensors one by one in its first run, and then a block for them all, and frees
+    /// neither. An importer may give a factor for another runtime that the graph is made for.
     pub fn arena_slack(&self, peak: Bytes, device: DeviceId) -> Bytes {
-        let setting = &self.graph.setting;
+        let (setting, is_real) =
+            (&self.graph.setting, self.cluster.devices[device].roofline.is_some());
+        let is_own = self.runtime.name == setting.execution.runtime.name;
+        let limited = |factor: f64| factor.min(MAX_ARENA_FACTOR);
         let factor = match self.profiled(&setting.kept, device) {
-            _ if !self.runtime.runs_stages() => None,
-            Some(_) => self.profiled(&setting.arena_factors, device).copied(),
-            None => {
-                setting.arena_factor.filter(|_| self.cluster.devices[device].roofline.is_some())
-            }
+            _ if !self.runtime.runs_stages() => setting.arena_factor.filter(|_| is_own),
+            Some(_) => self.profiled(&setting.arena_factors, device).copied().map(limited),
+            None => setting.arena_factor.filter(|_| is_real).map(limited),
         };
-        let spare = |factor: f64| peak.as_f64() * (factor.clamp(1.0, MAX_ARENA_FACTOR) - 1.0);
-        Bytes(factor.map_or(0.0, spare) as u64)
+        let spare = |factor: f64| peak.as_f64() * (factor.max(1.0) - 1.0);
+        Bytes((factor.map_or(0.0, spare) as u64).min(LIMIT / 4))
     }
 
     /// By what share a core is slower for each other core that is busy, as they share caches and
@@ -203,6 +205,13 @@ impl<'a> CostModel<'a> {
         self.graph.is_state(tensor) || self.pass().is_some_and(covers)
     }
 
+    /// The memory that a copy of the tensor takes away from its home.
+    pub fn copy_bytes(&self, tensor: TensorId) -> Bytes {
+        let is_covered =
+            self.pass().is_some_and(|pass| pass.is_total) && !self.graph.is_state(tensor);
+        if is_covered && self.is_counted_apart(tensor) { Bytes::ZERO } else { self.bytes(tensor) }
+    }
+
     pub fn holds(&self) -> &'a [Hold] {
         self.pass().map_or(&[], |pass| &pass.holds)
     }
@@ -211,6 +220,6 @@ impl<'a> CostModel<'a> {
     fn pass(&self) -> Option<&'a EagerPass> {
         let is_whole = || self.graph.unfused().num_nodes() == self.graph.num_nodes();
         let pass = self.graph.execution().pass.as_ref().filter(|pass| !pass.holds.is_empty());
-        pass.filter(|_| self.runtime.has_python_lifetimes && is_whole())
+        pass.filter(|pass| (self.runtime.has_python_lifetimes || pass.is_total) && is_whole())
     }
 }

@@ -23,7 +23,7 @@ pub fn round_bound(bound: f64) -> Nanos {
 /// devices it may use. Then no device does more than speed × load of work. That is weak duality
 /// for scheduling on unrelated machines: all speeds are valid, and good ones make it tight.
 pub struct Speeds<K> {
-    /// Per set of alike.
+    /// Per class of device.
     pub speed: Vec<f64>,
     pub total_speed: f64,
     pub work: Table<K, f64>,
@@ -73,7 +73,7 @@ impl<K: Key> Speeds<K> {
     }
 }
 
-/// Per set of alike, its speed on the items that it may run, where 1 is the fastest device for each.
+/// Per class of device, its speed on the items that it may run, where 1 is the fastest device for each.
 pub fn relative_speeds(problem: &Problem, demand: &Demand<impl Key>) -> Vec<f64> {
     let mut sums: Vec<Option<(Nanos, Nanos)>> = vec![None; problem.device_classes.len()];
     for item in demand.items() {
@@ -177,7 +177,7 @@ pub fn with_contention(problem: &Problem, greatest_load: u64) -> u64 {
     greatest_load + ((share * others) as u64).saturating_sub(1)
 }
 
-/// Per task and set of alike, the least time from its start there to the end of the graph, if
+/// Per task and class of device, the least time from its start there to the end of the graph, if
 /// devices were never busy. This is the optimistic cost table of PEFT (Arabnejad and Barbosa, 2014).
 pub struct Tails {
     width: usize,

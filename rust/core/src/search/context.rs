@@ -13,11 +13,11 @@ use crate::model::{DeviceId, Placement, Problem, TaskId};
 use crate::plan::Objective;
 
 /// Plans within this share of the best value are tied.
-const MARGIN: f64 = 0.02;
+pub const TIE_MARGIN: f64 = 0.02;
 
 /// The value up to which a simpler plan is preferred to one of this value.
 pub fn tied_with(problem: &Problem, value: u64) -> u64 {
-    value + if problem.times_are_given { 0 } else { (value as f64 * MARGIN) as u64 }
+    value + if problem.times_are_given { 0 } else { (value as f64 * TIE_MARGIN) as u64 }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -36,8 +36,9 @@ mod throughput;
 mod ties;
 
 pub use bounds::quick_bound;
-pub use context::{Budget, MOST_THREADS, Rng, Search, Strategy, tied_with};
+pub use context::{Budget, MOST_THREADS, Rng, Search, Strategy, TIE_MARGIN, tied_with};
 pub use fit::{Failure, Obstacle};
 pub use judge::Best;
 pub use partition::fair_share;
 pub use run::{Outcome, run};
+pub use ties::MAX_UTILIZATION;

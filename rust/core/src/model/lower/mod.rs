@@ -285,7 +285,10 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     }
 
     fn make_copy(&mut self, flow: FlowId, device: DeviceId, readers: u32) -> BufferId {
-        let copy = self.make(flow, device, self.problem.flows[flow].bytes, None, readers);
+        let Flow { tensor, bytes, is_counted_apart, .. } = self.problem.flows[flow];
+        let bytes =
+            if is_counted_apart { self.problem.cost_model.copy_bytes(tensor) } else { bytes };
+        let copy = self.make(flow, device, bytes, None, readers);
         self.slots[copy].next = std::mem::replace(&mut self.slots[self.originals[flow]].next, copy);
         copy
     }

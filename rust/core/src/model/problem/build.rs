@@ -137,7 +137,7 @@ impl<'a> Problem<'a> {
         Ok(flow_of)
     }
 
-    /// Sorts what each task waits for into reads, shape_reads and mere order.
+    /// Sorts what each task waits for into reads, reads of a shape, and mere order.
     fn add_reads(&mut self, flow_of: &PerTensor<Option<FlowId>>) {
         let graph = self.graph;
         let (mut reads, mut shape_reads, mut after) = (Vec::new(), Vec::new(), Vec::new());
@@ -242,7 +242,7 @@ impl<'a> Problem<'a> {
         let sizes = sizes.chain(self.holds.items().iter().map(|&(bytes, _)| bytes));
         let mut everything =
             u128::from(Bytes::checked_sum(sizes, "The total size of the tensors")?);
-        if self.runtime.runs_stages() {
+        if self.runtime.runs_stages() || self.graph.setting.arena_factor.is_some() {
             let sharers = self.shared_bytes.iter().zip(self.sharers.iter());
             let all = Bytes(everything as u64);
             let slack = self

@@ -1,7 +1,7 @@
 //! Branch and bound over the schedules of a small graph.
 //!
 //! Tasks are appended in order of start time, so each schedule is met once, and only the first
-//! unused device of a set of alike is tried. The recursion is as deep as the graph is large.
+//! unused device of each class is tried. The recursion is as deep as the graph is large.
 
 use crate::model::{DeviceId, PerDevice, PerTask, Placement, Problem, TaskId};
 use crate::search::estimate;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::search::Search;
 use crate::search::hypergraph::Hypergraph;
 
-/// How a stage is priced: on which alike, and at the fastest of which links.
+/// How a stage is priced: on which class of device, and at the fastest of which links.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Pricing {
     pub class: usize,
@@ -28,7 +28,7 @@ pub struct Step {
 pub struct Lines {
     /// Each with its steps, by ascending state.
     pub pricings: IndexMap<Pricing, Vec<Step>>,
-    /// Per state, how many of each set of alike remain.
+    /// Per state, how many of each class of device remain.
     pub unused: Vec<Vec<usize>>,
 }
 
@@ -66,7 +66,7 @@ impl Lines {
         })
     }
 
-    /// A few orders that keep alike side by side, so that most hops use their fast links.
+    /// A few orders that keep equal devices side by side, so that most hops use their fast links.
     pub fn fixed(search: &Search) -> Vec<Self> {
         Self::orders(search).iter().map(|line| Self::along(search.problem, line)).collect()
     }
@@ -86,7 +86,7 @@ impl Lines {
 
     /// This order, skipping devices at will. Each stage is priced for its neighbours in the line.
     fn along(problem: &Problem, line: &[DeviceId]) -> Self {
-        /// Skipping further than this many sets of alike at once is not worth the search.
+        /// Skipping further than this many classes of device at once is not worth the search.
         const MOST_SKIPS: usize = 4;
         let (cluster, device_class_of) = (problem.cluster, &problem.device_class_of);
         let mut lines = Self::default();

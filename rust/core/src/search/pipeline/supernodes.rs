@@ -1,6 +1,6 @@
 //! The pieces that a pipeline cannot cut, and the order between them.
 //!
-//! Every step here shrinks the problem without changing its optimum: zero_cost tasks are bypassed,
+//! Every step here shrinks the problem without changing its optimum: zero-cost tasks are bypassed,
 //! groups are contracted along with the cycles that makes, and free leaves join their neighbour.
 
 use crate::model::{DeviceId, PerTask, Problem, TaskId};
@@ -24,7 +24,7 @@ pub struct Supernodes<'a> {
     pub absorbed: usize,
 }
 
-/// The edges that a pipeline must respect, with zero_cost tasks spliced out, and those tasks.
+/// The edges that a pipeline must respect, with zero-cost tasks spliced out, and those tasks.
 fn forward_edges(problem: &Problem) -> (Vec<(TaskId, TaskId)>, PerTask<bool>) {
     /// Splicing multiplies edges, so a task that waits for more than this stays.
     const MOST_ANCESTORS: usize = 16;

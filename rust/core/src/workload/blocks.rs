@@ -1,0 +1,169 @@
+//! A picture of a workload's memory, block by block, and the placements that it suggests.
+//!
+//! One block runs at a time, so more devices add room and not speed. The picture needs no graph,
+//! which makes it cheap to ask about other batches and lengths. The judge has the last word.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
+use super::MemoryUse;
+use crate::model::{Cluster, DeviceId, PerDevice};
+use crate::search::MAX_UTILIZATION;
+use crate::units::Bytes;
+
+/// If there are no more placements than this, all are suggested.
+const FEW_PLACEMENTS: f64 = 20_000.0;
+
+/// In bytes, by block. `kv_cache` and `activations` have a row for each part of the workload.
+#[derive(Clone)]
+pub struct BlockMemory {
+    pub weights: Vec<u64>,
+    pub kv_cache: Vec<Vec<u64>>,
+    pub activations: Vec<Vec<u64>>,
+}
+
+/// Why the blocks do not fit.
+pub struct Shortfall {
+    /// The last device to be filled, and what it would need to hold all the blocks that are left.
+    pub device: DeviceId,
+    pub needs: MemoryUse,
+    /// The device with the most room, and how many more like it would do, if any number would.
+    pub roomiest: DeviceId,
+    pub more_devices: Option<usize>,
+}
+
+/// The accelerators, or else the processors, fastest first. A decode step streams the weights, so
+/// the fastest has the most bandwidth.
+fn line(cluster: &Cluster) -> Vec<DeviceId> {
+    let has_card = cluster.devices.iter().any(|device| !device.is_host());
+    let usable = cluster.ids().filter(|&id| !has_card || !cluster.devices[id].is_host());
+    usable.sorted_by_key(|&id| Reverse(bandwidth(cluster, id))).collect()
+}
+
+fn bandwidth(cluster: &Cluster, device: DeviceId) -> u64 {
+    let roofline = cluster.devices[device].roofline.as_ref();
+    roofline.map_or(0.0, |own| own.bytes_per_second * own.efficiency.bandwidth.unwrap_or(1.0))
+        as u64
+}
+
+fn rooms(cluster: &Cluster, line: &[DeviceId]) -> Vec<Bytes> {
+    line.iter().map(|&id| cluster.devices[id].capacity.unwrap_or(Bytes::MAX)).collect()
+}
+
+impl BlockMemory {
+    /// What one device needs for these blocks.
+    pub fn of(&self, blocks: impl Iterator<Item = usize> + Clone) -> MemoryUse {
+        let sum = |row: &Vec<u64>| blocks.clone().map(|at| row[at]).fold(0, u64::saturating_add);
+        let most = |row: &Vec<u64>| blocks.clone().map(|at| row[at]).max().unwrap_or(0);
+        let rows = self.kv_cache.iter().zip(&self.activations);
+        let peak = rows.map(|(cache, own)| sum(cache).saturating_add(most(own))).max().unwrap_or(0);
+        let kv_cache = self.kv_cache.iter().map(sum).max().unwrap_or(0);
+        let [weights, kv_cache, activations] =
+            [sum(&self.weights), kv_cache, peak - kv_cache].map(Bytes);
+        MemoryUse { weights, kv_cache, activations }
+    }
+
+    /// Each room takes as many blocks as it can hold. Returns the room of each block that has one.
+    fn fill(&self, rooms: impl IntoIterator<Item = Bytes>) -> Vec<usize> {
+        let mut places = Vec::new();
+        for (at, room) in rooms.into_iter().enumerate() {
+            let (start, ends) =
+                (places.len(), (places.len() + 1..=self.weights.len()).collect_vec());
+            let count = ends.partition_point(|&end| self.of(start..end).peak() <= room);
+            places.resize(start + count, at);
+        }
+        places
+    }
+
+    fn filled(&self, rooms: impl IntoIterator<Item = Bytes>) -> Option<Vec<usize>> {
+        Some(self.fill(rooms)).filter(|places| places.len() == self.weights.len())
+    }
+
+    /// Fills the fewest devices of the line, and levels the equal ones that the blocks end on.
+    fn levelled(&self, cluster: &Cluster, line: &[DeviceId]) -> Option<Vec<DeviceId>> {
+        let rooms = rooms(cluster, line);
+        let mut best = self.filled(rooms.iter().copied())?;
+        let last_speed = bandwidth(cluster, line[*best.last()?]);
+        let is_last = |at: usize| bandwidth(cluster, line[at]) == last_speed;
+        let within = |share: f64, count: usize| {
+            let room = |at: usize| {
+                if is_last(at) { Bytes((rooms[at].as_f64() * share) as u64) } else { rooms[at] }
+            };
+            self.filled((0..count).map(room))
+        };
+        // Add a device to get below the utilization limit only if it is as fast as those in use.
+        let as_fast = (0..line.len()).rfind(|&at| is_last(at))? + 1;
+        let count = within(MAX_UTILIZATION, as_fast).as_ref().unwrap_or(&best).last()? + 1;
+        let (mut too_little, mut enough) = (0.0_f64, 1.0);
+        for _ in 0..12 {
+            let share = too_little.midpoint(enough);
+            match within(share, count) {
+                Some(places) => (best, enough) = (places, share),
+                None => too_little = share,
+            }
+        }
+        Some(best.into_iter().map(|at| line[at]).collect())
+    }
+
+    /// The devices fastest first, and then with their kinds in other orders.
+    fn lines(cluster: &Cluster) -> impl Iterator<Item = Vec<DeviceId>> {
+        let kind = |&id: &DeviceId| (bandwidth(cluster, id), cluster.devices[id].capacity);
+        let kinds = line(cluster).chunk_by(|a, b| kind(a) == kind(b)).map(Vec::from).collect_vec();
+        let count = kinds.len();
+        kinds.into_iter().permutations(count).take(24).map(|kinds| kinds.concat())
+    }
+
+    /// Every placement that fits, if there are few enough to list.
+    fn all(&self, cluster: &Cluster) -> impl Iterator<Item = Vec<DeviceId>> {
+        let (line, blocks) = (line(cluster), self.weights.len());
+        let is_few = (line.len() as f64).powi(blocks as i32) <= FEW_PLACEMENTS;
+        let all = is_few.then(|| vec![line.clone(); blocks].into_iter().multi_cartesian_product());
+        let rooms = rooms(cluster, &line);
+        all.into_iter().flatten().filter(move |devices| {
+            let need = |id| self.of(devices.iter().positions(move |&own| own == id)).peak();
+            line.iter().zip(&rooms).all(|(&id, &room)| need(id) <= room)
+        })
+    }
+
+    /// Placements that should fit, the most promising first, given each block's `times`.
+    pub(super) fn placements(
+        &self,
+        cluster: &Cluster,
+        times: &[PerDevice<f64>],
+    ) -> impl Iterator<Item = Vec<DeviceId>> {
+        let promise = |devices: &Vec<DeviceId>| {
+            let busy: f64 = times.iter().zip(devices).map(|(own, &device)| own[device]).sum();
+            (devices.iter().dedup().count(), busy as u64)
+        };
+        let fills = Self::lines(cluster).filter_map(|line| self.levelled(cluster, &line));
+        fills.chain(self.all(cluster).sorted_by_cached_key(promise)).unique()
+    }
+
+    /// Whether any placement should fit.
+    pub fn fits(&self, cluster: &Cluster) -> bool {
+        Self::lines(cluster).any(|line| self.filled(rooms(cluster, &line)).is_some())
+            || self.all(cluster).next().is_some()
+    }
+
+    /// Whether the devices together have room for all, as sharding needs at least.
+    pub fn fits_in_total(&self, cluster: &Cluster) -> bool {
+        let room =
+            rooms(cluster, &line(cluster)).into_iter().fold(Bytes::ZERO, Bytes::saturating_add);
+        self.of(0..self.weights.len()).peak() <= room
+    }
+
+    pub fn shortfall(&self, cluster: &Cluster) -> Shortfall {
+        let (line, blocks) = (line(cluster), self.weights.len());
+        let (rooms, last) = (rooms(cluster, &line), line.len() - 1);
+        let placed = self.fill(rooms[..last].iter().copied()).len();
+        let roomiest = rooms.iter().position_min_by_key(|&&room| Reverse(room)).unwrap_or(0);
+        let more = self.filled(rooms.iter().copied().chain(vec![rooms[roomiest]; blocks]));
+        Shortfall {
+            device: line[last],
+            needs: self.of(placed..blocks),
+            roomiest: line[roomiest],
+            more_devices: more.map(|places| places[blocks - 1].saturating_sub(last).max(1)),
+        }
+    }
+}
