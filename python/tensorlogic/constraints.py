@@ -79,7 +79,8 @@ class Constraints:
 
     def __repr__(self) -> str:
         pins, groups = len(self._pins), len(self._groups) + len(self._pairs)
-        return f"<Constraints: {pins} pin{'s' * (pins != 1)}, {groups} group{'s' * (groups != 1)}>"
+        pin, group = ("pin" if pins == 1 else "pins"), ("group" if groups == 1 else "groups")
+        return f"<Constraints: {pins} {pin}, {groups} {group}>"
 
 
 def _target(target: object) -> int | str:

@@ -53,7 +53,7 @@ def recommend(graph: Graph, timing: Timing, memory: MemoryAnalysis) -> list[Reco
 
 
 def _names(graph: Graph, nodes: list[int]) -> str:
-    more = f" and {len(nodes) - 2:,} more" * (len(nodes) > 2)
+    more = f" and {len(nodes) - 2:,} more" if len(nodes) > 2 else ""
     return ", ".join(text.name(graph.node(node).name, 27) for node in nodes[:2]) + more
 
 
@@ -64,9 +64,10 @@ def _fusion(graph: Graph) -> Iterator[Recommendation]:
         holders = Numbering(fused).holders[Numbering(graph).roots]
         nodes = np.flatnonzero(np.bincount(holders)[holders] > 1).tolist()
         effect = "" if gain is None else f", which cuts traffic by {1 - 1 / gain:.0%}"
-        caveat = " Runtimes do some of these fusions themselves." * graph._native.is_imported()
         groups = text.plural(stats.fusion_groups, "node")
-        description = f"Fuse {_names(graph, nodes)} into {groups}{effect}.{caveat}"
+        description = f"Fuse {_names(graph, nodes)} into {groups}{effect}."
+        if graph._native.is_imported():
+            description += " Runtimes do some of these fusions themselves."
         yield Recommendation(9, RecommendationCategory.FUSION, description, nodes, gain or 1.0)
 
 

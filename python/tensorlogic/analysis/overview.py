@@ -89,7 +89,7 @@ class AnalysisReport:
         return text.preformatted(str(self))
 
     def __str__(self) -> str:
-        at_least = "at least " * bool(self.unknown)
+        at_least = "at least " if self.unknown else ""
         memory = {
             "Peak memory": self.peak_bytes,
             "Potential savings": self.potential_memory_savings,
@@ -100,16 +100,17 @@ class AnalysisReport:
         ]
         levels = self.parallel_opportunities
         best = nlargest(MOST_OPPORTUNITIES, levels, key=lambda level: level.estimated_speedup)
-        cut = f" (the best of {len(levels):,})" * (len(levels) > len(best))
-        lines += [f"Parallel opportunities{cut}"] * bool(best)
+        cut = f" (the best of {len(levels):,})" if len(levels) > len(best) else ""
+        if best:
+            lines.append(f"Parallel opportunities{cut}")
         lines += [
             f"  {i}. {x.description} ({x.estimated_speedup:.2f}x)" for i, x in enumerate(best, 1)
         ]
-        gain = self.estimated_total_speedup()
-        total = f"Total speed-up: {gain:.2f}x (optimistic, as gains overlap)"
-        return "\n".join(
-            [*lines, *recommendations(advice_in(self)), *[total] * bool(self.recommendations)]
-        )
+        if self.recommendations:
+            lines += recommendations(advice_in(self))
+            gain = self.estimated_total_speedup()
+            lines.append(f"Total speed-up: {gain:.2f}x (optimistic, as gains overlap)")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<AnalysisReport with {text.plural(len(self.recommendations), 'recommendation')}>"

@@ -60,9 +60,8 @@ class Cluster:
         kind, id = parse_selector(name)
         found = [i for i, d in enumerate(self.devices) if d.type == kind and id in (None, d.id)]
         if not found:
-            hint = " Name a device or a type, not a preset." * bool(
-                kind != "cpu" and meant_by(kind)
-            )
+            is_preset = kind != "cpu" and meant_by(kind)
+            hint = " Name a device or a type, not a preset." if is_preset else ""
             raise PlacementError(f"There is no {name} among the devices: {self._names()}.{hint}")
         return found
 
@@ -76,7 +75,7 @@ class Cluster:
         raise PlacementError(f"{device!r} is not one of the devices: {self._names()}.")
 
     def _names(self) -> str:
-        return ", ".join([*map(str, self.devices[:8]), *["..."] * (len(self.devices) > 8)])
+        return ", ".join(map(str, self.devices[:8])) + (", ..." if len(self.devices) > 8 else "")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cluster) and self._hardware == other._hardware

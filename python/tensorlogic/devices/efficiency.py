@@ -18,6 +18,8 @@ _OF_FLOPS = [
 ]
 _OF_BANDWIDTH = ["bandwidth", "strided", "reduction", "copies", "relayout", "cache"]
 _OF_BOTH = ["overlap", "wide_error", "narrow_error"]
+# A preset's constants hold only for the preset's own rates.
+_FITTED_TO = {"flops": _OF_FLOPS + _OF_BOTH, "bandwidth": _OF_BANDWIDTH + _OF_BOTH}
 KEYS = [*_OF_FLOPS, *_OF_BANDWIDTH, *_OF_BOTH, "eager", "error"]
 _AMOUNTS = ("fill", "cache")
 _MAY_BE_ZERO = (*_AMOUNTS, *_OF_BOTH, "copies", "relayout", "error")
@@ -25,9 +27,7 @@ _MAY_BE_ZERO = (*_AMOUNTS, *_OF_BOTH, "copies", "relayout", "error")
 
 def resolve(preset: Preset | None, given: Mapping[str, Any]) -> dict[str, float]:
     """`given` is what the user wrote for the device."""
-    dropped = [*_OF_FLOPS, *_OF_BOTH] * ("flops" in given) + [*_OF_BANDWIDTH, *_OF_BOTH] * (
-        "bandwidth" in given
-    )
+    dropped = [key for rate, keys in _FITTED_TO.items() if rate in given for key in keys]
     usual = preset.efficiency() if preset else {}
     kept = {key: value for key, value in usual.items() if key not in dropped}
     if dropped and set(kept) == {"error"}:

@@ -82,7 +82,8 @@ def _bind(
             dtype = numpy_dtype(tensor.dtype)
             array = np.frombuffer(stored, dtype.newbyteorder("<")).astype(dtype, copy=False)
             values[tensor.index] = array.reshape(tensor.shape or ())
-            scalars.update([tensor.index] * (tensor.shape == ()))
+            if tensor.shape == ():
+                scalars.add(tensor.index)
         elif is_used:
             raise GraphError(f"The {tensor.kind} '{tensor.name}' is missing from the inputs.")
     return values, scalars, shapes

@@ -77,13 +77,14 @@ def _require_same_model(stored: PlanFile, graph: Graph, path: StrPath) -> None:
     if stored.fingerprint != graph._native.fingerprint():
         raise InvalidPlanError(f"'{path}' is a plan for another model. Plan this one again.")
     setting = graph._setting
-    has_same_sizes = all(stored.dims.get(name, size) == size for name, size in setting.dims)
-    has_same_sizes &= all(stored.shapes.get(name, shape) == shape for name, shape in setting.shapes)
-    if stored.dimensions is not None:
+    same_dims = all(stored.dims.get(name, size) == size for name, size in setting.dims)
+    same_shapes = all(stored.shapes.get(name, shape) == shape for name, shape in setting.shapes)
+    has_same_sizes = same_dims and same_shapes
+    if has_same_sizes and stored.dimensions is not None:
         # The hash covers `dims`, but the same sizes may have been given as shapes or by a profile.
         as_planned = graph._native.copy()
         as_planned.set_setting(setting._replace(dims=[*stored.dims.items()]))
-        has_same_sizes &= stored.dimensions == as_planned.dimensions()
+        has_same_sizes = stored.dimensions == as_planned.dimensions()
     if not has_same_sizes:
         raise InvalidPlanError(f"'{path}' is for other sizes or costs. {_way_out(stored)}.")
 

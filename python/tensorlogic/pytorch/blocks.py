@@ -54,7 +54,7 @@ class Units:
             for name, child in module._modules.items()
             if child is not None and tensors_in(child)
         }
-        own, prefix = tensors_in(module, recurse=False), f"{path}." * bool(path)
+        own, prefix = tensors_in(module, recurse=False), f"{path}." if path else ""
         is_large = size_of(module) > self._half
         is_whole = (
             not children

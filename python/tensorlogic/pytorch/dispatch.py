@@ -81,7 +81,8 @@ def _place(
     sizes, unread = Counter[str](), Counter[str]()
     for name, tensor in {identity(t): (n, t) for n, t in tensors_in(model).items()}.values():
         sizes[units.of_weight[name]] += tensor.nbytes
-        unread[units.of_weight[name]] += tensor.nbytes * (traced.weights.get(name) not in read)
+        if traced.weights.get(name) not in read:
+            unread[units.of_weight[name]] += tensor.nbytes
     # A node stands for each unit. One is added to hold any weights that these inputs leave unread.
     anchors = {home: node for node, home in enumerate(homes) if not unread[home]}
     for name in (name for name in [START, *units.names] if name not in anchors):

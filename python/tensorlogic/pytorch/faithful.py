@@ -121,10 +121,9 @@ def _required_layouts(program: ExportedProgram, example: Arguments) -> dict[str,
         base = node
         while getattr(base.target, "is_view", False) or base is node:
             base = base.all_input_nodes[0]
-        has_offset = (
-            arguments(node.target, node.args, node.kwargs).get("storage_offset") is not None
-        )
-        reads_offsets |= has_offset and base.op == "placeholder"
+        offset = arguments(node.target, node.args, node.kwargs).get("storage_offset")
+        if offset is not None and base.op == "placeholder":
+            reads_offsets = True
     layouts = {path: Strides.of(t) for path, t in example.tensors.items()} if readers else {}
     return {p: own if reads_offsets else own._replace(offset=-1) for p, own in layouts.items()}
 

@@ -56,7 +56,8 @@ def describe_cluster(hardware: Hardware) -> str:
         memory = (text.size(spec.memory_bytes), text.size(spec.headroom_bytes))
         rows.append((f"{name} {spec.preset or ''}", *memory, *speed))
         rates = [f"{d} {text.scaled(r, 'FLOP/s')}" for d, r in spec.flops.items() if d != "default"]
-        facts = [", ".join(rates), "overlaps transfers" * spec.overlaps_transfers, _trust(spec)]
+        overlap = "overlaps transfers" if spec.overlaps_transfers else ""
+        facts = [", ".join(rates), overlap, _trust(spec)]
         facts += [f"cannot run {text.name(operator)}" for operator in spec.unsupported]
         notes.append((name, "; ".join(filter(None, facts))))
     details = [
@@ -81,5 +82,5 @@ def describe_cluster(hardware: Hardware) -> str:
             )
         )
     return text.sections(
-        text.table(rows, "<>>>>>"), details, text.table(links, "<>><") * bool(pairs)
+        text.table(rows, "<>>>>>"), details, text.table(links, "<>><") if pairs else []
     )

@@ -38,8 +38,9 @@ def placement_by_module(plan: PlanView) -> list[str]:
         word = "on each of" if are_copies else "across" if len(devices) > 1 else "on"
         where = f"{word} {text.some(devices, 4)}"
         lines += text.paragraph(f"  {text.some(names, MOST_NAMES)} {where}", indent=4)
-    more = len(groups) - MOST_LINES
-    return ["Modules", *lines, *[f"  and {more:,} more groups"] * (more > 0)] if lines else []
+    if len(groups) > MOST_LINES:
+        lines.append(f"  and {len(groups) - MOST_LINES:,} more groups")
+    return ["Modules", *lines] if lines else []
 
 
 def _spelled(stem: str, first: int, last: int) -> str:

@@ -169,14 +169,8 @@ def curve(
     ]
     share = f" of {text.size(capacity)} ({peak / capacity:.0%})" if capacity else ""
     limit = None if capacity is None or is_zoomed else capacity * scale
-    return Curve(
-        label,
-        f"{text.size(peak)}{share}" + ", zoomed in" * is_zoomed,
-        points,
-        resident * scale,
-        limit,
-        columns,
-    )
+    zoom = ", zoomed in" if is_zoomed else ""
+    return Curve(label, f"{text.size(peak)}{share}{zoom}", points, resident * scale, limit, columns)
 
 
 def advice_table(advice: list[Advice]) -> Table:

@@ -32,9 +32,8 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> P
     left_out = "".join(
         f" Not shown: {text.plural(n, f'quieter {noun}')}." for n, noun in hidden if n > 0
     )
-    overlap = " In a pipeline, further batches fill the idle time." * (
-        plan.objective == "throughput"
-    )
+    is_pipeline = plan.objective == "throughput"
+    overlap = " In a pipeline, further batches fill the idle time." if is_pipeline else ""
     return Page(
         title=plans.title(plan),
         tiles=_tiles(plan),
@@ -83,7 +82,7 @@ def _tiles(plan: PlanView) -> list[Tile]:
             gain.label, f"{alone[1] / own:.2f}×", f"{device} alone takes {text.duration(alone[1])}"
         )
     gap = "Optimal" if plan.gap == 0 else "Unknown" if plan.gap == np.inf else f"{plan.gap:.2%}"
-    volume = "volume " * (plan.objective == "min-transfer")
+    measure = "volume" if plan.objective == "min-transfer" else "time"
     capacities = np.array([spec.capacity_bytes or np.inf for spec in plan.specs])
     fullest = float((plan.usage.peak_bytes / capacities).max())
     room = f"the fullest device is at {at_least}{fullest:.0%}" if fullest else "memory is no limit"
@@ -93,7 +92,7 @@ def _tiles(plan: PlanView) -> list[Tile]:
         Tile(
             "Gap to the lower bound",
             gap,
-            f"no plan's {volume or 'time '}is below {plans.measure(plan, plan.claims.lower_bound)}",
+            f"no plan's {measure} is below {plans.measure(plan, plan.claims.lower_bound)}",
         ),
         Tile("Fits in memory", {True: "Yes", False: "No", None: "Unknown"}[plan.fits], room),
     ]
@@ -167,8 +166,8 @@ def _modules(plan: PlanView) -> list[Table]:
         (text.printable(", ".join(devices)), text.some(names, 12))
         for devices, names in groups[:MOST_ROWS]
     ]
-    more = f"And {len(groups) - len(rows):,} more groups." * (len(groups) > len(rows))
-    return [Table("Placement by module", ("Devices", "Modules"), rows, more)] * bool(rows)
+    more = f"And {len(groups) - len(rows):,} more groups." if len(groups) > len(rows) else ""
+    return [Table("Placement by module", ("Devices", "Modules"), rows, more)] if rows else []
 
 
 def _cuts(plan: PlanView, busiest: list[Route]) -> Table:
@@ -182,7 +181,7 @@ def _cuts(plan: PlanView, busiest: list[Route]) -> Table:
         )
         return text.name(route.name), *figures, names
 
-    more = f"And {len(busiest) - MOST_ROWS:,} quieter cuts." * (len(busiest) > MOST_ROWS)
+    more = f"And {len(busiest) - MOST_ROWS:,} quieter cuts." if len(busiest) > MOST_ROWS else ""
     header = ("Cut", "Tensors", "Size", "Time", "The largest")
     rows = [*map(row, busiest[:MOST_ROWS])]
     return Table(

@@ -88,11 +88,11 @@ def _answer(plan: PlanView) -> list[str]:
 
 def verdict(plan: PlanView) -> str:
     if plan.may_shard and plan.sharding is None:
-        return f"Do not shard: no sharded plan was found that is better. {_splitting(plan)}"
-    return _splitting(plan).replace("Splitting", "Sharding" if plan.sharding else "Splitting", 1)
+        return f"Do not shard: no sharded plan was found that is better. {_payoff(plan)}"
+    return _payoff(plan)
 
 
-def _splitting(plan: PlanView) -> str:
+def _payoff(plan: PlanView) -> str:
     """Splitting pays only if its gain is more than the error of the times."""
     alone = baselines(plan)
     if alone is None and not all(own.is_known for own in plan.alone):
@@ -109,24 +109,25 @@ def _splitting(plan: PlanView) -> str:
         return f"Copying pays: {copies} whole replicas take turns. " + (
             "No better cut was found." if copies == replicas else "Only equal devices can do that."
         )
+    action = "Sharding" if plan.sharding else "Splitting"
     device, error = plan.devices[position], max(plan.accuracy.error, plan.alone[position].error)
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
     if plan.objective != "latency" and replicas > 1 and period <= own * (1 + WORTHWHILE):
+        can_replicate = plan.runtime == "stages" and are_alike and not plan.groups
+        hint = " To run those, replicate." if can_replicate else ""
         return (
-            f"Splitting does not pay: {replicas} whole replicas, each with its own batches, give "
-            "about the same throughput or more."
-            + " To run those, replicate."
-            * (plan.runtime == "stages" and are_alike and not plan.groups)
+            f"{action} does not pay: {replicas} whole replicas, each with its own batches, give "
+            f"about the same throughput or more.{hint}"
         )
     if time <= own * (1 + min(error, WORTHWHILE)):
-        return f"Splitting does not pay: {device} alone is about as fast or faster."
+        return f"{action} does not pay: {device} alone is about as fast or faster."
     gain = f"{time / own:.2f}x" if own else "immeasurably"
     if time <= own * (1 + error):
         return (
-            f"Splitting may not pay: it is {gain} faster than {device} alone, which is within the "
+            f"{action} may not pay: it is {gain} faster than {device} alone, which is within the "
             f"{error:.0%} error of these times."
         )
-    return f"Splitting pays: {gain} faster than {device} alone."
+    return f"{action} pays: {gain} faster than {device} alone."
 
 
 def _devices(plan: PlanView) -> list[str]:
@@ -141,7 +142,7 @@ def _devices(plan: PlanView) -> list[str]:
         load = text.duration(plan.usage.load_ns[i])
         rows.append((text.name(label, 19), f"{nodes[i]:,}", load, *map(text.size, memory)))  # type: ignore[arg-type]
     hidden = len(specs) - len(shown)
-    return text.table(rows, "<>>>>>") + [f"  and {hidden:,} with less load"] * (hidden > 0)
+    return text.table(rows, "<>>>>>") + ([f"  and {hidden:,} with less load"] if hidden else [])
 
 
 def _transfers(plan: PlanView) -> list[str]:
@@ -184,7 +185,7 @@ def notes(plan: PlanView) -> list[str]:
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:
-        hope = "; more effort may improve it" * (plan.claims.stopped == _core.Stop.Budget)
+        hope = "; more effort may improve it" if plan.claims.stopped == _core.Stop.Budget else ""
         notes.append(f"This pipeline is not proved to be the best{hope}.")
     if plan.has_quantized_kernels and plan.gap > 0 and plan.strategy != "given":
         notes.append(
@@ -220,7 +221,7 @@ def notes(plan: PlanView) -> list[str]:
             _SOURCES.get(plan.accuracy.source.name, "Times follow from the given costs and rates.")
         )
     else:
-        unlimited = "unlimited memory, " * all(spec.memory_bytes is None for spec in specs)
+        unlimited = "unlimited memory, " if all(s.memory_bytes is None for s in specs) else ""
         notes.append(
             f"The devices are bare: {unlimited}a node's explicit or abstract cost as its time (one "
             "FLOP per ns), and transfers free unless explicit."

@@ -18,11 +18,9 @@ def bottleneck(plan: PlanView) -> str:
     (best, name), *others = sorted(parts, key=lambda part: part[0])
 
     def effect(time: int) -> str:
-        return (
-            f"{text.duration(time)} ({now / time:.2f}x)"
-            if 0 < time < now
-            else text.duration(time) + " still" * (time == now)
-        )
+        if 0 < time < now:
+            return f"{text.duration(time)} ({now / time:.2f}x)"
+        return text.duration(time) + (" still" if time == now else "")
 
     if best == now:
         return f"No one part is the bottleneck: doubling {name} would not change the {what}."

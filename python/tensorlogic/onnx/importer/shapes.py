@@ -185,8 +185,10 @@ def _set_inputs(
             for axis, dim in enumerate(value.shape):
                 name, extent = _symbol(dim) or f"{value.name}:{axis}", _evaluate(dim, dims)
                 extents.append(dims.get(name) if extent is None else extent)
-                offered += [name] * (_evaluate(dim, {}) is None)
-                flags += [f"--dim {shlex.quote(f'{name}=N')}"] * (extents[-1] is None)
+                if _evaluate(dim, {}) is None:
+                    offered.append(name)
+                if extents[-1] is None:
+                    flags.append(f"--dim {shlex.quote(f'{name}=N')}")
             value.shape = ir.Shape(extents)
         elif isinstance(value.type, ir.TensorType):
             flags.append(f"--shape {shlex.quote(f'{value.name}=AxB')}")

@@ -73,7 +73,8 @@ def _graph(graph: ir.Graph, model: ir.Model) -> Work:
     works = {node: measure(node, model) for node in graph}
     uncounted = sorted({node.op_type for node, work in works.items() if work.flops is None})
     caveats = [work.caveat for work in works.values() if work.caveat]
-    caveats += [f"its body has no FLOP count for {', '.join(uncounted)}"] * bool(uncounted)
+    if uncounted:
+        caveats.append(f"its body has no FLOP count for {', '.join(uncounted)}")
     if any(value.name and nbytes(value) is None for node in graph for value in node.outputs):
         caveats.append("some sizes in its body are unknown")
     return Work(

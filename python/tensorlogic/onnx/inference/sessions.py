@@ -99,7 +99,7 @@ class Session:
             entries["optimized_model_external_initializers_file_name"] = "model.data"
         for key, value in entries.items():
             options.add_session_config_entry(f"session.{key}", value)
-        providers: list[Any] = [(_PROVIDERS["gpu"], {"device_id": id or 0})] * (kind == "gpu")
+        providers = [(_PROVIDERS["gpu"], {"device_id": id or 0})] if kind == "gpu" else []
         self.name = name
         try:
             source = model if isinstance(model, bytes) else str(model)

@@ -24,7 +24,7 @@ def _chain(site: Site, shape: tuple[int, ...], steps: Sequence[Step]) -> float:
     """The seconds that the steps take, each on the result of the one before."""
     rng, nodes, weights = np.random.default_rng(0), [], []
     for at, step in enumerate(steps):
-        reads = [f"x{at}"] + [f"w{at}"] * (step.weight is not None)
+        reads = [f"x{at}"] if step.weight is None else [f"x{at}", f"w{at}"]
         nodes.append(
             helper.make_node(step.operator, reads, [f"x{at + 1}"], **(step.attributes or {}))
         )

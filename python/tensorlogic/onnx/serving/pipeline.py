@@ -172,10 +172,8 @@ class Pipeline:
                     "",
                 )
             )
-        note = [
-            "Rehearsed on the CPU, so these are not the planned devices' times."
-        ] * self._rehearse
-        return text.sections(text.table(rows, "<<>>>"), note)
+        note = "Rehearsed on the CPU, so these are not the planned devices' times."
+        return text.sections(text.table(rows, "<<>>>"), [note] if self._rehearse else [])
 
     def close(self) -> None:
         backend, self._backend = self._backend, None

@@ -195,4 +195,4 @@ class _Writer:
             del tensor.external_data[:]
             for key, entry in entries.items():
                 tensor.external_data.add(key=key, value=str(entry))
-        return [path.name] * bool(tensors)
+        return [path.name] if tensors else []
