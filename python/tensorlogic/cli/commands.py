@@ -11,7 +11,6 @@ from tensorlogic.cli import hub, options
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
-from tensorlogic.formats.plan import encode
 from tensorlogic.fusion import fused_job
 from tensorlogic.importers import LoadOptions, load_with_devices
 from tensorlogic.planning.options import Options
@@ -172,7 +171,7 @@ def plan(
         if path is not None:
             write(path)
     if as_json:
-        click.echo(encode(result), nl=False)
+        click.echo(result._encode(), nl=False)
     else:
         click.echo(result.summary())
 

@@ -1,20 +1,15 @@
 """The plan file. It stores the decisions, and the figures that its cost model gave them."""
 
-from __future__ import annotations
-
 import hashlib
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 
 from tensorlogic import _core, _files
-from tensorlogic._job import Numbering
+from tensorlogic._job import Job, Numbering
 from tensorlogic._numbers import Amount, Contention
 from tensorlogic._records import Measurements
 from tensorlogic.devices.device import Hardware
-
-if TYPE_CHECKING:
-    from tensorlogic.planning.result import Plan
 
 FORMAT, VERSION = "tensorlogic-plan", 1
 
@@ -81,9 +76,9 @@ def checksum(text: str | bytes) -> str:
     return hashlib.sha256(msgspec.json.encode(contents, order="sorted")).hexdigest()[:32]
 
 
-def encode(plan: Plan) -> bytes:
+def encode(job: Job, plan: _core.Plan, strategy: str, shard: bool, fits: bool | None) -> bytes:
     """Nodes are numbered as they were before any fusion."""
-    job, claims = plan._job, plan._native.claims()
+    claims, accuracy, setting = plan.claims(), plan.accuracy(), job.graph._setting
     graph, numbering = job.placed._native, Numbering(job.placed)
     constraints = job.constraints._renumbered(Numbering(job.graph).roots)
     stored = PlanFile(
@@ -92,40 +87,40 @@ def encode(plan: Plan) -> bytes:
         cost_model=_core.COST_MODEL,
         fingerprint=graph.fingerprint(),
         dimensions=graph.dimensions(),
-        dims=dict(job.graph._setting.dims),
-        shapes=dict(job.graph._setting.shapes),
-        measured_ns=dict(job.graph._setting.measured),
-        noise=dict(job.graph._setting.noise),
-        runtime=plan.runtime,
-        replicas=plan._native.replicas(),
-        kept_bytes=dict(job.graph._setting.kept),
-        arena_factors=dict(job.graph._setting.arena_factors),
-        contention=dict(job.graph._setting.contention),
+        dims=dict(setting.dims),
+        shapes=dict(setting.shapes),
+        measured_ns=dict(setting.measured),
+        noise=dict(setting.noise),
+        runtime=job.runtime,
+        replicas=plan.replicas(),
+        kept_bytes=dict(setting.kept),
+        arena_factors=dict(setting.arena_factors),
+        contention=dict(setting.contention),
         values=job.graph._values,
-        shard=plan._may_shard,
-        sharding=msgspec.json.decode(plan._native.sharding() or "null"),
-        time_source=plan.time_source,
-        time_error=plan.time_error,
-        strategy=plan.strategy,
-        objective=plan.objective,
-        value=plan.value,
+        shard=shard,
+        sharding=msgspec.json.decode(plan.sharding() or "null"),
+        time_source=accuracy.source.name,
+        time_error=accuracy.error,
+        strategy=strategy,
+        objective=plan.objective().name,
+        value=plan.value(),
         lower_bound=claims.lower_bound,
-        stopped=plan.stopped,
-        latency_ns=plan.latency_ns,
-        period_ns=plan.period_ns,
-        transfer_bytes=plan.transfer_bytes,
-        peak_bytes=plan.peak_bytes.tolist(),
-        fits=plan.fits,
+        stopped=claims.stopped.name,
+        latency_ns=plan.latency_ns(),
+        period_ns=plan.period_ns(),
+        transfer_bytes=plan.transfer_bytes(),
+        peak_bytes=plan.usage().peak_bytes.tolist(),
+        fits=fits,
         contiguous=claims.contiguous,
         load_cap_ns=claims.load_cap_ns,
         absorbed=claims.absorbed,
-        devices=plan.cluster._hardware,
+        devices=job.cluster._hardware,
         constraints=StoredConstraints(
             constraints._pins, constraints._groups, constraints._pairs.tolist(), job.max_stages
         ),
         fusion_groups=_core.fusion_groups(graph),
-        assignment=plan._native.assignment()[numbering.holders].tolist(),
-        order=numbering.unfused_order(plan._native.order()).tolist(),
+        assignment=plan.assignment()[numbering.holders].tolist(),
+        order=numbering.unfused_order(plan.order()).tolist(),
     )
     stored.checksum = checksum(msgspec.json.encode(stored))
     return msgspec.json.encode(stored) + b"\n"

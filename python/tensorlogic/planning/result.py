@@ -16,16 +16,15 @@ from tensorlogic._files import StrPath, read_text, write_whole
 from tensorlogic._job import Job
 from tensorlogic._numbers import IntArray, amount, frozen
 from tensorlogic.analysis.memory import Arena
-from tensorlogic.analysis.overview import advice_in, analyze
+from tensorlogic.analysis.overview import advice_in, analyze, gaps_in
 from tensorlogic.devices import Cluster, Device
 from tensorlogic.errors import InvalidPlanError, PlacementError, ShapeError
 from tensorlogic.formats import plan as plan_file
 from tensorlogic.graph import Graph
 from tensorlogic.graph.handles import Node, Tensor
 from tensorlogic.planning.opening import open_plan
-from tensorlogic.planning.view import view_of
 from tensorlogic.report import page, plan_page, plans, trace
-from tensorlogic.report.views import PlanView
+from tensorlogic.report.views import PlanView, ShardingView
 
 
 class Transfer(NamedTuple):
@@ -265,7 +264,60 @@ class Plan:
 
     @cached_property
     def _view(self) -> PlanView:
-        return view_of(self)
+        native, graph, placed = self._native, self._job.graph, self._job.placed
+        node_counts = np.bincount(self.assignment, minlength=len(self.cluster.devices))
+        for first, group in self._groups.items():
+            node_counts[group] = node_counts[first]
+        gaps, is_measured = gaps_in(graph), native.is_measured()
+        is_all_measured = all(is_measured[at] for at in np.flatnonzero(node_counts))
+        return PlanView(
+            placed=placed,
+            gaps=gaps,
+            omits_work=bool(gaps.unknown) or (gaps.omit_work and not is_all_measured),
+            assumes_fusion=placed._native.is_imported()
+            and bool(_core.fusion_groups(placed._native)),
+            has_quantized_kernels=placed._native.has_quantized_kernels(),
+            max_stages=self._job.max_stages,
+            strategy=self.strategy,
+            objective=self.objective,
+            volume_unit=native.volume_unit(),
+            value=self.value,
+            gap=self.gap,
+            claims=native.claims(),
+            latency_ns=self.latency_ns,
+            period_ns=self.period_ns,
+            fits=self.fits,
+            devices=self.cluster.devices,
+            devices_used=len(self.devices()),
+            specs=self.cluster._hardware.devices,
+            usage=native.usage(),
+            nodes=graph.num_nodes,
+            node_counts=node_counts,
+            alone=native.alone(),
+            runtime=self.runtime,
+            stages=len(native.stages()),
+            accuracy=self._accuracy,
+            is_measured=is_measured,
+            profiled=[name for name, _ in graph._setting.measured],
+            assignment=native.assignment(),
+            order=native.order(),
+            start_ns=native.start_ns(),
+            finish_ns=native.finish_ns(),
+            transfers=native.transfers(),
+            bottleneck=None if self._is_sharded else native.bottleneck(),
+            replicas=native.groups(),
+            groups=self._groups,
+            may_shard=self._may_shard,
+            sharding=self._sharding,
+            modules=_core.module_devices(graph._native, self.assignment),
+        )
+
+    @property
+    def _sharding(self) -> ShardingView | None:
+        native = self._native
+        if (is_exact := native.has_best_layouts()) is None:
+            return None
+        return ShardingView(self._job.placed, native.divisions(), native.collectives(), is_exact)
 
     def write_report(self, path: StrPath) -> None:
         """Writes one HTML file that works offline, with a timeline, memory, cuts and advice."""
@@ -282,7 +334,10 @@ class Plan:
 
     def save(self, path: StrPath) -> None:
         """Writes the plan as JSON, which `Plan.load` and `split` read."""
-        write_whole(path, plan_file.encode(self))
+        write_whole(path, self._encode())
+
+    def _encode(self) -> bytes:
+        return plan_file.encode(self._job, self._native, self.strategy, self._may_shard, self.fits)
 
     @classmethod
     def load(cls, path: StrPath, graph: Graph) -> Plan:
@@ -296,7 +351,7 @@ class Plan:
         return f"<Plan: {self.objective} {self.value:,}, lower bound {self.lower_bound:,}>"
 
     def __reduce__(self) -> tuple[Callable[[str, Graph], Plan], tuple[str, Graph]]:
-        return _unpickle, (plan_file.encode(self).decode(), self.graph)
+        return _unpickle, (self._encode().decode(), self.graph)
 
 
 def _unpickle(text: str, graph: Graph) -> Plan:

@@ -38,7 +38,7 @@ def write_stages(
     inputs: Mapping[str, Any] | _files.StrPath | None,
 ) -> Split:
     name = "The plan" if isinstance(plan, Plan) else plan
-    text = plan_file.encode(plan).decode() if isinstance(plan, Plan) else _files.read_text(plan)
+    text = plan._encode().decode() if isinstance(plan, Plan) else _files.read_text(plan)
     stored = plan_file.parse(text, name)
     try:
         source = Source(model, stored.values)

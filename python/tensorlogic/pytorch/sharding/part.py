@@ -12,7 +12,6 @@ from tensorlogic._layouts import take
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.errors import GraphError, PlacementError, TensorLogicError
-from tensorlogic.formats import plan as plan_file
 from tensorlogic.graph import Graph
 from tensorlogic.planning import Plan, plan
 from tensorlogic.planning.opening import open_plan
@@ -103,7 +102,7 @@ def _agreed_plan(graph: Graph, cluster: Cluster, positions: list[int]) -> Plan:
         names = [str(cluster.devices[at]) for at in positions]
         pins = Constraints(pins=[("*", names)]) if len(names) < len(cluster.devices) else None
         try:
-            box[0] = plan_file.encode(plan(graph, cluster, constraints=pins, shard=True)).decode()
+            box[0] = plan(graph, cluster, constraints=pins, shard=True)._encode().decode()
         except TensorLogicError as error:
             box[0] = error
     dist.broadcast_object_list(box)
