@@ -49,19 +49,16 @@ class Constraints:
         """Enough devices to tell the pins apart: those named, and one more of each type."""
         named = {parse_selector(place) for _, places in self._pins for place in places}
         spare = max((id or 0 for _, id in named), default=0) + 1
-        return sorted({Device(kind, spare if id is None else id) for kind, id in named}) or [
-            Device.cpu()
-        ]
+        devices = {Device(kind, spare if id is None else id) for kind, id in named}
+        return sorted(devices) or [Device.cpu()]
 
     def _renumbered(self, table: IntArray) -> "Constraints":
         """With each node's index replaced by its entry. One that is out of range stays."""
 
         def moved(target: int | str) -> int | str:
-            return (
-                int(table[target])
-                if isinstance(target, int) and 0 <= target < len(table)
-                else target
-            )
+            if isinstance(target, int) and 0 <= target < len(table):
+                return int(table[target])
+            return target
 
         result = Constraints(
             pins=[(moved(target), places) for target, places in self._pins],

@@ -125,13 +125,9 @@ def analyze(graph: Graph, *, device: Device | Devices | None = None) -> Analysis
     if not require_graph(graph).num_nodes:
         return AnalysisReport(0, 0, [], [], [], [])
     timing, memory = analyze_timing(graph, device=device), MemoryAnalysis(graph, None)
-    label = (
-        None
-        if device is None
-        else str(device)
-        if isinstance(device, str | Device)
-        else "the device"
-    )
+    label = None
+    if device is not None:
+        label = str(device) if isinstance(device, str | Device) else "the device"
     unknown = graph._native.unknown()
     peak = _known_peak(memory, unknown)
     return AnalysisReport(

@@ -107,9 +107,8 @@ def _place(
         alone = plan(traced.graph, 1, "single")._native.usage()
         activations = int(alone.peak_bytes[0] - alone.resident_bytes[0])
         working = max(sizes.values()) + traced.cache_bytes + activations
-        pins[graph.task("room for offloaded modules", cost=0, resident_bytes=working).index] = min(
-            main
-        )
+        room = graph.task("room for offloaded modules", cost=0, resident_bytes=working)
+        pins[room.index] = min(main)
     constraints = Constraints(pins=pins, together=together)
     # Tied weights may lead back to a device, which a pipeline would not allow.
     best = plan(graph, cluster, strategy, constraints=constraints, contiguous=False)

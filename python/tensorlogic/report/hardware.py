@@ -7,17 +7,15 @@ from tensorlogic import _text as text
 from tensorlogic.devices.device import DeviceSpec, Hardware
 from tensorlogic.devices.presets import ALL
 
+_LISTED_FIGURES = {"memory", "tflops", "bandwidth"}
+
 
 def list_presets() -> str:
     rows = [("preset", "GiB", "fp32", "fp16", "GB/s", "fitted for", "assumed")]
     for preset in ALL:
         single = preset.tflops["float32"]
         figures = (preset.memory, single, preset.tflops.get("float16", single), preset.bandwidth)
-        assumed = {name.split(".")[0] for name in preset.assumed} & {
-            "memory",
-            "tflops",
-            "bandwidth",
-        }
+        assumed = {name.split(".")[0] for name in preset.assumed} & _LISTED_FIGURES
         facts = (_fitted_for(preset.efficiency()), ", ".join(sorted(assumed)))
         rows.append((preset.name, *(f"{figure:g}" for figure in figures), *facts))  # type: ignore[arg-type]
     usage = (
@@ -60,11 +58,11 @@ def describe_cluster(hardware: Hardware) -> str:
         facts = [", ".join(rates), overlap, _trust(spec)]
         facts += [f"cannot run {text.name(operator)}" for operator in spec.unsupported]
         notes.append((name, "; ".join(filter(None, facts))))
-    details = [
-        line
+    details = text.paragraphs(
+        f"{text.some([name for name, _ in alike])}: {facts}"
         for facts, alike in groupby(notes, key=lambda note: note[1])
-        for line in text.paragraph(facts and f"{text.some([n for n, _ in alike])}: {facts}")
-    ]
+        if facts
+    )
 
     pairs = defaultdict(list)
     for i, j in combinations(range(len(names)), 2):
@@ -73,14 +71,8 @@ def describe_cluster(hardware: Hardware) -> str:
     for index, ends in pairs.items():
         link = hardware.links[index]
         speed_of = "free" if link.bandwidth is None else text.scaled(link.bandwidth, "B/s")
-        links.append(
-            (
-                text.some(ends),
-                speed_of,
-                text.duration(link.latency_ns),
-                "" if link.shared is None else f"on bus {link.shared}",
-            )
-        )
+        bus = "" if link.shared is None else f"on bus {link.shared}"
+        links.append((text.some(ends), speed_of, text.duration(link.latency_ns), bus))
     return text.sections(
         text.table(rows, "<>>>>>"), details, text.table(links, "<>><") if pairs else []
     )

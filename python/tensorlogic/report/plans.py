@@ -74,14 +74,8 @@ def _answer(plan: PlanView) -> list[str]:
         rows.append(("stages", f"{plan.stages:,}", f"for the {plan.runtime} runtime"))
     if alone := baselines(plan):
         device, time, period, replicas = alone
-        where, copies = plan.devices[device], text.plural(replicas, "device")
-        rows.append(
-            (
-                "best single device",
-                at_least + text.duration(time),
-                f"on {text.name(str(where), 24)}",
-            )
-        )
+        where, copies = text.name(str(plan.devices[device]), 24), text.plural(replicas, "device")
+        rows.append(("best single device", at_least + text.duration(time), f"on {where}"))
         rows.append(("whole replicas", at_least + text.duration(period), f"period on {copies}"))
     return text.table(rows, "<><")
 

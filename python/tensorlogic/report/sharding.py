@@ -25,7 +25,8 @@ def _label(graph: Graph, index: int) -> str:
         return "each expert"
     weights = [tensor.name for tensor in node.inputs if tensor.kind == "weight"]
     named = [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
-    return text.name(".".join(pattern_of([*named, node.module or node.name][0]).split(".")[-2:]))
+    path = named[0] if named else node.module or node.name
+    return text.name(".".join(pattern_of(path).split(".")[-2:]))
 
 
 def cuts(view: ShardingView) -> list[str]:

@@ -48,11 +48,7 @@ def _dynamic(product: ir.Node) -> Iterator[tuple[ir.Node, ir.Node]]:
     """Its operand is quantized as it runs, and its result is cast and then scaled."""
     yield from ((m, product) for m in _makers(product) if m.op_type == "DynamicQuantizeLinear")
     cast = _only_reader(product)
-    if (
-        cast
-        and cast.op_type == "Cast"
-        and (scaling := _only_reader(cast))
-        and scaling.op_type == "Mul"
-    ):
+    scaling = _only_reader(cast) if cast and cast.op_type == "Cast" else None
+    if cast and scaling and scaling.op_type == "Mul":
         yield product, cast
         yield from ((maker, scaling) for maker in _makers(scaling))

@@ -101,7 +101,8 @@ def module_path(node: ir.Node) -> str | None:
     """As PyTorch's exporter notes it, or `encoder.layer.0` for `/encoder/layer.0/MatMul`."""
     if scopes := node.metadata_props.get("pkg.torch.onnx.name_scopes"):
         # A list, as Python prints it: the modules from the outermost in, and then the node itself.
-        return ["", *_QUOTED.findall(scopes)[:-1]][-1] or None
+        modules = _QUOTED.findall(scopes)[:-1]
+        return (modules[-1] or None) if modules else None
     return ".".join(filter(None, (node.name or "").split("/")[:-1])) or None
 
 

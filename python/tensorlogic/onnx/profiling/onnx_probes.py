@@ -51,9 +51,8 @@ def _convolution(site: Site) -> float:
         Step("Conv", (512, 128, 1, 1)),
         Step("Conv", (128, 512, 1, 1)),
     ] * 4
-    return sum(2 * 28**2 * prod(step.weight or ()) for step in steps) / _chain(
-        site, (1, 128, 28, 28), steps
-    )
+    flops = sum(2 * 28**2 * prod(step.weight or ()) for step in steps)
+    return flops / _chain(site, (1, 128, 28, 28), steps)
 
 
 def _depthwise(site: Site) -> float:

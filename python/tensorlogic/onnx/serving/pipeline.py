@@ -152,26 +152,12 @@ class Pipeline:
             took = median(times[at] for times in self._times) if self._times else None
             ratio = f"{took / stage.predicted_ns:.2f}" if took and stage.predicted_ns else ""
             measured = "" if took is None else text.duration(took)
-            rows.append(
-                (
-                    text.name(stage.name),
-                    text.name(text.some(stage.devices)),
-                    text.duration(stage.predicted_ns),
-                    measured,
-                    ratio,
-                )
-            )
+            devices, predicted = text.some(stage.devices), text.duration(stage.predicted_ns)
+            rows.append((text.name(stage.name), text.name(devices), predicted, measured, ratio))
         rows = text.shortened(rows)
         if self._period_ns is not None:
-            rows.append(
-                (
-                    "period",
-                    "",
-                    text.duration(self._manifest.period_ns),
-                    text.duration(self._period_ns),
-                    "",
-                )
-            )
+            predicted, measured = map(text.duration, (self._manifest.period_ns, self._period_ns))
+            rows.append(("period", "", predicted, measured, ""))
         note = "Rehearsed on the CPU, so these are not the planned devices' times."
         return text.sections(text.table(rows, "<<>>>"), [note] if self._rehearse else [])
 

@@ -128,12 +128,8 @@ class Workers:
         self, client: Client, folder: Path, manifest: Split, rehearse: bool, optimize: bool
     ) -> None:
         self._client: Any = client
-        self._folder, self._manifest, self._rehearse, self._optimize = (
-            folder,
-            manifest,
-            rehearse,
-            optimize,
-        )
+        self._folder, self._manifest = folder, manifest
+        self._rehearse, self._optimize = rehearse, optimize
         self._token, self._suppliers = uuid.uuid4().hex, suppliers(manifest)
         # By device: its worker, and for a GPU, which of that worker's cards it is.
         self._homes: dict[str, str] = {}

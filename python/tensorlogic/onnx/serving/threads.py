@@ -136,10 +136,9 @@ class Threads:
     def _run(self, number: int, at: int) -> None:
         if (flight := self._flights.get(number)) is None:
             return
+        copies = self._sessions[at]
         try:
-            values, time = self._sessions[at][(number - 1) % len(self._sessions[at])].run(
-                flight.values
-            )
+            values, time = copies[(number - 1) % len(copies)].run(flight.values)
         except Exception as error:
             if self._flights.pop(number, None) is not None:
                 flight.landed.set_exception(error)

@@ -66,11 +66,7 @@ class Split(msgspec.Struct, frozen=True, kw_only=True):
         if self.random_nodes:
             names = text.some([text.name(name) for name in self.random_nodes])
             notes.append(f"Outputs that depend on random operators cannot be verified: {names}.")
-        lines = [
-            line
-            for note in notes or ["Not verified, as no inputs were given."]
-            for line in text.paragraph(note)
-        ]
+        lines = text.paragraphs(notes or ["Not verified, as no inputs were given."])
         return text.sections(text.table(text.shortened(rows), "<<>>>>"), lines)
 
     def __repr__(self) -> str:
