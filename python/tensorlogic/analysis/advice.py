@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import islice
 
 import numpy as np
 
@@ -130,7 +131,7 @@ def _tiling(graph: Graph, memory: MemoryAnalysis) -> Iterator[Recommendation]:
     if (peak := memory.peak_bytes - memory.weight_bytes) > TILING_BYTES:
         live = (graph.tensor(int(index)) for index in memory.live_at_peak())
         moving = (tensor for tensor in live if tensor.kind in ("input", "activation"))
-        largest = [tensor for _, tensor in zip(range(2), moving, strict=False)]
+        largest = list(islice(moving, 2))
         listed = " and ".join(f"{text.name(t.name, 27)} ({text.size(t.nbytes)})" for t in largest)
         nodes = {
             *memory.peak_nodes()[:1].tolist(),

@@ -1,6 +1,7 @@
 """The strategies, and `plan`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from enum import StrEnum
 
 import numpy as np
@@ -101,12 +102,10 @@ def _ask(choose: Custom, job: Job) -> IntArray:
             chosen[group] = positions[0]
             continue
         answer = choose(graph, node, [devices[position] for position in positions])
-        try:
-            is_name = isinstance(answer, str | Device)
-            chosen[group] = job.cluster._position(answer) if is_name else -1
-        except PlacementError:
-            chosen[group] = -1
-        if chosen[group] not in positions:
+        if isinstance(answer, str | Device):
+            with suppress(PlacementError):
+                chosen[group] = job.cluster._position(answer)
+        if chosen.get(group) not in positions:
             offered = ", ".join(str(devices[position]) for position in positions)
             raise PlacementError(
                 f"The strategy answered {answer!r} for '{graph.node(node).name}'. "
