@@ -14,7 +14,7 @@ torch = pytest.importorskip("torch")
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
-from tensorlogic.pytorch import dispatch, tracing, units  # noqa: E402
+from tensorlogic.pytorch import blocks, dispatch, tracing  # noqa: E402
 from tensorlogic.pytorch.importer.convert import Converter  # noqa: E402
 
 LENGTH = 2048
@@ -79,7 +79,9 @@ def score(model, traced, cluster, mapping):
         keys = (key for key in mapping if not key or f"{unit}.".startswith(f"{key}."))
         return mapping[next(keys)] if unit else min(mapping.values())
 
-    plan = tl.evaluate(traced.graph, cluster, [*map(device, units.Units(model, traced).homes()[0])])
+    plan = tl.evaluate(
+        traced.graph, cluster, [*map(device, blocks.Blocks(model, traced).homes()[0])]
+    )
     return plan.latency_ns if plan.fits else "overflows"
 
 

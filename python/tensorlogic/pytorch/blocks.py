@@ -1,8 +1,9 @@
 """Where a model can be cut between modules, from its dataflow.
 
-Dispatch moves a *unit's* inputs to the unit's device. Code between units is *glue*, which runs
-wherever its operands are, so whatever one glue operation combines must share a device. A module
-whose own glue joins two routes from one value is a residual block, and becomes a unit whole.
+A *block* is one entry of a device map: accelerate moves its inputs to its device. Code between
+blocks is *glue*, which runs wherever its operands are, so whatever one glue operation combines must
+share a device. A module whose own glue joins two routes from one value is a residual block, and is
+kept whole.
 """
 
 from collections import defaultdict
@@ -26,7 +27,7 @@ def size_of(module: torch.nn.Module) -> int:
     return sum({identity(t): t.nbytes for t in tensors_in(module).values()}.values())
 
 
-class Units:
+class Blocks:
     """With `open_large`, a residual block that holds most of the weights is cut all the same."""
 
     def __init__(self, model: torch.nn.Module, traced: Converter, open_large: bool = False) -> None:
@@ -40,7 +41,7 @@ class Units:
         # Modules, and the parameters and buffers that lie outside all of them.
         self.names = list(self._descend("", model))
         known = set(self.names)
-        # Per node, its unit unless it is glue. Per parameter and buffer, its unit.
+        # Per node, its block unless it is glue. Per parameter and buffer, its block.
         self.of_node = [
             next((p for p in calls.values() if p in known), None) for calls in traced.calls
         ]
@@ -98,19 +99,19 @@ class Units:
         return False
 
     def homes(self) -> tuple[list[str], list[tuple[str, str]]]:
-        """Per node, the unit whose device it runs on; and the units that must share a device."""
+        """Per node, the block whose device it runs on; and the blocks that must share a device."""
         traced, homes, ties = self._traced, list[str | None](), []
         owners: dict[int, str] = {}
         for name, tensor in traced.weights.items():
             ties.append((owners.setdefault(tensor, self.of_weight[name]), self.of_weight[name]))
-        for unit, reads in zip(self.of_node, traced.reads, strict=True):
-            sources = [unit] if unit else []
+        for block, reads in zip(self.of_node, traced.reads, strict=True):
+            sources = [block] if block else []
             for tensor in reads:
                 maker = traced.makers[tensor]
                 if tensor in owners:
                     sources.append(owners[tensor])
                 elif (
-                    unit is None and (home := START if maker is None else homes[maker]) is not None
+                    block is None and (home := START if maker is None else homes[maker]) is not None
                 ):
                     sources.append(home)
             # Code makes a new tensor, such as a range, on the device of what it is for.

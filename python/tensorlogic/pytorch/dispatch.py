@@ -13,7 +13,7 @@ from tensorlogic.devices.device import Hardware, Link
 from tensorlogic.errors import DoesNotFitError
 from tensorlogic.graph import Graph
 from tensorlogic.planning import PlacementStrategy, Plan, plan
-from tensorlogic.pytorch.blocks import START, Units, tensors_in
+from tensorlogic.pytorch.blocks import START, Blocks, tensors_in
 from tensorlogic.pytorch.importer.convert import Converter, identity
 from tensorlogic.pytorch.tracing import Args, Kwargs, convert
 
@@ -48,17 +48,19 @@ def map_traced(
     model: torch.nn.Module, traced: Converter, cluster: Cluster, strategy: str
 ) -> DeviceMap:
     is_mixed = len({device.type == "cpu" for device in cluster.devices}) > 1
-    choices = [Units(model, traced)]
+    choices = [Blocks(model, traced)]
     try:
         return _place(model, traced, choices[0], cluster, strategy, offload=False)
     except DoesNotFitError as error:
         failure = error
-    if (opened := Units(model, traced, open_large=True)).names != choices[0].names:
+    if (opened := Blocks(model, traced, open_large=True)).names != choices[0].names:
         choices.append(opened)
-    attempts = [(units, False) for units in choices[1:]] + [(u, True) for u in choices if is_mixed]
-    for units, offload in attempts:
+    attempts = [(blocks, False) for blocks in choices[1:]]
+    if is_mixed:
+        attempts += [(blocks, True) for blocks in choices]
+    for blocks, offload in attempts:
         try:
-            return _place(model, traced, units, cluster, strategy, offload)
+            return _place(model, traced, blocks, cluster, strategy, offload)
         except DoesNotFitError as error:
             failure = error
     if traced.cache_bytes:
@@ -71,21 +73,22 @@ def map_traced(
 def _place(
     model: torch.nn.Module,
     traced: Converter,
-    units: Units,
+    blocks: Blocks,
     cluster: Cluster,
     strategy: str,
     offload: bool,
 ) -> DeviceMap:
-    graph, (homes, ties) = traced.graph._snapshot(), units.homes()
+    graph, (homes, ties) = traced.graph._snapshot(), blocks.homes()
     read = {tensor for reads in traced.reads for tensor in reads}
     sizes, unread = Counter[str](), Counter[str]()
     for name, tensor in {identity(t): (n, t) for n, t in tensors_in(model).items()}.values():
-        sizes[units.of_weight[name]] += tensor.nbytes
+        sizes[blocks.of_weight[name]] += tensor.nbytes
         if traced.weights.get(name) not in read:
-            unread[units.of_weight[name]] += tensor.nbytes
-    # A node stands for each unit. One is added to hold any weights that these inputs leave unread.
+            unread[blocks.of_weight[name]] += tensor.nbytes
+    # Constraints name each block by one of its nodes. A block with weights that these inputs leave
+    # unread gets a new node, which holds them.
     anchors = {home: node for node, home in enumerate(homes) if not unread[home]}
-    for name in (name for name in [START, *units.names] if name not in anchors):
+    for name in (name for name in [START, *blocks.names] if name not in anchors):
         anchors[name] = graph.task(name or "inputs", cost=0, resident_bytes=unread[name]).index
     together = [[anchors[home], node] for node, home in enumerate(homes)]
     together += [[anchors[a], anchors[b]] for a, b in ties]
@@ -95,7 +98,7 @@ def _place(
     given = cluster
     if offload:
         cluster = _offloading_to(min(main), given)
-        for name, first in _first_nodes(units).items():
+        for name, first in _first_nodes(blocks).items():
             weights = [*tensors_in(model.get_submodule(name)).values()]
             copy = _add_weight_copy(graph, name, weights, min(main), given)
             graph.add_dependency(copy, first)
@@ -113,7 +116,7 @@ def _place(
     # Tied weights may lead back to a device, which a pipeline would not allow.
     best = plan(graph, cluster, strategy, constraints=constraints, contiguous=False)
 
-    places = {name: _spelled(best.device_of(anchors[name])) for name in units.names}
+    places = {name: _spelled(best.device_of(anchors[name])) for name in blocks.names}
     if offload and set(places.values()) == {"cpu"}:
         # With nothing on a card, accelerate runs the model on the processor.
         on_host = Constraints(pins=[("*", "cpu")])
@@ -146,14 +149,14 @@ def _offloading_to(card: Device, cluster: Cluster) -> Cluster:
     return Cluster._of(Hardware.joined(specs, link))
 
 
-def _first_nodes(units: Units) -> dict[str, int]:
-    return {unit: node for node, unit in reversed([*enumerate(units.of_node)]) if unit}
+def _first_nodes(blocks: Blocks) -> dict[str, int]:
+    return {block: node for node, block in reversed([*enumerate(blocks.of_node)]) if block}
 
 
 def _add_weight_copy(
-    graph: Graph, unit: str, weights: list[torch.Tensor], card: Device, cluster: Cluster
+    graph: Graph, block: str, weights: list[torch.Tensor], card: Device, cluster: Cluster
 ) -> int:
-    """A node that takes time only if the unit is offloaded."""
+    """A node that takes time only if the block is offloaded."""
     hardware, main = cluster._hardware, cluster.devices.index(card)
     costs = dict.fromkeys(cluster.devices, 0)
     for at, host in enumerate(cluster.devices):
@@ -162,7 +165,7 @@ def _add_weight_copy(
             # For each tensor, the host issues a copy and later frees it.
             each_ns = link.latency_ns + 2 * hardware.devices[main].host_ns
             costs[host] = sum(each_ns + round(1e9 * t.nbytes / link.rate) for t in weights)
-    return graph.task(f"{unit}.copy_weights", cost=costs, module=unit).index
+    return graph.task(f"{block}.copy_weights", cost=costs, module=block).index
 
 
 def _spelled(device: Device) -> int | str:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.planning import PlacementStrategy, Plan, plan
-from tensorlogic.pytorch.blocks import Units
+from tensorlogic.pytorch.blocks import Blocks
 from tensorlogic.pytorch.importer.convert import Converter
 from tensorlogic.pytorch.importer.work import operator_name
 from tensorlogic.pytorch.tracing import Args, Kwargs, export
@@ -51,7 +51,7 @@ def split_spec(
     cluster, traced = Cluster(devices), Converter(export(model, args, kwargs))
     points = _points(model, traced)
     if barred := _strided_at(traced, list(points)):
-        for module in (model.get_submodule(unit) for unit in points.values()):
+        for module in (model.get_submodule(block) for block in points.values()):
             if _make_contiguous not in module._forward_pre_hooks.values():
                 module.register_forward_pre_hook(_make_contiguous, with_kwargs=True)
         traced = Converter(export(model, args, kwargs))
@@ -80,16 +80,16 @@ def split_spec(
 def _points(model: torch.nn.Module, traced: Converter) -> dict[int, str]:
     """The modules that could begin a stage, by the node at which that would."""
     starts, calls = dict[str, int](), defaultdict[str, set[str]](set)
-    for node, unit in enumerate(Units(model, traced, open_large=True).of_node):
+    for node, block in enumerate(Blocks(model, traced, open_large=True).of_node):
         # A hook runs before the split that its module begins with.
-        if unit is not None and operator_name(traced.sources[node]) != "contiguous":
-            starts.setdefault(unit, node)
-            calls[unit].update(call for call, path in traced.calls[node].items() if path == unit)
+        if block is not None and operator_name(traced.sources[node]) != "contiguous":
+            starts.setdefault(block, node)
+            calls[block].update(call for call, path in traced.calls[node].items() if path == block)
     # Only the first stage is given the model's inputs.
     inputs = {tensor.index for tensor in traced.graph.inputs}
     fed = max((n for n, reads in enumerate(traced.reads) if inputs.intersection(reads)), default=0)
     later = list(starts.items())[1:]
-    return {node: unit for unit, node in later if len(calls[unit]) == 1 and node > fed}
+    return {node: block for block, node in later if len(calls[block]) == 1 and node > fed}
 
 
 def _make_contiguous(_module: torch.nn.Module, args: Any, kwargs: Any) -> Any:

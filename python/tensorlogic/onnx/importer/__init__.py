@@ -21,8 +21,8 @@ from tensorlogic.onnx import local_path
 from tensorlogic.onnx.importer.branches import fix_inputs
 from tensorlogic.onnx.importer.convert import Converter
 from tensorlogic.onnx.importer.external import ExternalData
-from tensorlogic.onnx.importer.lazy_load import skim
-from tensorlogic.onnx.importer.quantized import units
+from tensorlogic.onnx.importer.lazy_load import load_without_weights
+from tensorlogic.onnx.importer.quantized import qdq_pairs
 from tensorlogic.onnx.importer.runtime_memory import estimated_arena_factor
 from tensorlogic.onnx.importer.shapes import resolve_shapes
 from tensorlogic.onnx.importer.structure import check_calls, sort_nodes
@@ -55,7 +55,7 @@ def load_onnx(
     numbers = {node: at for at, node in enumerate(nodes)}
     pairs = [
         (numbers[a], numbers[b])
-        for a, b in units(model.graph)
+        for a, b in qdq_pairs(model.graph)
         if graph.node(numbers[a]).outputs[0].kind == "activation"
     ]
     graph._native.set_execution(Execution("stages", qdq_groups=pairs))
@@ -131,7 +131,9 @@ def _parse(path: Path, with_weights: bool) -> onnx.ModelProto:
                     f"'{path}' is over 2 GiB, which no ONNX model file can be. If it holds "
                     "external data, give the .onnx file beside it."
                 )
-            return onnx.ModelProto.FromString(path.read_bytes()) if with_weights else skim(path)
+            if with_weights:
+                return onnx.ModelProto.FromString(path.read_bytes())
+            return load_without_weights(path)
     except DecodeError as error:
         raise FormatError(
             f"'{path}' is cut off, or is not an ONNX model. A .json graph or a .pt2 program can be "

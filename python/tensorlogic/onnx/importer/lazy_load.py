@@ -19,7 +19,7 @@ _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _VARINT, _DELIMITED, _WIDTHS = 0, 2, {1: 8, 5: 4}
 
 
-def skim(path: Path) -> onnx.ModelProto:
+def load_without_weights(path: Path) -> onnx.ModelProto:
     if path.stat().st_size < _LARGE:
         return onnx.ModelProto.FromString(path.read_bytes())
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

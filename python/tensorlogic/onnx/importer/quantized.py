@@ -1,22 +1,23 @@
-"""Quantized units: nodes that become one integer kernel in ONNX Runtime, if they share a stage."""
+"""QDQ groups: nodes that ONNX Runtime fuses into one integer kernel, if they share a stage."""
 
 from collections.abc import Iterator
 
 import onnx_ir as ir
 
-# They may stand between a unit's operator and its quantizer.
+# These may stand between a group's operator and its quantizer.
 _CLAMPS = {"Relu", "Clip"}
 
 
-def units(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node]]:
-    """Pairs of nodes within one unit.
+def qdq_pairs(graph: ir.Graph) -> Iterator[tuple[ir.Node, ir.Node]]:
+    """Pairs of nodes within one QDQ group.
 
     A dequantizer that several operators read is in none. Each of their stages gets a copy of it.
     """
     for node in graph:
         if node.op_type == "DequantizeLinear" and (reader := _only_reader(node)) is not None:
-            # Between two units, it would join one's quantizer to the next one's.
-            yield from [(node, reader)] if reader.op_type != "QuantizeLinear" else []
+            # A dequantizer that feeds a quantizer would merge two groups.
+            if reader.op_type != "QuantizeLinear":
+                yield node, reader
         elif node.op_type == "QuantizeLinear":
             yield from _behind(node)
         elif node.op_type in ("MatMulInteger", "ConvInteger"):
