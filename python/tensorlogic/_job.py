@@ -17,7 +17,7 @@ class Numbering:
 
     def __init__(self, graph: Graph) -> None:
         self.holders, self._members = _core.fusion_map(graph._native)
-        # Per node, the member that makes its result.
+        # Per fused node, the original node that makes its result.
         self.roots = self._members[np.cumsum(np.bincount(self.holders)) - 1]
 
     def unfused_order(self, order: IntArray) -> IntArray:
@@ -47,7 +47,7 @@ class Job:
         self.placed = fused or self.graph
         self.cluster = devices if isinstance(devices, Cluster) else Cluster(devices)
         self.constraints = constraints = constraints or Constraints()
-        # Per node of `graph`, the one of `placed` that holds it, unless they are the same.
+        # Per node of `graph`, the fused node of `placed` that holds it. `None` without fusion.
         self.holders = None
         if fused is not None:
             self.holders = Numbering(fused).holders[Numbering(graph).roots]

@@ -14,7 +14,7 @@ def matmul_spec(left_rank: int, right_rank: int) -> str:
 
 
 def masked_flops(flops: int, queries: int, keys: int, past: int = 0) -> int:
-    """What a causal mask spares a fused attention kernel.
+    """The FLOPs that a fused attention kernel skips under a causal mask.
 
     Query `i` sees the `past` keys and `i + 1` more. `keys` counts them all.
     """

@@ -12,7 +12,7 @@ from tensorlogic.errors import GraphError, PlacementError, ShapeError, TensorLog
 
 IntArray = NDArray[np.int64]
 LIMIT = 2**63 - 1
-# As a file holds one.
+# A size, a time or a count in a file, whose range msgspec checks.
 Amount = Annotated[int, msgspec.Meta(ge=0, le=LIMIT)]
 # How many cores were busy at once, and how many times as long a run then took.
 Contention = tuple[

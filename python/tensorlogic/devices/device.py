@@ -17,7 +17,7 @@ from tensorlogic.errors import FormatError, PlacementError
 _SELECTOR = re.compile(r"\s*([^\W\d][\w.-]*)\s*(?::\s*([0-9]{1,9})\s*)?")
 # Typical of eager PyTorch, with the Python code around each operator. A card's preset has its own.
 DISPATCH_NS = 30_000
-# Per second, as a file holds it.
+# FLOPs or bytes per second in a file, whose range msgspec checks.
 Rate = Annotated[float, msgspec.Meta(gt=0)]
 
 
@@ -87,14 +87,14 @@ class DeviceSpec:
     preset: str | None = None
     memory_bytes: Amount | None = None
     headroom_bytes: Amount = 0
-    # Per second, by dtype, with `default` for the others.
+    # FLOPs per second by dtype, with `default` for the others.
     flops: dict[str, Rate] = field(default_factory=dict)
     bandwidth: Rate | None = None
     launch_ns: Amount = 0
     unsupported: tuple[str, ...] = ()
     # Files leave out what is unset.
     dispatch_ns: Amount | msgspec.UnsetType = msgspec.UNSET
-    # What kernels attain of the rates. Without it, they attain them as written.
+    # The fractions of the peak rates that kernels attain. If unset, kernels run at the peak.
     efficiency: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:

@@ -12,9 +12,9 @@ from tensorlogic.devices import presets
 from tensorlogic.devices.presets import Preset
 from tensorlogic.errors import PlacementError
 
-# Words that make a card another product than the one whose name it otherwise has.
+# Words in a GPU's name that mark a different product from the preset that it otherwise matches.
 _VARIANTS = {"PCIE", "NVL", "TI", "SUPER", "LAPTOP", "MAX", "ADA", "D"}
-# Per lane, in the third generation. Each later one doubles it.
+# The bandwidth of one PCIe 3.0 lane. Each later generation doubles it.
 _LANE_GB = 1.0
 # A card of each generation, by the compute capability at which that begins.
 _GENERATIONS = {
@@ -34,14 +34,14 @@ _GENERATIONS = {
 class Card:
     name: str
     uuid: str
-    # Its own preset, or one that is made up for it and has no name.
+    # The GPU's preset, or an unnamed one estimated from what the driver reports.
     preset: Preset
     free_bytes: int = 0
     bus_gb: float = 0
     nvlinks: int = 0
     # The UUIDs of the cards that NVLink joins it to.
     peers: set[str] = field(default_factory=set)
-    # Why it cannot be planned for.
+    # Why the GPU cannot be planned for, if it cannot.
     obstacle: str | None = None
 
 
@@ -110,7 +110,7 @@ def _read(handle: object, index: int) -> Card:
         users = _ask("ComputeRunningProcesses", handle) or []
         ours = sum(user.usedGpuMemory or 0 for user in users if user.pid == os.getpid())
         card.free_bytes = int(memory.free + ours)
-    # An idle card lowers the generation of its link, but keeps its width.
+    # An idle GPU lowers its PCIe generation, but keeps its lanes.
     generation, lanes = _ask("MaxPcieLinkGeneration", handle), _ask("CurrPcieLinkWidth", handle)
     card.bus_gb = (
         lanes * _LANE_GB * 2 ** (generation - 3) if generation and lanes else card.preset.bus

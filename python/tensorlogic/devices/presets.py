@@ -20,7 +20,7 @@ _CPU_ERROR = 0.5
 
 class FittedLink(msgspec.Struct):
     latency_ns: int
-    # Of the nominal bandwidth.
+    # The fraction of the nominal bandwidth that transfers attain.
     share: float
 
 

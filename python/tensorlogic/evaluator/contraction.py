@@ -29,7 +29,7 @@ def contract(spec: str, operands: list[NDArray[Any]]) -> NDArray[Any]:
     """The operands share a dtype. A label that only the result has gets an extent of 1."""
     terms, steps, result = _core.einsum_path(spec, [operand.shape for operand in operands])
     if any(operand.size == 0 for operand in operands):
-        # Each sum has no terms. Taken in steps, that would multiply zero by an infinity.
+        # The sums are empty. Contracting pair by pair could multiply zero by an infinity.
         operands = [np.zeros_like(operand) for operand in operands]
     values = {}
     for index, (operand, term) in enumerate(zip(operands, terms, strict=True)):

@@ -42,7 +42,7 @@ def run(
         graph = graph._job.placed
     else:
         queues = [require_graph(graph)._native.order()]
-    # An opaque node is the more basic fault, so it is reported before any missing input.
+    # A node that cannot be evaluated is reported before any missing input.
     recipes = _core.recipes(graph._native)
     values, scalars, shapes = _bind(graph, inputs)
     if shapes:

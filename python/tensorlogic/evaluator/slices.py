@@ -34,7 +34,7 @@ def _own_result(
 ) -> Array:
     by_tensor = dict(zip(reads, operands, strict=True))
     if len(by_tensor) < len(reads) and len(recipe) == 1 and recipe[0].kind == "einsum":
-        # It may read one tensor in two layouts.
+        # An einsum may read one tensor in two layouts, so its operands go by position.
         dtype = numpy_dtype(recipe[0].dtype)
         return contract(recipe[0].op, [operand.astype(dtype) for operand in operands])
     return evaluate(recipe, by_tensor, scalars, threads)

@@ -20,7 +20,7 @@ class _FirstPreset(NamedTuple):
     bandwidth_gb_s: int
     bus_gb_s: int
     nvlink_gb_s: int | None
-    # For the first so many of `_DTYPES`.
+    # In the order of `_DTYPES`. The last ones may be missing.
     tflops: tuple[float, ...]
 
 

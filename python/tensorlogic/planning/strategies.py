@@ -51,9 +51,10 @@ def plan(
 
     `runtime` is what will execute the plan: `dataflow`, `stages`, `eager` or `compiled`. By default
     it is `stages` for ONNX, `eager` for PyTorch and `dataflow` for the rest. `max_stages` limits
-    the stages on all devices together. With `shard`, a group of devices may divide each operation
-    among them, if that is better than placing whole operations. With `replicate`, which is for
-    `throughput`, a stage may have several copies that take turns at batches.
+    the stages on all devices together. With `shard` (tensor parallel), a group of devices may
+    divide each operation among them, if that is better than placing whole operations. With
+    `replicate` (data parallel, for `throughput`), a stage may have several copies that take turns
+    at batches.
 
     `contiguous` makes each device one pipeline stage, and is read by `throughput` only.
     `imbalance` caps each device's time above its fair share, and is read by `min-transfer` only;

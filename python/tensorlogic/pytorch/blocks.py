@@ -60,7 +60,7 @@ class Blocks:
         is_whole = (
             not children
             or type(module).__name__ in self._whole
-            # Dispatch does not move the tensors of a module that it has no entry for.
+            # accelerate does not move the tensors of a module that it has no entry for.
             or (own and not is_large and path in self._inside)
             or (
                 self._is_residual(path, {prefix + name for name in children})
@@ -114,7 +114,7 @@ class Blocks:
                     block is None and (home := START if maker is None else homes[maker]) is not None
                 ):
                     sources.append(home)
-            # Code makes a new tensor, such as a range, on the device of what it is for.
+            # A tensor made from nothing, such as a range, has no device until it is used.
             homes.append(sources[0] if sources else None)
             ties += [(sources[0], other) for other in sources[1:]]
         ties += [(START, name) for name in self.names if name in self.of_weight and "." not in name]

@@ -62,7 +62,7 @@ class Arguments:
         }
         self.containers = {c for name, value in values.items() for c in _containers(name, value)}
         self.leaves = {path: leaf for own in paths.values() for path, leaf in own.items()}
-        # The order that the model's code can see: that of named parameters it cannot.
+        # The model can see the order within containers and **kwargs, but not of named parameters.
         named = [name for name in (name.lstrip("*") for name in self.parameters) if name in paths]
         self.order = [path for name in dict.fromkeys([*named, *paths]) for path in paths[name]]
         self.tensors = {p: leaf for p, leaf in self.leaves.items() if torch.is_tensor(leaf)}

@@ -36,7 +36,7 @@ def device_map(
     """Places every parameter and buffer, with room for the activations of these inputs.
 
     It cuts only where dispatch can, and keeps tied weights together. `cache_length` leaves room
-    for a key-value cache of that many tokens. A CPU among the devices is used only if the GPUs
+    for a KV cache of that many tokens. A CPU among the devices is used only if the GPUs
     are too small, and the disk never.
     """
     cluster = Cluster(devices)
@@ -93,7 +93,7 @@ def _place(
     together = [[anchors[home], node] for node, home in enumerate(homes)]
     together += [[anchors[a], anchors[b]] for a, b in ties]
 
-    # Dispatch sends the inputs to the first accelerator, and runs offloaded modules there too.
+    # accelerate sends the inputs to the first accelerator, and runs offloaded modules there too.
     main = [device for device in cluster.devices if device.type != "cpu"] or list(cluster.devices)
     given = cluster
     if offload:
@@ -118,7 +118,7 @@ def _place(
 
     places = {name: _spelled(best.device_of(anchors[name])) for name in blocks.names}
     if offload and set(places.values()) == {"cpu"}:
-        # With nothing on a card, accelerate runs the model on the processor.
+        # With nothing on a GPU, accelerate runs the model on the CPU.
         on_host = Constraints(pins=[("*", "cpu")])
         best = plan(traced.graph, given, strategy, constraints=on_host, contiguous=False)
     elif offload and "cpu" in places.values():

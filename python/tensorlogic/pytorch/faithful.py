@@ -40,7 +40,7 @@ from tensorlogic.pytorch.importer.work import arguments, operator_name, storage_
 from tensorlogic.pytorch.strides import Strides, reads_strides, require_within_operand
 from tensorlogic.pytorch.tracing import Args, Kwargs, cause_of, checked_call, export
 
-# By module and name.
+# The values of attributes, keyed by module and attribute name.
 Attributes = dict[tuple[torch.nn.Module, str], Any]
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _OWN_ATTRIBUTES = vars(torch.nn.Module()).keys()
@@ -75,7 +75,7 @@ def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> Functional
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             program = trace.program.run_decompositions({})
     except Exception as error:
-        # It raises whatever AOTAutograd does.
+        # AOTAutograd raises errors of many types.
         raise GraphError(
             "The model's in-place operations cannot be rewritten to work across a cut. Check that "
             f"no buffer which it changes shares memory with another.\n{cause_of(error)}"
@@ -397,7 +397,7 @@ def _listing(
         if spec.kind == InputKind.USER_INPUT:
             sources.append(("input", next(inputs)))
         elif isinstance(constant, torch.Tensor) and spec.kind == InputKind.CONSTANT_TENSOR:
-            # One that the call made is told by its elements, and an attribute by its memory.
+            # Identify a constant that the call made by value, and an attribute by its storage.
             is_made = "lifted_tensor" in str(spec.target)
             sources.append(repr(constant.tolist()) if is_made else storage_id(constant))
         else:

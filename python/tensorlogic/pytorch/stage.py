@@ -104,7 +104,7 @@ class Stage(torch.nn.Module):
 
         def resolve(arg: Any) -> Any:
             if not isinstance(arg, Name):
-                # The trace names the device that it ran on.
+                # The trace hard-codes the device that it was recorded on.
                 return device if isinstance(arg, torch.device) else arg
             if arg in away:
                 away.remove(arg)

@@ -59,7 +59,7 @@ class Table(NamedTuple):
 
 class Plot(NamedTuple):
     title: str
-    # Each point's place across and up, from 0 to 1, and its two labels.
+    # Each point's x and y, from 0 to 1, and its two labels.
     points: list[tuple[float, float, str, str]]
 
 

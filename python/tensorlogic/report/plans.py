@@ -11,7 +11,7 @@ from tensorlogic.report.modules import placement_by_module
 from tensorlogic.report.views import PlanView
 from tensorlogic.report.why import bottleneck
 
-# Replicas need no cuts, so a split that gains less than this on them is not worth having.
+# Data-parallel replicas are simpler to run, so a split must beat them by this fraction.
 WORTHWHILE = 0.02
 MOST_DEVICES, MOST_TRANSFERS = 32, 5
 _SOURCES = {

@@ -78,7 +78,7 @@ class PlanView:
     node_counts: IntArray
     alone: list[_core.SingleDeviceBaseline]
     is_measured: list[bool]
-    # What the graph's profile timed.
+    # The names of the devices that the graph's profile timed.
     profiled: list[str]
 
     assignment: IntArray
@@ -87,7 +87,7 @@ class PlanView:
     finish_ns: IntArray
     transfers: _core.Transfers
     bottleneck: _core.Bottleneck | None
-    # The positions of the devices that share or copy stages, by the first of them.
+    # The positions of each tensor- or data-parallel group's devices, keyed by the first.
     groups: dict[int, list[int]]
     # For each group, the devices of each data-parallel replica by tensor-parallel rank.
     replicas: list[list[list[int]]]

@@ -39,7 +39,7 @@ _USUAL_NAMES = {
     "edge_bytes": _SIZES | {"edge_bytes"},
 }
 USUAL = {"name", "size"}.union(*_USUAL_NAMES.values())
-# These may hold numbers, but no one means a time by them.
+# These attributes may hold numbers, but never a duration.
 _IDENTIFIERS = {"id", "index", "key", "name", "label"}
 # Formats such as DOT have only text. `PT5M` is five minutes in ISO 8601.
 _NUMERIC_TEXT = re.compile(r"\s*([-+]?\.?|PT)\d")
@@ -138,7 +138,7 @@ def _choose_all(source: AttributedGraph, fields: Fields) -> dict[str, str | None
     chosen = {field: _choose(source, field, fields, own) for field, own in _USUAL_NAMES.items()}
     has_times = any(chosen[field] or field in fields for field in ("cost", "edge_cost"))
     if has_times and not any(chosen[f] or f in fields for f in ("nbytes", "edge_bytes")):
-        # Until the time is known, `size` may as well be the amount of work.
+        # If no attribute gives the time, `size` could mean work as well as bytes.
         for field in ("nbytes", "edge_bytes"):
             chosen[field] = _choose(source, field, fields, {"size"})
     if chosen["nbytes"] and chosen["edge_bytes"]:

@@ -166,7 +166,7 @@ def _from_matrix(matrix: Any, fields: Fields) -> AttributedGraph:
             f"{_core.MAX_NODES:,} nodes and {_core.MAX_EDGES:,} edges."
         )
     src, dst, values = _entries(matrix)
-    # A pattern of ones says nothing of time, and neither do negative or complex values.
+    # Entries that are all ones, negative or complex cannot be meant as times.
     may_be_times = values.dtype.kind in "iuf" and len(values) > 0
     may_be_times = may_be_times and values.min() >= 0 and not (values == 1).all()
     is_read = "data" in fields.values() or (may_be_times and "cost" not in fields)
@@ -183,7 +183,7 @@ def _entries(matrix: Any) -> tuple[Any, Any, Any]:
         return (outer, inner, values) if matrix.format == "csr" else (inner, outer, values)
     entries = matrix.tocoo(copy=matrix.format == "bsr")
     if matrix.format == "bsr":
-        # Its blocks are padded with them.
+        # BSR pads its blocks with explicit zeros, which are not edges.
         entries.eliminate_zeros()
     return entries.row, entries.col, entries.data
 

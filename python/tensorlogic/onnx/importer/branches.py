@@ -80,7 +80,7 @@ def _as_input(given: Any, value: ir.Value) -> NDArray[Any] | None:
         return None
     if value.shape is None:
         return array.astype(dtype)
-    # One value serves for a list of one.
+    # Accept a scalar where the input has one element.
     array = array.reshape([1] * len(value.shape)) if array.size == 1 else array
     pairs = zip(value.shape, array.shape, strict=False)
     fits = len(value.shape) == array.ndim and all(a == b for a, b in pairs if isinstance(a, int))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tensorlogic.onnx.importer.structure import bodies, is_random, known_shape
 
 _MOST_ELEMENTS = 1024
-# Their results may be far larger than their operands.
+# These operators' results may be far larger than their operands.
 _GROWING = {"ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile"}
 # Marks a value that cannot be worked out, until shapes are next inferred afresh.
 UNKNOWABLE = "tensorlogic.unknowable"
@@ -81,7 +81,7 @@ def _evaluate(node: ir.Node, reads_shape: bool, opsets: dict[str, int]) -> bool:
             results = ReferenceEvaluator(graph, opsets=opsets).run(None, feed)  # type: ignore[arg-type]
             tensors = [ir.tensor(np.asarray(result)) for result in results]
     except Exception:
-        # It raises whatever NumPy does, and lacks some operators.
+        # The evaluator raises whatever NumPy does, and lacks some operators.
         return False
     for value, tensor in zip(made, tensors, strict=True):
         value.const_value = tensor

@@ -10,7 +10,7 @@ from tensorlogic._records import Kernel
 from tensorlogic.onnx.importer.roles import role
 from tensorlogic.onnx.importer.structure import bodies, has_channels_last, known_shape
 
-# A kind goes to the operators with one of these in their names.
+# Per kind of kernel, the substrings that mark its operators' names.
 _KINDS = {
     "attention": ("Attention",),
     "convolution": ("Conv",),
@@ -44,7 +44,7 @@ def kernel(node: ir.Node, model: ir.Model, flops: int) -> Kernel | None:
 def _masked(node: ir.Node, flops: int) -> int:
     flag = node.attributes.get_int("is_causal", 0) or node.attributes.get_int("unidirectional", 0)
     is_causal = flag or node.op_type == "GroupQueryAttention"
-    # These count their own projections too, which no mask spares.
+    # These operators' FLOPs include their projections, which a causal mask does not reduce.
     projects = node.domain and node.op_type in ("Attention", "QAttention")
     result = known_shape(node.outputs[0])
     if not is_causal or projects or not result or len(result) < 3 or 0 in result:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from tensorlogic._kernel_math import matmul_spec
 from tensorlogic.onnx.importer.structure import known_shape
 
-# Those that take one FLOP for each element of their result.
+# The operators that take one FLOP for each element of their result.
 POINTWISE = (
     "Add Sub Mul Div Pow Mod Neg Abs Sign Sqrt Reciprocal Exp Log Erf Floor Ceil Round Sin Cos Tan "
     "Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Relu LeakyRelu PRelu Elu Selu Celu Sigmoid "

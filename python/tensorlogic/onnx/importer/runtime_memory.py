@@ -12,7 +12,7 @@ from tensorlogic.formats.profile import Memory
 from tensorlogic.graph import Graph
 
 _SESSION_BYTES, _NODE_BYTES = 12 * 2**20, 5 * 2**10
-# The arena over the peak of the tensors that are really made. It was from 1.7 to 4.
+# The arena's size over the peak of the tensors that are allocated. Measured: 1.7 to 4.
 _ARENA_FACTOR = 2.6
 # A convolution's kernel applies these to its result in place.
 _EPILOGUES = {"Add", "BatchNormalization", "Clip", "HardSigmoid", "LeakyRelu", "Relu"}
@@ -49,7 +49,7 @@ def measured_memory(graph: Graph, seen: Memory) -> tuple[list[int], float]:
     activations = max(1, live.peak_bytes - live.weight_bytes)
     factor = min(1 + (beyond - for_loading) / activations, _core.MAX_ARENA_FACTOR)
     fixed = max(0, beyond - (factor - 1) * activations)
-    # The fixed part goes by the weights that each node reads.
+    # Share the fixed overhead among the nodes, in proportion to the weights that they read.
     weights = np.zeros(graph.num_nodes)
     for at in range(graph.num_nodes):
         node = native.node(at)

@@ -66,7 +66,7 @@ def resolve_shapes(model: ir.Model, dims: Dims, shapes: Mapping[str, list[int]])
         start |= learned
 
     offered += [name for shape in declared.values() for name in _symbols(shape)]
-    # A size that was once open may have been given by its tensor and axis.
+    # A dimension may also be named as `tensor:axis`.
     for name in (n for n in dims.keys() - offered if n.rpartition(":")[0] not in names):
         hint = _core.suggest(name, offered) or f" It has: {', '.join(dict.fromkeys(offered[:8]))}."
         raise ShapeError(f"The model has no dimension named '{name}'.{hint if offered else ''}")

@@ -15,9 +15,9 @@ from tensorlogic.onnx.importer.structure import bodies, known_shape
 
 VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 SHAPE_READERS = {"Shape", "Size"}
-# They read only the elements that they return.
+# These operators read only the elements that they return.
 _GATHERS = {"Gather", "GatherElements", "GatherND", "GatherBlockQuantized", "Slice", "SequenceAt"}
-# The first of the operands that are tables of angles, of which only the rows in use are read.
+# The position of the first rotary (cos/sin) table. Only its rows in use are read.
 _ANGLES = {"RotaryEmbedding": 2, "GroupQueryAttention": 7}
 # Exporters write this for a loop that only its condition ends.
 _UNBOUNDED = 2**31 - 1

@@ -22,7 +22,7 @@ class Port(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     dtype: str | None
     shape: list[int | str | None] | None
-    # The value to which it was fixed, if it was. A batch may then leave it out.
+    # The value that the input was fixed to, if any. A batch may then leave the input out.
     value: Any = None
 
 
@@ -65,7 +65,7 @@ def check_batch(batch: Mapping[str, Any] | StrPath, ports: list[Port]) -> Batch:
                 "or profile, plan and split the model with that value."
             )
     ports = [port for port in ports if port.value is None]
-    # What is not a tensor may be optional.
+    # An input that is not a tensor may be optional.
     for port in (port for port in ports if port.name not in given and port.dtype is not None):
         raise GraphError(f"The input '{port.name}' is missing.")
     return {port.name: _check(given.get(port.name), port) for port in ports}

@@ -137,7 +137,7 @@ class Session:
 
     def _run_bound(self, feed: dict[str, Any]) -> list[Any]:
         binding, staying = self.native.io_binding(), self._on_device or ()
-        # The binding only points to these.
+        # The I/O binding does not own these values, so they must be kept alive.
         feed = {
             n: np.require(v, requirements="C") if isinstance(v, np.ndarray) else v
             for n, v in feed.items()

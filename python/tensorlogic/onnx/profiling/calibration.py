@@ -17,9 +17,9 @@ from tensorlogic.onnx.inference.sessions import Site
 from tensorlogic.planning import plan
 
 Progress = Callable[[str], None]
-# Assumed from a few models. A processor's runtime fuses more than a card's, and its speed drifts.
+# The relative error assumed of CPU times: CPU runtimes fuse more than GPU ones, and speed drifts.
 _CPU_ERROR = 0.2
-# As the cost model has it: the share of its time that a byte saves by being in the cache.
+# The fraction of a byte's access time that the CPU cache saves, as in the cost model.
 _SAVED_IN_CACHE = 0.75
 
 
@@ -128,7 +128,7 @@ def _processor(spec: DeviceSpec, progress: Progress) -> DeviceSpec:
             spec = _with_rates(spec, *rates, {})
         progress(f"PyTorch on {spec.name}")
         spec = replace(spec, dispatch_ns=round(1e9 * torch_probes.dispatch("cpu")))
-        # PyTorch packs no weights, keeps no layout of its own, and asks the system for its memory.
+        # Unlike ONNX Runtime, PyTorch has no packed weights, blocked layout or memory arena.
         alone = Cluster._of(Hardware.bare([replace(spec, memory_bytes=None)]))
         speeds = [
             plan(load(program), alone, "single").latency_ns / (1e9 * seconds)

@@ -12,7 +12,7 @@ from tensorlogic.formats.profile import Memory
 from tensorlogic.onnx.inference.batches import Batch
 from tensorlogic.onnx.inference.sessions import Session, Site, device_types
 
-# The arena still grows in the second run.
+# ONNX Runtime's memory arena still grows in the second run.
 _RUNS = 3
 
 
@@ -20,7 +20,7 @@ def footprint(model: bytes, folder: Path | None, batch: Batch, site: Site) -> Me
     """`None` if no process could be started, or it ran out of memory."""
     with tempfile.TemporaryDirectory() as scratch:
         (path := Path(scratch, "model.onnx")).write_bytes(model)
-        # A session keeps the bytes that it is given, but only those can name data elsewhere.
+        # Load by path where possible, as a session keeps a model given as bytes in memory.
         job = pickle.dumps((path, folder, batch, site))
         command = [sys.executable, "-P", "-c", f"import {__name__} as own; own._measure()"]
         try:

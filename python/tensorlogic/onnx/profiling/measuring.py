@@ -33,7 +33,7 @@ from tensorlogic.onnx.inference.source import Source, all_nodes
 from tensorlogic.onnx.profiling.contention import contention
 from tensorlogic.onnx.profiling.footprint import footprint
 
-# The arena still grows in the second run.
+# ONNX Runtime's memory arena still grows in the second run.
 WARM_UP_RUNS, SECONDS, NOISY = 2, 1.5, 0.1
 Times = NDArray[np.float64]
 
@@ -211,6 +211,6 @@ def _attribute(graph: Graph, kernels: list[_Kernel], shares: Times) -> Times:
         if members := sorted(covered):
             times[members] += due * shares[members] / shares[members].sum()
         elif kernel.outputs:
-            # It works for a later kernel, as a change of layout or shape arithmetic does.
+            # A layout change or shape arithmetic has no node: charge the kernel that reads it.
             owed[kernel.outputs[0]] = due
     return times

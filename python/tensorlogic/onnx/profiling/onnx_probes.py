@@ -64,10 +64,10 @@ def _streaming(shape: tuple[int, ...], steps: list[Step]) -> Callable[[Site], fl
     return lambda site: len(steps) * 2 * 4 * prod(shape) / _chain(site, shape, steps)
 
 
-# Neighbours differ, so that the runtime merges none.
+# The operators alternate, so that ONNX Runtime cannot merge neighbours.
 _MAPS = [Step("Abs"), Step("Neg")]
 SMALL = (16, 128, 128)
-# Each gives FLOPs or bytes per second, but for the last, which gives nodes.
+# Each probe gives FLOPs or bytes per second, except `launches`, which gives nodes per second.
 PROBES: dict[str, Callable[[Site], float]] = {
     "products": _product,
     "convolutions": _convolution,

@@ -68,7 +68,7 @@ class Pipeline:
         self._backend: Backend | None = backend
         self._times: deque[list[int]] = deque(maxlen=REMEMBERED)
         self._period_ns: float | None = None
-        # The types of the latest batch that was found to be plain arrays of the right ones.
+        # The dtypes of the last batch that passed `check_batch`. A batch that matches skips it.
         self._checked: dict[str, Any] = {}
 
     @classmethod
@@ -102,7 +102,7 @@ class Pipeline:
         try:
             values, times = self._open().run(dict(batch))
         except RunError:
-            # ONNX Runtime checks the shapes of a batch like the last, but names no way out.
+            # The batch may have skipped `check_batch`, whose errors are clearer than the runtime's.
             check_batch(batch, ports)
             raise
         self._times.append(times)
@@ -122,7 +122,7 @@ class Pipeline:
                 try:
                     batch = check_batch(next(source), self._manifest.inputs)
                 except Exception as error:
-                    # The batches before it still come out.
+                    # Raise only after the batches in flight have been yielded.
                     failure = error
                 else:
                     # The caller may fill the same arrays again for the next batch.
@@ -141,7 +141,7 @@ class Pipeline:
             known = batch | values
             outputs = {name: known[name] for name in self._manifest.outputs}
             spares = {name: x for name, x in batch.items() if name not in outputs}
-            # The rest of the batch must not stay beside those in flight.
+            # Free this batch's other tensors before the next batch is submitted.
             del batch, ticket, values, known
             yield outputs
 

@@ -43,7 +43,7 @@ class _Tenant:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-# On each worker.
+# Lives in each worker's process.
 _TENANTS: dict[str, _Tenant] = {}
 
 
@@ -264,7 +264,7 @@ class Workers:
                 except _Lost:
                     continue
                 except Exception as error:
-                    # It passes on whatever the worker raised.
+                    # Dask re-raises whatever the worker raised.
                     raise RunError(f"The worker {worker} cannot run stages: {error}") from None
             if surveys:
                 return surveys

@@ -20,7 +20,7 @@ from tensorlogic.onnx.inference.sessions import Session, Site
 from tensorlogic.onnx.stages.manifest import Split, Stage
 
 Result = tuple[Batch, int]
-# It sorts ahead of every batch.
+# Tells a thread to stop. Batches count from 1, so this sorts ahead of them all.
 _STOP = (0, 0)
 
 
@@ -82,7 +82,7 @@ class Threads:
                 f"{stage.name} on {device}", path, site, outputs=stage.outputs, optimize=optimize
             )
 
-        # Per stage, one for each copy.
+        # Per stage, a session for each replica.
         self._sessions = [[load(stage, device) for device in stage.devices] for stage in stages]
         if not rehearse:
             keep_on_devices(manifest, self._sessions)
@@ -96,7 +96,7 @@ class Threads:
 
         self._is_chain = all(at + 1 in self._followers[at] for at in range(len(stages) - 1))
         self._lock, self._submitted, self._flights = threading.Lock(), 0, dict[int, _Flight]()
-        # Each holds the stages that are ready, by batch and then by stage.
+        # Per device, the (batch, stage) pairs that are ready to run.
         self._queues = {device: PriorityQueue[tuple[int, int]]() for device in devices}
         self._threads = [
             threading.Thread(target=self._serve, args=[queue], name=f"tensorlogic-{d}", daemon=True)

@@ -28,7 +28,7 @@ class Stage(msgspec.Struct, frozen=True, omit_defaults=True):
     outputs: list[str]
     nodes: Amount
     predicted_ns: Amount
-    # The other devices that hold it. They take turns at batches with the first.
+    # The devices of the stage's data-parallel replicas, which take batches in turn with `device`.
     copies: list[str] = []
 
     @property

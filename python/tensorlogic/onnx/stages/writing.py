@@ -112,7 +112,7 @@ class _Writer:
         self.holders = Numbering(plan._job.placed).holders
         self.times = plan._native.finish_ns() - plan._native.start_ns()
         if graph._setting.contention and plan.objective == "throughput":
-            # Cores that run beside each other are slower, which only their loads show.
+            # Busy cores slow each other. A device's load includes that, and node times do not.
             usage, devices = plan._native.usage(), plan._native.assignment()
             self.times = self.times * (usage.load_ns / np.maximum(usage.busy_ns, 1))[devices]
         self.declared = {output.name: output for output in source.proto.graph.output}
@@ -124,7 +124,7 @@ class _Writer:
     def write(self, part: Part, name: str, folder: Path) -> Stage:
         whole, weights = self.source.proto, {value.name for value in part.weights}
         model = onnx.ModelProto(
-            # Before version 4, weights had to be listed as inputs too.
+            # Before IR version 4, weights had to be listed as inputs too.
             ir_version=max(whole.ir_version, 4),
             opset_import=whole.opset_import,
             functions=whole.functions,

@@ -184,7 +184,7 @@ def _call(
     def resolve(arg: Any) -> Any:
         if isinstance(arg, _Read):
             return arg.convert(values[arg.name])
-        # The trace names the device that it ran on.
+        # The trace hard-codes the device that it was recorded on.
         return device if isinstance(arg, torch.device) else arg
 
     return function(*map_aggregate(args, resolve), **map_aggregate(kwargs, resolve))
