@@ -214,7 +214,7 @@ def test_profile_plan_split_and_run_from_the_command_line(cli):
     split = ["split", "m.onnx", "--plan", "plan.json", "-o", "out", "--inputs", "in.npz"]
     assert "bit-identical" in cli(*split).stdout
     run = ["run", "out", "--inputs", "in.npz", "-o", "out.npz"]
-    if "gpu" not in tl.inference.sessions.device_types():
+    if "gpu" not in tl.onnx.inference.sessions.device_types():
         assert "--rehearse" in cli(*run, status=2).stderr
     assert "predicted" in cli(*run, "--rehearse").stdout
     assert np.load("out.npz")["y"].tolist() == [[0, 2, 3]]
