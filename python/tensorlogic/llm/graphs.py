@@ -9,15 +9,6 @@ from torch.utils._pytree import tree_map_only
 from tensorlogic._kernel_math import masked_flops
 from tensorlogic._records import Cost, Detail, Execution, Hold, Kernel
 from tensorlogic.graph import Graph
-from tensorlogic.llm.recorder import (
-    END,
-    START,
-    Operand,
-    Phase,
-    Step,
-    Visit,
-    empty_like,
-)
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.convert import dtype_name
 from tensorlogic.pytorch.importer.experts import grouped_work, is_grouped_product
@@ -29,6 +20,15 @@ from tensorlogic.pytorch.importer.work import (
     is_mutable,
     measure_call,
     name_of,
+)
+from tensorlogic.pytorch.phases import (
+    END,
+    START,
+    Operand,
+    Phase,
+    Step,
+    Visit,
+    empty_like,
 )
 
 # Unpacking a quantized weight takes as long as reading this share of the plain one. It is fitted

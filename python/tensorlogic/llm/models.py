@@ -3,9 +3,6 @@
 import copy
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from logging import ERROR
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +10,10 @@ import torch
 
 from tensorlogic._extras import needing
 from tensorlogic.errors import FormatError, GraphError
+from tensorlogic.pytorch.pretrained import quietly
 
 _SHORT_NAMES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _LIMITS = ("max_target_positions", "max_position_embeddings", "max_seq_len")
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Transformers' advice on generating is not about our recordings."""
-    from transformers.utils import logging
-
-    level = logging.get_verbosity()
-    logging.set_verbosity(ERROR)
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
 
 
 def float_type(dtype: object) -> torch.dtype:

@@ -9,6 +9,7 @@ import torch
 
 from tensorlogic.errors import GraphError
 from tensorlogic.pytorch.blocks import tensors_in
+from tensorlogic.pytorch.pretrained import is_listed, widening
 
 
 class Packing(NamedTuple):
@@ -52,27 +53,6 @@ class Matrix(NamedTuple):
 
 
 Scheme = Callable[[Matrix], Packing | None]
-
-
-def widening(model: Any) -> dict[str, int]:
-    """The bytes that `from_pretrained` adds to the parameters that it keeps in float32."""
-    dtype, patterns = getattr(model, "dtype", None), list[str]()
-    if dtype in (torch.float16, torch.bfloat16):
-        patterns += getattr(model, "_keep_in_fp32_modules_strict", None) or []
-    if dtype == torch.float16:
-        patterns += getattr(model, "_keep_in_fp32_modules", None) or []
-    named = model.named_parameters() if patterns else ()
-    return {name: p.nbytes for name, p in named if p.dtype == dtype and _is_listed(name, patterns)}
-
-
-def _is_listed(path: str, patterns: Any) -> bool:
-    """A pattern is whole parts of the path, with `*` for any, or `re:` and a regular expression."""
-
-    def regex(pattern: str) -> str:
-        parts = re.escape(pattern).replace(r"\.\*", r"\.?.*").replace(r"\*", ".*")
-        return pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{parts}(\.|$)"
-
-    return any(re.match(regex(pattern), path) for pattern in patterns or ())
 
 
 def weight_sizes(model: Any, layers: list[str], quantization: str | None) -> dict[str, int]:
@@ -134,7 +114,7 @@ def _scheme(stored: Any, asked: str | None) -> Scheme | None:
     spared = [pattern for key in keys for pattern in config.get(key) or ()]
     return lambda matrix: (
         _FORMATS[method](config, matrix)
-        if (matrix.is_linear or matrix.is_expert) and not _is_listed(matrix.path, spared)
+        if (matrix.is_linear or matrix.is_expert) and not is_listed(matrix.path, spared)
         else None
     )
 
@@ -178,7 +158,7 @@ def _mxfp4(_config: Mapping[str, Any], matrix: Matrix) -> Packing | None:
 def _compressed_tensors(config: Mapping[str, Any], matrix: Matrix) -> Packing | None:
     for group in (config.get("config_groups") or {}).values():
         how, targets = group.get("weights"), group.get("targets") or ["Linear"]
-        if how and ("Linear" in targets or _is_listed(matrix.path, targets)):
+        if how and ("Linear" in targets or is_listed(matrix.path, targets)):
             bits, size = how.get("num_bits", 8), max(0, how.get("group_size") or 0)
             # Four-bit floats have scales of one byte.
             scale = 1 if (how.get("type"), bits) == ("float", 4) else 2

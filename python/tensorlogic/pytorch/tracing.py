@@ -13,12 +13,12 @@ from torch.export import ExportedProgram
 from tensorlogic._numbers import amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
-from tensorlogic.llm.recorder import real_caches
-from tensorlogic.llm.weights import widening
 from tensorlogic.pytorch.importer.convert import Converter, Program
 from tensorlogic.pytorch.importer.work import tensors_of
 from tensorlogic.pytorch.lifetimes import hold_until_modules_return, record
 from tensorlogic.pytorch.memory_tracker import watch
+from tensorlogic.pytorch.phases import real_caches
+from tensorlogic.pytorch.pretrained import widening
 from tensorlogic.pytorch.recording import record_program
 
 Args = tuple[Any, ...] | list[Any] | torch.Tensor
