@@ -21,15 +21,8 @@ from tensorlogic.pytorch.importer.work import (
     measure_call,
     name_of,
 )
-from tensorlogic.pytorch.phases import (
-    END,
-    START,
-    Operand,
-    Phase,
-    Step,
-    Visit,
-    empty_like,
-)
+from tensorlogic.pytorch.phases import END, START, Phase, Visit
+from tensorlogic.pytorch.recorder import Call, Operand
 
 # Unpacking a quantized weight takes as long as reading this share of the plain one. It is fitted
 # to one published figure: Llama 2 7B with 8-bit weights on an A100, by gpt-fast.
@@ -124,7 +117,7 @@ class PhaseGraph:
         return self.weights.get(own, self.weights[name])
 
     def _add_node(
-        self, name: str, detail: Detail, step: Step, reads: list[int | None], place: str
+        self, name: str, detail: Detail, step: Call, reads: list[int | None], place: str
     ) -> list[int]:
         """Returns its results. What is written into the cache is counted with that."""
         results = [
@@ -143,13 +136,13 @@ class PhaseGraph:
             name, kind, dtype=dtype, shape=shape, nbytes=round(nbytes), view_of=base
         )
 
-    def _work(self, step: Step) -> Work:
+    def _work(self, step: Call) -> Work:
         if step.key not in self._works:
-            arguments = tree_map_only(Operand, empty_like, step.arguments)
+            arguments = tree_map_only(Operand, Operand.empty, step.arguments)
             self._works[step.key] = measure_call(step.operator, *arguments)
         return self._works[step.key]
 
-    def _describe(self, step: Step) -> tuple[Detail, list[Operand]] | None:
+    def _describe(self, step: Call) -> tuple[Detail, list[Operand]] | None:
         """`None` if it runs no kernel."""
         name, made = name_of(step.operator), step.results
         reads = step.operands

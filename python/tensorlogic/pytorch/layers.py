@@ -12,7 +12,7 @@ from tensorlogic.pytorch.blocks import tensors_in
 class LayerStructure:
     def __init__(self, model: Any) -> None:
         self.model = model
-        # The members of the outermost lists of modules; and all else that holds a tensor.
+        # The members of the outermost `ModuleList`s, and everything else that holds a tensor.
         self.layers: list[str] = []
         self.others: list[str] = []
         # For a layer that need not run, the earlier one that stands for it.
@@ -20,6 +20,7 @@ class LayerStructure:
         self._descend("", model)
 
     def unabridged(self) -> "LayerStructure":
+        """The same structure, with no layer skipped."""
         whole = copy.copy(self)
         whole.template = {}
         return whole
@@ -40,7 +41,7 @@ class LayerStructure:
                 self.others.append(path)
 
     def _match(self, layers: dict[str, torch.nn.Module]) -> None:
-        """The second of a kind is its template, as the first's input may be kept by its caller."""
+        """Of like layers the second is the template, as the caller may keep the first's input."""
         kinds = getattr(self.model.config.get_text_config(decoder=True), "layer_types", None) or ()
         alike = defaultdict(list)
         for index, (path, layer) in enumerate(layers.items()):

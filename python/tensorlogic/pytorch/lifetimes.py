@@ -1,27 +1,38 @@
-"""The memory of an eager pass, told in the nodes of its trace.
+"""The memory of a recorded eager pass, attributed to the nodes of its exported graph.
 
-The two mostly call the same operators in the same modules, so they are lined up as two versions of
-a text are. Each call then belongs to a node, and what it allocates becomes that node's holds.
+The two mostly call the same operators in the same modules, so they are aligned by a diff.
+Each call then belongs to a node, and what it allocates becomes that node's holds.
 """
 
 from collections import Counter, defaultdict
 from difflib import SequenceMatcher
+from typing import Any
 
 import torch
 
 from tensorlogic._records import Hold
 from tensorlogic.pytorch.importer.convert import Converter
-from tensorlogic.pytorch.importer.work import concrete, operands, operator_name, tensors_of
-from tensorlogic.pytorch.memory_tracker import Allocation, Call
+from tensorlogic.pytorch.importer.work import concrete, name_of, operands, operator_name, tensors_of
+from tensorlogic.pytorch.recorder import Allocation, Call, Recorder
 
 
-def record(
-    model: torch.nn.Module, traced: Converter, calls: list[Call], allocations: list[Allocation]
-) -> None:
-    """Tells the graph what the pass did."""
+def record_forward(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
+) -> Recorder:
+    """Raises whatever the model does when it is run without weights."""
+    recorder = Recorder(model, on_cpu)
+    with recorder.recording((args, kwargs)) as (args, kwargs), torch.inference_mode():
+        # The outputs must outlive the recording.
+        _outputs = model(*args, **kwargs)
+    return recorder
+
+
+def hold_as_recorded(model: torch.nn.Module, traced: Converter, recorder: Recorder) -> None:
+    """Gives the graph the recorded lifetimes, and marks the masks that the pass never made."""
+    calls = recorder.calls
     node_of = _line_up(model, traced, calls)
     unmasked = {node_of[at] for at, call in enumerate(calls) if call.is_unmasked_attention}
-    holds = _holds(node_of, calls, allocations)
+    holds = _holds(node_of, calls, [*recorder.allocations.values()])
     skipped = _masks(traced, unmasked)
     if skipped and (causal := {node_of[at] for at, call in enumerate(calls) if call.is_causal}):
         traced.convert_again(causal)
@@ -29,7 +40,7 @@ def record(
 
 
 def hold_until_modules_return(traced: Converter) -> None:
-    """For a model that cannot be watched: the longest that a local variable can hold each tensor.
+    """For a model that cannot be recorded: the longest that a local variable can hold each tensor.
 
     That is until the innermost module call returns that has both its maker and its last reader.
     """
@@ -47,7 +58,7 @@ def hold_until_modules_return(traced: Converter) -> None:
 
 
 def _line_up(model: torch.nn.Module, traced: Converter, calls: list[Call]) -> list[int]:
-    """Each call's node. They never go down."""
+    """Each call's node, in non-decreasing order."""
     modules = dict(model.named_modules(remove_duplicate=False))
     nodes = [
         (
@@ -57,7 +68,10 @@ def _line_up(model: torch.nn.Module, traced: Converter, calls: list[Call]) -> li
         )
         for source, around in zip(traced.sources, traced.calls, strict=True)
     ]
-    real = [(call.module, call.name, call.shape) for call in calls]
+    real = [
+        (c.modules[-1].module, name_of(c.operator), c.results[0].shape if c.results else None)
+        for c in calls
+    ]
     node_of = list[int]()
     for _, first, end, start, stop in SequenceMatcher(None, nodes, real, False).get_opcodes():
         for at in range(stop - start):

@@ -2,7 +2,7 @@
 
 Tensors are on the meta device, so they have shapes and no elements. But model code also looks at
 values, as Transformers does to see whether it needs a mask. So a small tensor that follows from
-integer inputs alone has a *shadow*: real storage, on which each of its operators is run again.
+integer inputs alone also has *concrete values*: CPU storage, on which its operators run again.
 """
 
 import copy
@@ -22,7 +22,7 @@ META, CPU = torch.device("meta"), torch.device("cpu")
 MOST_ELEMENTS = 2**22
 
 
-class Shadows:
+class ConcreteValues:
     def __init__(self) -> None:
         self._real = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
         self._stand_ins = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
@@ -35,12 +35,12 @@ class Shadows:
             self._stand_ins[storage] = _zeros(storage.nbytes(), META)
         meta = _laid_out_like(tensor, self._stand_ins[storage])
         if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.numel() == 1:
-            self._remember(meta, torch.ones((), device=CPU) if tensor.is_meta else tensor)
+            self.remember(meta, torch.ones((), device=CPU) if tensor.is_meta else tensor)
         if isinstance(tensor, torch.nn.Parameter):
             return torch.nn.Parameter(meta, tensor.requires_grad)
         return meta
 
-    def _remember(self, meta: torch.Tensor, value: torch.Tensor) -> None:
+    def remember(self, meta: torch.Tensor, value: torch.Tensor) -> None:
         storage = meta.untyped_storage()
         if storage.nbytes() <= MOST_ELEMENTS * meta.element_size():
             real = self._real.setdefault(storage, _zeros(storage.nbytes(), CPU))
@@ -55,18 +55,18 @@ class Shadows:
         return None if real is None else _laid_out_like(tensor, real)
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """One operator that has a kernel of its own."""
+        """Runs a non-composite operator on meta tensors, and on their values if all are known."""
         given = tensors_of((args, kwargs))
         is_known = all(t.numel() <= MOST_ELEMENTS and self._value(t) is not None for t in given)
 
-        def really() -> Any:
+        def run_on_cpu() -> Any:
             real = tree_map_only(torch.Tensor, self._value, (args, kwargs))
             real_args, real_kwargs = tree_map_only(torch.device, lambda _: CPU, real)
             return operator(*real_args, **real_kwargs)
 
         tags = {tag.name for tag in operator.tags}
         if is_known and tags & {"data_dependent_output", "dynamic_output_shape"}:
-            return tree_map_only(torch.Tensor, self._shadowed, really())
+            return tree_map_only(torch.Tensor, self._with_value, run_on_cpu())
         if operator is torch.ops.aten.index.Tensor and not is_known:
             # A mask that is known sizes the result, even if the tensor's own values are not.
             args = (args[0], [part for index in args[1] for part in self._positions(index)])
@@ -79,12 +79,12 @@ class Shadows:
         is_known &= all(tensor.numel() <= MOST_ELEMENTS for tensor in made)
         wanted = kwargs.get("device") or (META if any(t.is_meta for t in given) else CPU)
         if is_known and wanted == CPU:
-            return really()
+            return run_on_cpu()
         if operator.is_view:
             return result
         if is_known:
-            for meta, value in zip(made, tensors_of(really()), strict=True):
-                self._remember(meta, value)
+            for meta, value in zip(made, tensors_of(run_on_cpu()), strict=True):
+                self.remember(meta, value)
         else:
             for meta in made:
                 self._real.pop(meta.untyped_storage(), None)
@@ -101,9 +101,9 @@ class Shadows:
         return META if isinstance(value, torch.device) else value
 
     def _shapes_of(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """Meta kernels are slow, and models repeat their calls."""
+        """The result on the meta device. It is memoized, as meta kernels are slow."""
         if operator.__name__.startswith("_grouped_mm") and args[0].ndim == 2:
-            # Its meta kernel refuses all but one type.
+            # Its meta kernel accepts only bfloat16.
             return args[0].new_empty(len(args[0]), args[1].shape[-1])
         if operator.is_view or operator._schema.is_mutable:
             return operator(*args, **kwargs)
@@ -119,9 +119,9 @@ class Shadows:
             self._results[key] = _description(result)
         return result
 
-    def _shadowed(self, value: torch.Tensor) -> torch.Tensor:
+    def _with_value(self, value: torch.Tensor) -> torch.Tensor:
         meta = torch.empty_like(value, device=META)
-        self._remember(meta, value)
+        self.remember(meta, value)
         return meta
 
 
@@ -139,7 +139,7 @@ def _description(value: Any) -> Any:
 
 
 class KeepingLiterals(TorchFunctionMode):
-    """Numbers that code writes out would lose their values if they were made on the meta device."""
+    """Makes tensors from Python literals on the CPU, as the meta device would lose the values."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -167,11 +167,11 @@ def _laid_out_like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch
 
 
 @contextmanager
-def without_weights(model: torch.nn.Module, shadows: Shadows) -> Iterator[None]:
+def without_weights(model: torch.nn.Module, values: ConcreteValues) -> Iterator[None]:
     """Afterwards the model is as it was, whatever a pass has cached on its modules."""
 
     def emptied(value: Any) -> Any:
-        return shadows.stand_in(value) if isinstance(value, torch.Tensor) else value
+        return values.stand_in(value) if isinstance(value, torch.Tensor) else value
 
     saved = {module: vars(module) for module in model.modules()}
     try:

@@ -15,8 +15,11 @@ from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.pytorch.importer.convert import Converter, Program
 from tensorlogic.pytorch.importer.work import tensors_of
-from tensorlogic.pytorch.lifetimes import hold_until_modules_return, record
-from tensorlogic.pytorch.memory_tracker import watch
+from tensorlogic.pytorch.lifetimes import (
+    hold_as_recorded,
+    hold_until_modules_return,
+    record_forward,
+)
 from tensorlogic.pytorch.phases import real_caches
 from tensorlogic.pytorch.pretrained import widening
 from tensorlogic.pytorch.recording import record_program
@@ -37,7 +40,7 @@ def from_module(
     """The graph of `model(*args, **kwargs)`. Tied weights are one tensor, and views take no memory.
 
     The model is also run once without its weights, to see how long Python holds each tensor. With
-    `cache_length`, the model keeps its cache for that many tokens, and reads it.
+    `cache_length`, the model keeps a KV cache for that many tokens, and reads it.
     """
     return convert(model, args, kwargs, cache_length).graph
 
@@ -73,12 +76,12 @@ def with_eager_memory(
         return traced
     try:
         with _without_cache(model):
-            calls, allocations = watch(model, args, kwargs, on_cpu)
+            recorder = record_forward(model, args, kwargs, on_cpu)
     except Exception:
-        # It passes on whatever the model's own code raises, as when that needs a tensor's values.
+        # The model's own code may raise anything, as when it needs a tensor's values.
         hold_until_modules_return(traced)
     else:
-        record(model, traced, calls, allocations)
+        hold_as_recorded(model, traced, recorder)
     return traced
 
 
@@ -140,11 +143,11 @@ def checked_call(
 def export(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgram:
     call = checked_call(model, args, kwargs)
     try:
-        # When it fails, it prints the whole trace so far.
+        # When export fails, it prints the whole trace so far.
         with _without_cache(model), redirect_stderr(io.StringIO()) as printed:
             program = torch.export.export(model, *call)
     except Exception as error:
-        # It passes on whatever the model's own code raises.
+        # The model's own code may raise anything.
         cause = cause_of(error)
         hints = (advice for sign, advice in _ADVICE.items() if sign in cause.lower())
         advice = next(hints, "Check that model(*args, **kwargs) runs, and returns only tensors.")
@@ -155,7 +158,7 @@ def export(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> ExportedProgra
 
 @contextmanager
 def _without_cache(model: torch.nn.Module) -> Iterator[None]:
-    """A Transformers model returns its cache by default, and that cannot be exported."""
+    """A Transformers model returns its KV cache by default, and that cannot be exported."""
     configs = (getattr(module, "config", None) for module in model.modules())
     caching: list[Any] = [config for config in configs if getattr(config, "use_cache", False)]
     try:
