@@ -6,21 +6,12 @@ from math import prod
 
 from torch.utils._pytree import tree_map_only
 
-from tensorlogic._kernel_math import masked_flops
-from tensorlogic._records import Cost, Detail, Execution, Hold, Kernel
+from tensorlogic._records import Cost, Detail, Execution, Hold
 from tensorlogic.graph import Graph
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.convert import dtype_name
-from tensorlogic.pytorch.importer.experts import grouped_work, is_grouped_product
-from tensorlogic.pytorch.importer.work import (
-    GATHERS,
-    SCATTERS,
-    Work,
-    arguments,
-    is_mutable,
-    measure_call,
-    name_of,
-)
+from tensorlogic.pytorch.importer.rules import OperatorRules
+from tensorlogic.pytorch.importer.work import Work, is_mutable, measure_call, name_of
 from tensorlogic.pytorch.phases import END, START, Phase, Visit
 from tensorlogic.pytorch.recorder import Call, Operand
 
@@ -31,13 +22,13 @@ _COPIES = {"cat", "clone", "contiguous", "reshape", "repeat_interleave"}
 
 
 def bytes_of(operand: Operand) -> int:
-    """What is expanded is read once."""
+    """The elements along an expanded (stride 0) axis are read once."""
     extents = (size for size, stride in zip(operand.shape, operand.strides, strict=True) if stride)
     return prod(extents) * operand.dtype.itemsize
 
 
 class PhaseGraph:
-    """`sizes` has each weight's bytes as it is loaded, and `cache_scale` shrinks the cache."""
+    """`sizes` has each weight's bytes as it is loaded, and `cache_scale` shrinks the KV cache."""
 
     def __init__(
         self,
@@ -50,8 +41,9 @@ class PhaseGraph:
         works: dict[str, Work],
     ) -> None:
         self.graph, self._phase, self._works = Graph(), phase, works
-        self._is_compiled, self._cache_scale, self._top_k = runtime != "eager", cache_scale, 1
-        # The storages of the cache. One that an engine would not make has the bytes of its source.
+        self._is_compiled, self._cache_scale = runtime != "eager", cache_scale
+        self._rules = OperatorRules(counts_expert_offsets=True)
+        # The KV cache's storages. A copy that an engine avoids maps to its source's bytes, else 0.
         self._caches = dict.fromkeys(phase.cache_storages | earlier_caches, 0)
         # Per node, its place. Per visit that has nodes, the first of them.
         self.places: list[str] = []
@@ -90,7 +82,8 @@ class PhaseGraph:
                 self._add_steps(template, visit.place, own)
                 if template.gives is not None and visit.takes is not None and template.gives in own:
                     values[visit.takes] = own[template.gives]
-            self._firsts += [(visit, first)] * (len(self.places) > first)
+            if len(self.places) > first:
+                self._firsts.append((visit, first))
 
     def _add_steps(self, visit: Visit, place: str, values: MutableMapping[int, int]) -> None:
         for at, step in enumerate(visit.steps):
@@ -119,7 +112,7 @@ class PhaseGraph:
     def _add_node(
         self, name: str, detail: Detail, step: Call, reads: list[int | None], place: str
     ) -> list[int]:
-        """Returns its results. What is written into the cache is counted with that."""
+        """Returns its results. One that is written into the KV cache takes no memory of its own."""
         results = [
             self._add_tensor(None, "activation", r, 0 if r.storage in self._caches else bytes_of(r))
             for r in step.results
@@ -150,32 +143,18 @@ class PhaseGraph:
         if is_view and not (made and is_mutable(step.operator)):
             return None
         work = self._work(step)
-        flops, kernel, role = work.flops, work.kernel, work.role
-        sizes, written = [self._read_bytes(read) for read in reads], sum(map(bytes_of, made))
-        if name == "topk":
-            self._top_k = arguments(step.operator, *step.arguments)["k"]
-        if is_grouped_product(name):
-            (flops, reached), kernel = (
-                grouped_work(reads[0].shape, reads[1].shape, self._top_k),
-                Kernel("product"),
-            )
-            sizes[1] *= reached
-        elif name in GATHERS:
-            sizes[0] = written
-        elif name in SCATTERS and is_view:
-            sizes[0], written = 0, int(sum(sizes[1:]))
-        elif (
-            kernel
-            and kernel.kind == "attention"
-            and flops
-            and arguments(step.operator, *step.arguments).get("is_causal")
-        ):
-            kernel = kernel._replace(
-                masked_flops=masked_flops(flops, reads[0].shape[-2], reads[1].shape[-2])
-            )
+        flops, kernel, sizes, written, _ = self._rules.price(
+            step.operator,
+            step.arguments,
+            work,
+            shapes=[read.shape for read in reads],
+            read_bytes=[self._read_bytes(read) for read in reads],
+            written_bytes=sum(map(bytes_of, made)),
+            in_place=is_view,
+        )
         cached = [read for read in reads if read.storage in self._caches]
         if self._is_compiled and cached and name in _COPIES:
-            # An engine appends to its cache in place, and never repeats its heads.
+            # An engine appends to its KV cache in place, and never repeats its heads.
             sizes = [
                 size
                 for size, read in zip(sizes, reads, strict=True)
@@ -185,13 +164,15 @@ class PhaseGraph:
             if name != "cat":
                 self._caches[made[0].storage] = bytes_of(cached[0])
         traffic = round(sum(sizes)) + written
-        return Detail(name, flops=flops, traffic_bytes=traffic, role=role, kernel=kernel), reads
+        return Detail(
+            name, flops=flops, traffic_bytes=traffic, role=work.role, kernel=kernel
+        ), reads
 
     def _read_bytes(self, read: Operand) -> float:
         if read.storage in self._caches:
             return (self._caches[read.storage] or bytes_of(read)) * self._cache_scale
         packed = self._packed.get(self._phase.weights.get(read.storage, ""), 1)
-        return bytes_of(read) * (packed + _UNPACKING * (packed < 1))
+        return bytes_of(read) * (packed + _UNPACKING if packed < 1 else packed)
 
     def working_bytes(self) -> int:
         """The most that `generate()` held beside the weights and the KV cache."""

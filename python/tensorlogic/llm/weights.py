@@ -20,7 +20,7 @@ class Packing(NamedTuple):
     group_bytes: float
     # The outputs and inputs that a group spans. 0 is all of them.
     group: tuple[int, int] = (1, 0)
-    # For each input, as for the index of its group.
+    # Extra bytes for each input column, such as GPTQ's group index.
     column_bytes: int = 0
 
     def nbytes(self, outputs: int, inputs: int) -> int:
@@ -43,7 +43,7 @@ BY_NAME = {
 
 
 class Matrix(NamedTuple):
-    """Its module's name, and what the formats tell apart."""
+    """A weight's module path, and the traits by which a format decides whether to quantize it."""
 
     path: str
     is_linear: bool
@@ -121,7 +121,7 @@ def _scheme(stored: Any, asked: str | None) -> Scheme | None:
 
 def _awq(config: Mapping[str, Any], matrix: Matrix) -> Packing | None:
     bits = config.get("bits", 4)
-    zero = bits / 8 * config.get("zero_point", True)
+    zero = bits / 8 if config.get("zero_point", True) else 0
     return (
         Packing(bits, 2 + zero, (1, max(0, config.get("group_size", 128))))
         if matrix.in_layer
@@ -168,7 +168,7 @@ def _compressed_tensors(config: Mapping[str, Any], matrix: Matrix) -> Packing | 
             )
             zero = 0 if how.get("symmetric", True) else bits / 8
             return Packing(
-                bits, scale + zero, (rows, columns), 4 * (how.get("actorder") == "group")
+                bits, scale + zero, (rows, columns), 4 if how.get("actorder") == "group" else 0
             )
     return None
 

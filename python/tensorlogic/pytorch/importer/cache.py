@@ -1,4 +1,4 @@
-"""The key-value cache that an attention node would keep during generation."""
+"""The KV cache that an attention node would keep during generation."""
 
 from torch.fx import Node
 
@@ -38,7 +38,7 @@ def cache_bytes(node: Node, length: int) -> int:
         return 0
     total = 0
     for read in kept:
-        # Grouped-query attention repeats its heads after the cache.
+        # Grouped-query attention repeats its heads after the KV cache.
         elements = min(int(source.meta["val"].numel()) for source in _lineage(read))
         tokens = (concrete(read.meta["val"].shape[-2:]) or (1,))[0]
         total += elements // max(tokens, 1) * length * read.meta["val"].element_size()

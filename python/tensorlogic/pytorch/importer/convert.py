@@ -14,18 +14,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from tensorlogic._kernel_math import masked_flops
 from tensorlogic._records import Detail, Execution, Kernel
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.pytorch.importer.cache import cache_bytes
-from tensorlogic.pytorch.importer.experts import grouped_work, is_grouped_product
+from tensorlogic.pytorch.importer.rules import OperatorRules
 from tensorlogic.pytorch.importer.work import (
-    GATHERS,
-    SCATTERS,
     Meter,
-    Work,
-    arguments,
     concrete,
     is_mutable,
     operands,
@@ -80,9 +75,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 class Converter:
-    """With a `cache_length`, each attention node keeps its keys and values for that many tokens.
+    """With a `cache_length`, each attention node keeps a KV cache for that many tokens.
 
-    If it is known what the model really keeps, `caches` has the bytes by module. `widened` has the
+    `caches` has the KV cache's recorded bytes by module, if they are known. `widened` has the
     bytes that loading adds to a parameter, by name. Weights that are equal by `tied_by` are one.
     """
 
@@ -95,12 +90,13 @@ class Converter:
         tied_by: Callable[[torch.Tensor], Hashable] = identity,
     ) -> None:
         program, self._tied_by = _without_vmap(program), tied_by
-        self._caches, self._widened, self._top_k = caches, widened or {}, 1
+        self._caches, self._widened = caches, widened or {}
+        self._rules = OperatorRules(counts_expert_offsets=False)
         self._keepers: dict[str, Node] = {}
         self._program, self._meter, self._cache_length = program, Meter(), cache_length
         self._causal: set[int] = set()
         self._convert(program, set())
-        # Only a first reading shows which weights are state, and which nodes keep a cache.
+        # Only a first conversion shows which weights are state, and which nodes keep a KV cache.
         if self.execution.writes or caches:
             self.convert_again(set())
         self.graph._native.set_execution(self.execution)
@@ -206,42 +202,16 @@ class Converter:
                 self._add_node(node, calls)
         return None
 
-    def _kernel(self, node: Node, work: Work) -> Kernel | None:
-        if work.kernel is None or work.kernel.kind != "attention":
-            return work.kernel
-        given = arguments(node.target, node.args, node.kwargs)
-        lengths = concrete(read.meta["val"].shape[-2] for read in operands(node)[:2])
-        if lengths and work.flops and (given.get("is_causal") or len(self.sources) in self._causal):
-            return work.kernel._replace(masked_flops=masked_flops(work.flops, *lengths))
-        return work.kernel
-
-    def _as_run(
-        self, detail: Detail, node: Node, calls: dict[str, str], reads: list[int], written: int
-    ) -> Detail:
-        """With the real cache, the weights as they are loaded, and the experts that are reached."""
-        flops, traffic, cache = detail.flops, detail.traffic_bytes, detail.resident_bytes
-        name = operator_name(node)
-        sizes = [self.sizes[tensor] or 0 for tensor in reads]
-        self._top_k = (
-            arguments(node.target, node.args, node.kwargs)["k"] if name == "topk" else self._top_k
-        )
-        shapes = [concrete(read.meta["val"].shape) for read in operands(node)[:2]]
-        if is_grouped_product(name) and shapes[0] and shapes[1] and len(shapes[0]) == 2:
-            flops, reached = grouped_work(shapes[0], shapes[1], self._top_k)
-            traffic = sizes[0] + round(reached * sizes[1]) + written
-            detail = detail._replace(kernel=Kernel("product"))
-        if self._caches is not None:
-            # A module's cache goes with its attention, or else with its first product.
-            for path in self._caches.keys() & calls.values():
-                if cache or (
-                    path not in self._keepers and detail.kernel and detail.kernel.kind == "product"
-                ):
-                    self._keepers[path] = node
-            cache = self._kept.get(node, 0)
-        if cache:
-            traffic = (sum(sizes) + written if traffic is None else traffic) + cache
-        resident = cache + sum(self._unwidened.pop(tensor, 0) for tensor in reads)
-        return detail._replace(flops=flops, traffic_bytes=traffic, resident_bytes=resident)
+    def _cache_kept(self, node: Node, calls: dict[str, str], kernel: Kernel | None) -> int:
+        """The bytes of KV cache that the node keeps and reads."""
+        estimate = cache_bytes(node, self._cache_length) if self._cache_length else 0
+        if self._caches is None:
+            return estimate
+        # A module's KV cache goes with its attention, or else with its first matmul.
+        for path in self._caches.keys() & calls.values():
+            if estimate or (path not in self._keepers and kernel and kernel.kind == "product"):
+                self._keepers[path] = node
+        return self._kept.get(node, 0)
 
     def _add_node(self, node: Node, calls: dict[str, str]) -> None:
         work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
@@ -257,23 +227,30 @@ class Converter:
         ]
         is_in_place = is_mutable(node.target) and any(base is not None for base in bases)
 
-        cache = cache_bytes(node, self._cache_length) if self._cache_length else 0
-        written = sum(self.sizes[tensor] or 0 for tensor in results)
-        indices = sum(self.sizes[tensor] or 0 for tensor in direct[1:])
-        traffic = 2 * written + indices if name in GATHERS else None
+        price = self._rules.price(
+            node.target,
+            (node.args, node.kwargs),
+            work,
+            shapes=[concrete(read.meta["val"].shape) for read in operands(node)[:2]],
+            read_bytes=[self.sizes[tensor] or 0 for tensor in direct],
+            written_bytes=sum(self.sizes[tensor] or 0 for tensor in results),
+            in_place=is_in_place,
+            is_causal=len(self.sources) in self._causal,
+        )
+        cache = self._cache_kept(node, calls, price.kernel)
+        traffic = sum(map(round, price.read_bytes)) + price.written_bytes + cache
         detail = Detail(
             operator=name,
             module=next(reversed(calls.values()), None),
-            flops=work.flops,
-            traffic_bytes=2 * indices if is_in_place and name in SCATTERS else traffic,
-            resident_bytes=cache,
+            flops=price.flops,
+            traffic_bytes=traffic if price.is_sparse or cache else None,
+            resident_bytes=cache + sum(self._unwidened.pop(tensor, 0) for tensor in direct),
             role=work.role,
             einsum=work.einsum,
             in_place=is_in_place,
-            kernel=self._kernel(node, work),
+            kernel=price.kernel,
             factors=work.factors if reads == direct else (),
         )
-        detail = self._as_run(detail, node, calls, direct, written)
         index = self.graph._native.add_task(node.name, reads, detail, results=results)
         for result, base in zip(results, bases, strict=False):
             if is_in_place and base is not None:
@@ -286,7 +263,7 @@ class Converter:
                     self._writes.append((self.owners[base], result))
         for tensor in reads if None in bases else ():
             self._readers[self.owners[tensor]].append(index)
-        self.cache_bytes += cache if self._caches is None else self._kept.get(node, 0)
+        self.cache_bytes += cache
         self.sources.append(node)
         self.reads.append(reads)
         self.calls.append(calls)

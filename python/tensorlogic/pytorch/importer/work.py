@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from tensorlogic._kernel_math import matmul_spec
 from tensorlogic._records import Factor, Kernel
 from tensorlogic.pytorch.importer import axes, kernels
-from tensorlogic.pytorch.importer.experts import is_grouped_product
 
 # FLOPs per element of the result, where PyTorch counts none.
 _PER_RESULT = {
@@ -31,9 +30,6 @@ _PER_RESULT = {
 _FACTORS = {name: count for count, names in _PER_RESULT.items() for name in names.split()}
 _MAPS = {"to", "to_copy", "type_as", "and", "or", "rsub", "where"}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "prod", "any", "all", "var", "std", "logsumexp"}
-# These touch only the elements that their indices name.
-GATHERS = {"embedding", "gather", "index", "index_select"}
-SCATTERS = {"index_add", "index_copy", "index_put", "scatter", "scatter_add"}
 
 
 @dataclass(frozen=True)
@@ -160,12 +156,16 @@ def _uncounted(
     return Work(None, bases)
 
 
+def is_grouped_product(name: str) -> bool:
+    return name.startswith("grouped_mm")
+
+
 def is_mutable(operator: Any) -> bool:
     return bool(getattr(getattr(operator, "_schema", None), "is_mutable", False))
 
 
 def arguments(operator: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Those that were given, by name."""
+    """The arguments that were given, by name."""
     names = (argument.name for argument in operator._schema.arguments)
     return dict(zip(names, args, strict=False)) | dict(kwargs)
 
