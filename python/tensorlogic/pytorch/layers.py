@@ -1,6 +1,5 @@
 """A model's layers, which of them are alike, and the other modules that a device map must name."""
 
-import copy
 from collections import defaultdict
 from typing import Any
 
@@ -10,20 +9,14 @@ from tensorlogic.pytorch.blocks import tensors_in
 
 
 class LayerStructure:
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, skips_layers: bool = True) -> None:
+        self.model, self._skips_layers = model, skips_layers
         # The members of the outermost `ModuleList`s, and everything else that holds a tensor.
         self.layers: list[str] = []
         self.others: list[str] = []
         # For a layer that need not run, the earlier one that stands for it.
         self.template: dict[str, str] = {}
         self._descend("", model)
-
-    def unabridged(self) -> "LayerStructure":
-        """The same structure, with no layer skipped."""
-        whole = copy.copy(self)
-        whole.template = {}
-        return whole
 
     def _descend(self, prefix: str, module: torch.nn.Module) -> None:
         self.others += [prefix + name for name in tensors_in(module, recurse=False)]
@@ -32,7 +25,8 @@ class LayerStructure:
         }
         if isinstance(module, torch.nn.ModuleList):
             self.layers += children
-            self._match(children)
+            if self._skips_layers:
+                self._match(children)
             return
         for path, child in children.items():
             if any(isinstance(inner, torch.nn.ModuleList) for inner in child.modules()):

@@ -27,6 +27,7 @@ from tensorlogic.pytorch.recorder import Call, Operand, Recorder
 
 # The places of what runs outside the layers: before the last of them, and after it.
 START, END = "(start)", "(end)"
+_GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}
 
 
 @dataclass
@@ -60,37 +61,34 @@ def record_generate(
     layout: LayerStructure, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
 ) -> list[Phase]:
     """The prefill, and then decode steps of one token."""
-    while True:
-        try:
-            return _record_phases(layout, inputs, passes, on_cpu)
-        except Exception as error:
-            # The model's own code may raise anything. If layers were skipped, retry with them all.
-            if not layout.template:
-                cause = (str(error).strip().splitlines() or [""])[0]
-                raise GraphError(
-                    f"{type(layout.model).__name__} cannot generate without its weights. Plan one "
-                    f"pass with pytorch.device_map instead.\n{type(error).__name__}: {cause}"
-                ) from error
-            layout = layout.unabridged()
-
-
-def _record_phases(
-    layout: LayerStructure, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
-) -> list[Phase]:
     import transformers
 
-    model: Any = layout.model
+    model, generate = layout.model, transformers.GenerationMixin.generate
     recorder = Recorder(model, on_cpu, _AnyToken())
-    settings = {"max_new_tokens": passes, "do_sample": False, "num_beams": 1, "use_cache": True}
-    with quietly(), warnings.catch_warnings(action="ignore"):
-        # With no end-of-sequence token, it generates as many tokens as it is asked to.
-        config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
-            decoder_start_token_id=1, **settings
-        )
-        generate = transformers.GenerationMixin.generate
-        with recorder.recording(dict(inputs)) as given, torch.inference_mode():
-            model.generation_config, reader = config, _PhaseReader(layout, recorder)
+    try:
+        with (
+            quietly(),
+            warnings.catch_warnings(action="ignore"),
+            recorder.recording(dict(inputs)) as given,
+            torch.inference_mode(),
+        ):
+            # With no end-of-sequence token, it generates as many tokens as it is asked to.
+            model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
+                decoder_start_token_id=1, max_new_tokens=passes, **_GREEDY
+            )
+            reader = _PhaseReader(layout, recorder)
             generate(model, **given)
+    except Exception as error:
+        # The model's own code may raise anything, perhaps because it needs the skipped layers.
+        if layout.template:
+            return record_generate(
+                LayerStructure(model, skips_layers=False), inputs, passes, on_cpu
+            )
+        cause = (str(error).strip().splitlines() or [""])[0]
+        raise GraphError(
+            f"{type(model).__name__} cannot generate without its weights. Plan one "
+            f"pass with pytorch.device_map instead.\n{type(error).__name__}: {cause}"
+        ) from error
     return reader.phases
 
 
@@ -142,7 +140,7 @@ class _PhaseReader:
             given = dict[object, Any]([*enumerate(args), *kwargs.items()])
             if template in self._extras:
                 visit.is_skipped, extras = True, self._extras[template]
-                with _disable_current_modes():  # type: ignore[no-untyped-call]
+                with _disable_current_modes():
                     return hidden if extras is None else (hidden, *(make(given) for make in extras))
             result = forward(*args, **kwargs)
             first = result[0] if isinstance(result, tuple) else result
@@ -150,11 +148,9 @@ class _PhaseReader:
                 visit.gives = self._number(first)
                 self._layer_outputs.add(visit.gives)
                 if hidden is not None and first.shape == hidden.shape:
-                    self._extras[path] = (
-                        None
-                        if first is result
-                        else [self._imitation(extra, given) for extra in result[1:]]
-                    )
+                    self._extras[path] = None
+                    if first is not result:
+                        self._extras[path] = [self._imitation(rest, given) for rest in result[1:]]
             return result
         finally:
             self._end_visit()
@@ -172,34 +168,24 @@ class _PhaseReader:
         self._end_visit()
         recorder = self._recorder
         phase, before = self._phase, self.phases[-1].held if self.phases else Counter[str]()
-        names = [
-            name for name in output if "cache" in name or name.startswith(("past", "state", "mems"))
-        ]
-        caches = [output[name] for name in names]
-        caches += [
-            value
-            for module in self._layout.model.modules()
-            for value in vars(module).values()
-            if isinstance(value, torch.Tensor)
-        ]
+        prefixes = ("past", "state", "mems")
+        caches = [output[name] for name in output if "cache" in name or name.startswith(prefixes)]
+        for module in self._layout.model.modules():
+            caches += [value for value in vars(module).values() if isinstance(value, torch.Tensor)]
         reachable = {self._number(tensor): tensor.nbytes for tensor in _reachable(caches, set())}
         for number in recorder.storages.values():
             if (allocation := recorder.allocations.get(number)) is None:
                 continue
             place, nbytes = self._places[allocation.first], allocation.nbytes
-            if nbytes and (
-                number in reachable or (place != START and number not in self._layer_outputs)
-            ):
+            is_kept_by_layer = place != START and number not in self._layer_outputs
+            if nbytes and (number in reachable or is_kept_by_layer):
                 phase.cache_storages.add(number)
                 phase.held[place] += nbytes
                 phase.cached[place] += min(nbytes, reachable.get(number, nbytes))
-        phase.visits[-1].place, phase.weights = END, self._weights
+        phase.weights, phase.templates = self._weights, self._layout.template
         # `generate` then copies the last token's logits as float32.
-        phase.visits[-1].working_bytes = max(
-            phase.visits[-1].working_bytes,
-            recorder.live_bytes + 4 * output["logits"][:, -1].numel(),
-        )
-        phase.templates = self._layout.template
+        last, peak = phase.visits[-1], recorder.live_bytes + 4 * output["logits"][:, -1].numel()
+        last.place, last.working_bytes = END, max(last.working_bytes, peak)
         _set_caches_apart(phase, before)
         self.phases.append(phase)
         self._phase = Phase([Visit(START)])
@@ -214,10 +200,8 @@ def _set_caches_apart(phase: Phase, before: Counter[str]) -> None:
         if visit.is_skipped:
             template = templates[visit.place]
             visit.working_bytes = ran[template].working_bytes
-            phase.held[visit.place], phase.cached[visit.place] = (
-                phase.held[template],
-                phase.cached[template],
-            )
+            phase.held[visit.place] = phase.held[template]
+            phase.cached[visit.place] = phase.cached[template]
         else:
             sizes[visit.place] = phase.held[visit.place]
             visit.working_bytes = max(0, visit.working_bytes - sum(sizes.values()))
@@ -231,14 +215,9 @@ def _reachable(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
         yield value
     elif id(value) not in seen and not isinstance(value, torch.nn.Module | type):
         seen.add(id(value))
-        members = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else getattr(value, "__dict__", {}).values()
-        )
-        for member in members:
+        if not isinstance(value, dict | list | tuple):
+            value = getattr(value, "__dict__", {})
+        for member in value.values() if isinstance(value, dict) else value:
             yield from _reachable(member, seen)
 
 
@@ -255,10 +234,6 @@ def real_caches(
     tokens = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     inputs[tokens] = torch.empty(1, length, dtype=torch.long, device="meta")
     # The KV cache grows with the batch in proportion, so one sequence tells all.
-    [phase] = record_generate(
-        LayerStructure(model),
-        {name: tensor[:1] for name, tensor in inputs.items()},
-        1,
-        on_cpu=False,
-    )
+    first = {name: tensor[:1] for name, tensor in inputs.items()}
+    [phase] = record_generate(LayerStructure(model), first, passes=1, on_cpu=False)
     return {place: len(main) * nbytes for place, nbytes in phase.cached.items() if nbytes} or None
