@@ -6,7 +6,6 @@ Each call then belongs to a node, and what it allocates becomes that node's hold
 
 from collections import Counter, defaultdict
 from difflib import SequenceMatcher
-from typing import Any
 
 import torch
 
@@ -14,17 +13,6 @@ from tensorlogic._records import Hold
 from tensorlogic.pytorch.importer.convert import Converter
 from tensorlogic.pytorch.importer.work import concrete, name_of, operands, operator_name, tensors_of
 from tensorlogic.pytorch.recorder import Allocation, Call, Recorder
-
-
-def record_forward(
-    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
-) -> Recorder:
-    """Raises whatever the model does when it is run without weights."""
-    recorder = Recorder(model, on_cpu)
-    with recorder.recording((args, kwargs)) as (args, kwargs), torch.inference_mode():
-        # The outputs must outlive the recording.
-        _outputs = model(*args, **kwargs)
-    return recorder
 
 
 def hold_as_recorded(model: torch.nn.Module, traced: Converter, recorder: Recorder) -> None:

@@ -15,13 +15,10 @@ from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.pytorch.importer.convert import Converter, Program
 from tensorlogic.pytorch.importer.work import tensors_of
-from tensorlogic.pytorch.lifetimes import (
-    hold_as_recorded,
-    hold_until_modules_return,
-    record_forward,
-)
+from tensorlogic.pytorch.lifetimes import hold_as_recorded, hold_until_modules_return
 from tensorlogic.pytorch.phases import real_caches
 from tensorlogic.pytorch.pretrained import widening
+from tensorlogic.pytorch.recorder import Recorder
 from tensorlogic.pytorch.recording import record_program
 
 Args = tuple[Any, ...] | list[Any] | torch.Tensor
@@ -74,9 +71,15 @@ def with_eager_memory(
 ) -> Converter:
     if not traced.sources:
         return traced
+    recorder = Recorder(model, on_cpu)
     try:
-        with _without_cache(model):
-            recorder = record_forward(model, args, kwargs, on_cpu)
+        with (
+            _without_cache(model),
+            recorder.recording((args, kwargs)) as (args, kwargs),
+            torch.inference_mode(),
+        ):
+            # The outputs must outlive the recording.
+            _outputs = model(*args, **kwargs)
     except Exception:
         # The model's own code may raise anything, as when it needs a tensor's values.
         hold_until_modules_return(traced)
