@@ -15,7 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from tensorlogic.pytorch.importer.work import tensors_of
+from tensorlogic.pytorch.importer.work import description, tensors_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 # Enough for the positions and the padding of any batch, and still quick to compute.
@@ -107,7 +107,7 @@ class ConcreteValues:
             return args[0].new_empty(len(args[0]), args[1].shape[-1])
         if operator.is_view or operator._schema.is_mutable:
             return operator(*args, **kwargs)
-        key = (operator, repr(map_arguments(_description, (args, kwargs))))
+        key = (operator, repr(map_arguments(description, (args, kwargs))))
         if key in self._results:
             shape, strides, dtype = self._results[key]
             return torch.empty_strided(shape, strides, dtype=dtype, device=META)
@@ -116,7 +116,7 @@ class ConcreteValues:
         if isinstance(result, torch.Tensor) and not any(
             result.untyped_storage() is s for s in given
         ):
-            self._results[key] = _description(result)
+            self._results[key] = description(result)
         return result
 
     def _with_value(self, value: torch.Tensor) -> torch.Tensor:
@@ -132,10 +132,6 @@ def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map_arguments(change, member) for member in value)
     return change(value)
-
-
-def _description(value: Any) -> Any:
-    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
 
 
 class KeepingLiterals(TorchFunctionMode):

@@ -6,7 +6,7 @@ for planning, but not for running on other inputs.
 """
 
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.export.graph_signature import ExportGraphSignature, InputKind, InputSpec, TensorArgument
@@ -14,16 +14,10 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
 from tensorlogic.pytorch.blocks import tensors_in
+from tensorlogic.pytorch.importer.convert import RecordedProgram
 from tensorlogic.pytorch.importer.work import name_of, tensors_of
 from tensorlogic.pytorch.meta_execution import map_arguments
 from tensorlogic.pytorch.recorder import Call, Operand, Recorder
-
-
-class RecordedProgram(NamedTuple):
-    graph: Graph
-    graph_signature: ExportGraphSignature
-    state_dict: dict[str, torch.Tensor]
-    constants: dict[str, torch.Tensor]
 
 
 def record_program(

@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from math import prod
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -20,9 +20,10 @@ from tensorlogic.graph import Graph
 from tensorlogic.pytorch.importer.cache import cache_bytes
 from tensorlogic.pytorch.importer.rules import OperatorRules
 from tensorlogic.pytorch.importer.work import (
-    Meter,
+    Work,
     concrete,
     is_mutable,
+    measure_node,
     operands,
     operator_name,
     storage_id,
@@ -43,17 +44,16 @@ def exact_identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     return *identity(tensor), tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
-class Program(Protocol):
-    """What is read of an `ExportedProgram`."""
+class RecordedProgram(NamedTuple):
+    """The parts of an `ExportedProgram` that are converted, for a model that cannot be exported."""
 
-    @property
-    def graph(self) -> torch.fx.Graph: ...
-    @property
-    def graph_signature(self) -> ExportGraphSignature: ...
-    @property
-    def state_dict(self) -> Mapping[str, Any]: ...
-    @property
-    def constants(self) -> Mapping[str, Any]: ...
+    graph: torch.fx.Graph
+    graph_signature: ExportGraphSignature
+    state_dict: dict[str, torch.Tensor]
+    constants: dict[str, torch.Tensor]
+
+
+Program = ExportedProgram | RecordedProgram
 
 
 def _without_vmap(program: Program) -> Program:
@@ -93,7 +93,7 @@ class Converter:
         self._caches, self._widened = caches, widened or {}
         self._rules = OperatorRules(counts_expert_offsets=False)
         self._keepers: dict[str, Node] = {}
-        self._program, self._meter, self._cache_length = program, Meter(), cache_length
+        self._program, self._works, self._cache_length = program, dict[str, Work](), cache_length
         self._causal: set[int] = set()
         self._convert(program, set())
         # Only a first conversion shows which weights are state, and which nodes keep a KV cache.
@@ -214,7 +214,7 @@ class Converter:
         return self._kept.get(node, 0)
 
     def _add_node(self, node: Node, calls: dict[str, str]) -> None:
-        work, name, value = self._meter.measure(node), operator_name(node), node.meta["val"]
+        work, name, value = measure_node(node, self._works), operator_name(node), node.meta["val"]
         direct = [self.values[read] for read in operands(node)]
         # A change made through one view of a storage is data for the readers of the others.
         newer = (self._changed.get(self.owners[tensor], tensor) for tensor in direct)

@@ -76,40 +76,29 @@ def concrete(extents: Any) -> tuple[int, ...] | None:
     return None if None in known else tuple(map(int, known))
 
 
-class Meter:
-    """Models repeat their layers, so each distinct call runs once."""
-
-    def __init__(self) -> None:
-        self._seen: dict[str, Work] = {}
-
-    def measure(self, node: Node) -> Work:
-        def describe(read: Node) -> Any:
-            value = read.meta.get("val")
-            return (
-                (value.shape, value.stride(), value.dtype)
-                if isinstance(value, torch.Tensor)
-                else value
-            )
-
-        key = repr((node.target, map_arg((node.args, node.kwargs), describe)))
-        if key not in self._seen:
-            self._seen[key] = _measure(node)
-        return self._seen[key]
+def description(value: Any) -> Any:
+    return (value.shape, value.stride(), value.dtype) if isinstance(value, torch.Tensor) else value
 
 
-def _measure(node: Node) -> Work:
-    def stand_in(read: Node) -> Any:
-        value = read.meta.get("val")
-        if not isinstance(value, torch.Tensor):
-            return value.node.hint if isinstance(value, torch.SymInt) else value
-        shape, strides = concrete(value.shape), concrete(value.stride())
-        return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")  # type: ignore[arg-type]
+def measure_node(node: Node, known: dict[str, Work]) -> Work:
+    """Models repeat their layers, so each distinct call runs once and is kept in `known`."""
+    given = node.args, node.kwargs
+    key = repr((node.target, map_arg(given, lambda read: description(read.meta.get("val")))))
+    if key not in known:
+        try:
+            known[key] = measure_call(node.target, *map_arg(given, _stand_in))
+        except TypeError:
+            # A size depends on the data.
+            known[key] = Work(None)
+    return known[key]
 
-    try:
-        return measure_call(node.target, *map_arg((node.args, node.kwargs), stand_in))
-    except TypeError:
-        # A size depends on the data.
-        return Work(None)
+
+def _stand_in(read: Node) -> Any:
+    value = read.meta.get("val")
+    if not isinstance(value, torch.Tensor):
+        return value.node.hint if isinstance(value, torch.SymInt) else value
+    shape, strides = concrete(value.shape), concrete(value.stride())
+    return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")  # type: ignore[arg-type]
 
 
 def measure_call(operator: Any, args: Any, kwargs: Any) -> Work:
