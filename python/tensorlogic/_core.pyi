@@ -74,6 +74,7 @@ __all__ = [
     "recipes",
     "regroup",
     "run_kernel",
+    "runtimes",
     "suggest",
 ]
 
@@ -594,6 +595,7 @@ class WorkloadPlan:
     memory: Final[list[_MemoryUse]]
     devices: Final[list[int] | None]
 
+def runtimes() -> list[str]: ...
 def plan_workload(
     phases: Sequence[tuple[Job, float, Sequence[int]]], memory: BlockMemory, shard: bool
 ) -> WorkloadPlan | None: ...

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 from tensorlogic._records import Cost, Detail, Execution, Factor, Place
 from tensorlogic.llm.graphs import PhaseGraph, bytes_of
-from tensorlogic.llm.recorder import END, Operand, Step, Visit
+from tensorlogic.pytorch.phases import END, Visit
+from tensorlogic.pytorch.recorder import Call, Operand
 
 
 def _flat(factor: Factor, tensors: list[Operand]) -> list[Place] | None:
@@ -58,7 +59,7 @@ class DivisibleGraph(PhaseGraph):
         return super()._read(operand, visit, place, values)
 
     def _add_node(
-        self, name: str, detail: Detail, step: Step, reads: list[int | None], place: str
+        self, name: str, detail: Detail, step: Call, reads: list[int | None], place: str
     ) -> list[int]:
         # The node's operands, each with the position of the step's tensor that it stands for.
         known = [(tensor, at) for at, tensor in enumerate(reads) if tensor is not None]

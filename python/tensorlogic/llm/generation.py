@@ -14,7 +14,6 @@ from tensorlogic.llm import exports, limits, models
 from tensorlogic.llm.misfit import misfit
 from tensorlogic.llm.planner import Candidate, Planner
 from tensorlogic.llm.workload import GenerationWorkload, RequestShape
-from tensorlogic.planning.view import sharding_of
 from tensorlogic.report import generation as report
 
 _CACHE_BITS = {"int8": 8, "fp8": 8, "float8": 8, "int4": 4}
@@ -178,7 +177,7 @@ class Generation:
             time_error=max(self.prefill.time_error, self.decode.time_error),
             loading=loading,
             may_shard=may_shard,
-            sharding=sharding_of(self.decode),
+            sharding=self.decode._sharding,
         )
 
     def _figures(self) -> dict[str, Any]:

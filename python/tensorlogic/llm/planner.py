@@ -11,9 +11,9 @@ from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
 from tensorlogic.llm.divisible import DivisibleGraph
 from tensorlogic.llm.graphs import PhaseGraph
-from tensorlogic.llm.recorder import END, START
 from tensorlogic.llm.workload import GenerationWorkload, RequestShape
 from tensorlogic.planning import Plan, evaluate
+from tensorlogic.pytorch.phases import END, START
 
 
 class MemoryUse(NamedTuple):

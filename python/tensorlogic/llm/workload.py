@@ -12,13 +12,13 @@ from tensorlogic import _core
 from tensorlogic.errors import GraphError
 from tensorlogic.llm import models
 from tensorlogic.llm.graphs import PhaseGraph
-from tensorlogic.llm.layers import LayerStructure
-from tensorlogic.llm.recorder import END, START, Phase, record_generate
 from tensorlogic.llm.weights import weight_sizes
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.convert import identity
 from tensorlogic.pytorch.importer.work import Work
+from tensorlogic.pytorch.layers import LayerStructure
 from tensorlogic.pytorch.meta_execution import MOST_ELEMENTS
+from tensorlogic.pytorch.phases import END, START, Phase, record_generate
 
 Built = TypeVar("Built", bound=PhaseGraph)
 

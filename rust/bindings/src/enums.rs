@@ -59,6 +59,12 @@ macro_rules! mirror {
     };
 }
 
+/// The names of the runtimes.
+#[pyfunction]
+pub fn runtimes() -> Vec<&'static str> {
+    core::runtime::Runtime::ALL.iter().map(|runtime| runtime.name).collect()
+}
+
 named!(Strategy, "strategy":
     Single = "single",
     RoundRobin = "round-robin",

@@ -44,7 +44,7 @@ mod _core {
         cluster::{Cluster, Constraints},
         convert::{format_bytes, suggest},
         domains::{Config, DeviceDomains, Planned, default_device, join_devices},
-        enums::{Collective, Objective, Pass, Stop, Strategy, TimeSource, VolumeUnit},
+        enums::{Collective, Objective, Pass, Stop, Strategy, TimeSource, VolumeUnit, runtimes},
         evaluate::{einsum_flops, einsum_path, run_kernel},
         fusion::{Fused, Instruction, fuse, fusion_groups, fusion_map, recipes, regroup},
         graph::{Graph, Source},
