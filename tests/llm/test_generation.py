@@ -132,8 +132,10 @@ def test_each_card_holds_only_its_share_of_the_activations():
         assert 0.5 <= half["activations"] / alone["activations"] < 0.55
 
 
-def test_memory_by_role_adds_up_to_the_checked_peaks():
-    said = pytorch.plan_generation(small.config_of("llama"), devices=cards("3.5 MiB", 2), **SHORT)
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_memory_by_role_adds_up_to_the_checked_peaks(is_tied):
+    config = small.config_of("llama", tie_word_embeddings=is_tied)
+    said = pytorch.plan_generation(config, devices=cards("3.5 MiB", 2), **SHORT)
     assert [sum(own.values()) for own in said.memory] == said.peak_bytes.tolist()
     assert (said.peak_bytes >= said.prefill.peak_bytes).all()
     assert sum(own["weights"] for own in said.memory) == said.weight_bytes

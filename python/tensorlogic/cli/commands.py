@@ -5,6 +5,7 @@ from typing import Any
 import click
 import msgspec
 
+from tensorlogic import _core
 from tensorlogic._job import Job
 from tensorlogic.analysis import overview
 from tensorlogic.cli import hub, options
@@ -72,7 +73,7 @@ def analyze(
 )
 @click.option(
     "--runtime",
-    type=click.Choice(["dataflow", "stages", "eager", "compiled"], False),
+    type=click.Choice(_core.runtimes(), False),
     help="What will run it.  [default: stages for ONNX, eager for PyTorch, else dataflow]",
 )
 @click.option("--max-stages", type=click.IntRange(1), metavar="N", help="On all devices together.")

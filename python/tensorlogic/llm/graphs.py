@@ -183,6 +183,11 @@ class PhaseGraph:
         native, resident = self.graph._native, dict[str, list[int]]()
         for name, tensor in self.weights.items():
             resident.setdefault(place_of_weight[name], []).append(tensor)
+        # A head that is tied to the embeddings runs on their device, and the logits stay there.
+        early, has_returned = set(resident.get(START, ())), False
+        for node in (node for node, place in enumerate(self.places) if place == END):
+            has_returned = has_returned or not early.isdisjoint(native.node(node).operands)
+            self.places[node] = START if has_returned else END
         caches = {
             place: round(size * self._cache_scale) for place, size in self._phase.held.items()
         }

@@ -68,18 +68,20 @@ class Planner(NamedTuple):
 
     def sharded(self, shape: RequestShape) -> Candidate | None:
         """With tensor parallelism, if that is allowed."""
-        workload, memory = self.workload, self.workload.block_sizes(shape).native()
+        workload, sizes = self.workload, self.workload.block_sizes(shape)
         if not self.may_shard or len(self._cards()) < 2:
-            return None
-        if not memory.fits_in_total(self.cluster._native):
             return None
         numbers = {place: at for at, place in enumerate(workload.block_of)}
         # A KV cache with one head can be cut only within each token, which no other length shares.
         for cuts_cache in (True, False):
+            # Uncut, it is on at least two cards.
+            least = sizes if cuts_cache else sizes._replace(kv_cache=2 * sizes.kv_cache)
+            if not least.native().fits_in_total(self.cluster._native):
+                break
             graphs = workload.graphs(shape, DivisibleGraph)
             jobs = [self._sharded_job(built, cuts_cache) for built in graphs]
             blocks = [[numbers[place] for place in built.places] for built in graphs]
-            if found := _planned(shape, jobs, blocks, memory, shard=True):
+            if found := _planned(shape, jobs, blocks, sizes.native(), shard=True):
                 return found
         return None
 

@@ -43,8 +43,8 @@ impl<'a> Occupancy<'a> {
         };
         // Other runtimes hold what crosses a cut until the stage ends.
         let crosses = |flow: FlowId| {
-            !problem.runtime.is_dataflow()
-                && !(is_own(flow) && problem.readers[flow].iter().all(is_here))
+            let stays = is_own(flow) && problem.readers[flow].iter().all(is_here);
+            !stays && !problem.runtime.is_dataflow()
         };
         let mut touched = Vec::new();
         let mut need = |needed: &mut PerFlow<Option<u32>>, flow: FlowId, until: u32| {

@@ -121,7 +121,9 @@ impl<'a> Sharder<'a> {
             group.ranks().iter().map(|&device| problem.capacity[device].as_f64()).sum()
         };
         let rooms = line.iter().map(room).collect_vec();
-        let has_room = rooms.iter().sum::<f64>() >= problem.total_resident.as_f64();
+        let devices: usize = line.iter().map(|group| group.ranks().len()).sum();
+        let least = problem.total_resident.as_f64() + devices as f64 * self.reserve.as_f64();
+        let has_room = rooms.iter().sum::<f64>() >= least;
         match lines::ranges(problem, &self.crossing, &rooms).filter(|_| has_room) {
             Some(ranges) => self.laid_out(&line.iter().zip(ranges).collect_vec(), &[]),
             None => Ok(None),
