@@ -61,7 +61,13 @@ def surface(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["tensorlogic", "tensorlogic.domains", "tensorlogic.pytorch", "cli"]
+    "name",
+    [
+        "tensorlogic",
+        "tensorlogic.domains",
+        pytest.param("tensorlogic.pytorch", marks=pytest.mark.torch),
+        "cli",
+    ],
 )
 def test_the_surface_is_as_released(name):
     if "torch" in name:
