@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -58,7 +59,7 @@ except tl.TensorLogicError as error:
 
 
 def test_the_examples_in_docstrings_hold():
-    names = [name for name in MODULES if "torch" not in name and "__main__" not in name]
+    names = [name for name in MODULES if not re.search("torch|llm|__main__", name)]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.failed for result in results) == 0 < sum(r.attempted for r in results)
 

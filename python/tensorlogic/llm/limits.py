@@ -53,7 +53,7 @@ def largest(planner: Planner, given: RequestShape, field: str) -> int:
             high, size = size, size - 1 if is_edge else (low + size) // 2
             is_edge = False
             continue
-        low, edge = size, guess(_fits_like(planner, found, sizes_at(size)), size)
+        low, edge = size, guess(_fits_like(planner, found, workload.block_sizes(shape(size))), size)
         is_edge = size <= edge < high and not (is_edge and size == edge)
         size = min(edge + 1, high - 1) if is_edge else (low + high + 1) // 2
     return low
