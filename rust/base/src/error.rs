@@ -27,8 +27,8 @@ pub enum ErrorKind {
     Interrupted,
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
+#[derive(Clone, Debug, derive_more::Display, derive_more::Error)]
+#[display("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,

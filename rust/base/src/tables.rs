@@ -1,7 +1,9 @@
 //! Typed 32-bit ids and the flat tables they index. A table takes only its own kind of id.
 
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut, Index, IndexMut};
+use std::ops::{Index, IndexMut};
+
+use derive_more::{Deref, DerefMut, Into, IntoIterator};
 
 /// How many scattered loads to start before using the first, so that their misses overlap.
 pub const BLOCK: usize = 128;
@@ -50,6 +52,7 @@ macro_rules! id {
     ($(#[$meta:meta])* $name:ident) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(derive_more::Display)]
         pub struct $name(pub u32);
 
         impl $name {
@@ -78,12 +81,6 @@ macro_rules! id {
                 self.index()
             }
         }
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                self.0.fmt(f)
-            }
-        }
     };
 }
 pub use id;
@@ -97,8 +94,15 @@ pub use id;
 /// let per_node: Table<NodeId, u8> = Table::filled(2, 0);
 /// per_node[DeviceId(0)];
 /// ```
-#[derive(Debug, PartialEq, Eq)]
-pub struct Table<K, T>(Vec<T>, PhantomData<K>);
+#[derive(Debug, PartialEq, Eq, Deref, DerefMut, Into, IntoIterator)]
+pub struct Table<K, T>(
+    #[deref(forward)]
+    #[deref_mut(forward)]
+    #[into]
+    #[into_iterator(ref)]
+    Vec<T>,
+    PhantomData<K>,
+);
 
 impl<K: Key, T> Table<K, T> {
     pub fn filled(len: usize, value: T) -> Self
@@ -167,12 +171,6 @@ impl<K, T> From<Vec<T>> for Table<K, T> {
     }
 }
 
-impl<K, T> From<Table<K, T>> for Vec<T> {
-    fn from(table: Table<K, T>) -> Self {
-        table.0
-    }
-}
-
 impl<K, T> FromIterator<T> for Table<K, T> {
     fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
         Vec::from_iter(values).into()
@@ -182,27 +180,6 @@ impl<K, T> FromIterator<T> for Table<K, T> {
 impl<K, T> Extend<T> for Table<K, T> {
     fn extend<I: IntoIterator<Item = T>>(&mut self, values: I) {
         self.0.extend(values);
-    }
-}
-
-impl<'a, K, T> IntoIterator for &'a Table<K, T> {
-    type Item = &'a T;
-    type IntoIter = std::slice::Iter<'a, T>;
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.iter()
-    }
-}
-
-impl<K, T> Deref for Table<K, T> {
-    type Target = [T];
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<K, T> DerefMut for Table<K, T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
     }
 }
 

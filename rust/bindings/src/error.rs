@@ -16,6 +16,8 @@ import_exception!(tensorlogic.errors, DoesNotFitError);
 import_exception!(tensorlogic.errors, InvalidPlanError);
 
 /// Lets `?` take errors from both sides.
+#[derive(derive_more::From, derive_more::Into)]
+#[from(PyErr, numpy::AsSliceError)]
 pub struct Raised(PyErr);
 
 pub type Result<T> = std::result::Result<T, Raised>;
@@ -37,23 +39,5 @@ impl From<Error> for Raised {
             ErrorKind::Type => PyTypeError::new_err(message),
             ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
         })
-    }
-}
-
-impl From<PyErr> for Raised {
-    fn from(error: PyErr) -> Self {
-        Self(error)
-    }
-}
-
-impl From<numpy::AsSliceError> for Raised {
-    fn from(error: numpy::AsSliceError) -> Self {
-        Self(error.into())
-    }
-}
-
-impl From<Raised> for PyErr {
-    fn from(raised: Raised) -> Self {
-        raised.0
     }
 }

@@ -3,9 +3,9 @@
 //! Both stay within 63 bits, so they fit NumPy's `int64` and two can be added.
 
 use std::fmt;
-use std::iter::Sum;
-use std::ops::{Add, AddAssign, Mul, Sub, SubAssign};
+use std::ops::Mul;
 
+use derive_more::{Add, AddAssign, Display, Into, Sub, SubAssign, Sum};
 use itertools::Itertools;
 
 use crate::{Result, error};
@@ -16,7 +16,8 @@ macro_rules! unit {
     ($(#[$meta:meta])* $name:ident) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(serde::Serialize, serde::Deserialize)]
+        #[derive(Add, AddAssign, Sub, SubAssign, Sum, Into, serde::Serialize, serde::Deserialize)]
+        #[into(u64, u128)]
         pub struct $name(pub u64);
 
         impl $name {
@@ -55,67 +56,21 @@ macro_rules! unit {
             }
         }
 
-        impl Add for $name {
-            type Output = Self;
-            fn add(self, other: Self) -> Self {
-                Self(self.0 + other.0)
-            }
-        }
-
-        impl Sub for $name {
-            type Output = Self;
-            fn sub(self, other: Self) -> Self {
-                Self(self.0 - other.0)
-            }
-        }
-
         impl Mul<u64> for $name {
             type Output = Self;
             fn mul(self, times: u64) -> Self {
                 Self(self.0.saturating_mul(times))
             }
         }
-
-        impl AddAssign for $name {
-            fn add_assign(&mut self, other: Self) {
-                self.0 += other.0;
-            }
-        }
-
-        impl SubAssign for $name {
-            fn sub_assign(&mut self, other: Self) {
-                self.0 -= other.0;
-            }
-        }
-
-        impl Sum for $name {
-            fn sum<I: Iterator<Item = Self>>(values: I) -> Self {
-                values.fold(Self::ZERO, Add::add)
-            }
-        }
-
-        impl From<$name> for u64 {
-            fn from(value: $name) -> Self {
-                value.0
-            }
-        }
-
-        impl From<$name> for u128 {
-            fn from(value: $name) -> Self {
-                value.0.into()
-            }
-        }
     };
 }
 
-unit!(Nanos);
+unit!(
+    #[derive(Display)]
+    #[display("{_0} ns")]
+    Nanos
+);
 unit!(Bytes);
-
-impl fmt::Display for Nanos {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ns", self.0)
-    }
-}
 
 /// In binary units: `336 B`, `1.50 MiB`.
 impl fmt::Display for Bytes {

@@ -12,21 +12,15 @@ use super::{Graph, NO_NODE, NodeId, PerNode, TensorId, order};
 use crate::tables::{BLOCK, Key, Lists, Table};
 use crate::{Error, Result, error};
 
-#[derive(Debug)]
+#[derive(Debug, derive_more::Deref)]
 pub struct Snapshot {
+    #[deref(forward)]
     graph: Arc<Graph>,
     order: Vec<NodeId>,
     earlier: Lists<u32, u32>,
     ordered_after: Lists<NodeId, NodeId>,
     /// Whether some tensor has no producer.
     has_sources: bool,
-}
-
-impl std::ops::Deref for Snapshot {
-    type Target = Graph;
-    fn deref(&self) -> &Graph {
-        &self.graph
-    }
 }
 
 impl Snapshot {

@@ -1,7 +1,5 @@
 //! Devices and the links between them.
 
-use std::fmt;
-
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
@@ -22,7 +20,8 @@ pub type PerDevice<T> = Table<DeviceId, T>;
 /// A subset of a cluster's devices.
 pub type DeviceSet = FixedBitSet;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, derive_more::Display)]
+#[display("{kind}:{id}")]
 pub struct Device {
     pub kind: String,
     pub id: u32,
@@ -52,12 +51,6 @@ impl Device {
 
     pub fn supports(&self, operator: &str) -> bool {
         !self.unsupported.iter().any(|name| name.eq_ignore_ascii_case(operator))
-    }
-}
-
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.kind, self.id)
     }
 }
 
