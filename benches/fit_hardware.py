@@ -23,7 +23,6 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import tensorlogic as tl
-from tensorlogic import _core
 from tensorlogic._records import Detail, Kernel
 from tensorlogic.devices.presets import FITTED, PRESETS, FittedLink, find, preset_key
 
@@ -225,7 +224,7 @@ def collective_ratios(groups):
                 link = cluster._hardware.link(0, 1)
                 time_ns = link.latency_ns + 1e9 * int(row["bytes"]) / link.rate
             else:
-                kind = _core.Collective.parse(row["op"].replace("alltoall", "all_to_all"))
+                kind = row["op"].replace("alltoall", "all_to_all")
                 time_ns = cluster._native.collective_ns(kind, setup[2], int(row["bytes"]))
             ratios.append(time_ns / 1e6 / float(row["ms"]))
     return np.array(ratios)

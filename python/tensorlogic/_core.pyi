@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Final, Self, TypeAlias, final, type_check_only
+from typing import Any, ClassVar, Final, Self, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,6 @@ __all__ = [
     "Choices",
     "Claims",
     "Cluster",
-    "Collective",
     "Config",
     "Constraints",
     "DeviceDomains",
@@ -39,21 +38,15 @@ __all__ = [
     "Liveness",
     "Module",
     "NodeInfo",
-    "Objective",
-    "Pass",
     "Plan",
     "Planned",
     "SingleDeviceBaseline",
     "Source",
-    "Stop",
-    "Strategy",
     "TensorInfo",
-    "TimeSource",
     "Timing",
     "Transfers",
     "Type",
     "Usage",
-    "VolumeUnit",
     "WorkloadPlan",
     "allocate",
     "batches_in_flight",
@@ -101,7 +94,7 @@ def run_kernel(
     out: NDArray[Any],
     threads: int | None,
 ) -> None: ...
-def fuse(graph: Graph, passes: Sequence[Pass], job: Job | None, pins_only: bool) -> Fused: ...
+def fuse(graph: Graph, passes: Sequence[str], job: Job | None, pins_only: bool) -> Fused: ...
 def fusion_groups(graph: Graph) -> list[list[int]]: ...
 def fusion_map(graph: Graph) -> list[_Ints]: ...
 def regroup(graph: Graph, groups: Sequence[Sequence[int]]) -> Graph: ...
@@ -197,59 +190,6 @@ class Graph:
     def caveats(self) -> list[tuple[str, str]]: ...
     def count_transfers(self, assignment: _Ints, inputs: dict[int, int]) -> int: ...
 
-@type_check_only
-class _Named:
-    @classmethod
-    def parse(cls, text: str) -> Self: ...
-    name: Final[str]
-
-@final
-class Strategy(_Named):
-    Single: ClassVar[Strategy]
-    RoundRobin: ClassVar[Strategy]
-    CostBased: ClassVar[Strategy]
-    MinTransfer: ClassVar[Strategy]
-    Latency: ClassVar[Strategy]
-    Throughput: ClassVar[Strategy]
-
-@final
-class Objective(_Named):
-    Latency: ClassVar[Objective]
-    Throughput: ClassVar[Objective]
-    MinTransfer: ClassVar[Objective]
-
-@final
-class Stop(_Named):
-    Proved: ClassVar[Stop]
-    Budget: ClassVar[Stop]
-    Stalled: ClassVar[Stop]
-
-@final
-class TimeSource(_Named):
-    Given: ClassVar[TimeSource]
-    Measured: ClassVar[TimeSource]
-    Fitted: ClassVar[TimeSource]
-    Inferred: ClassVar[TimeSource]
-
-@final
-class Collective(_Named):
-    AllReduce: ClassVar[Collective]
-    AllGather: ClassVar[Collective]
-    ReduceScatter: ClassVar[Collective]
-    AllToAll: ClassVar[Collective]
-
-@final
-class VolumeUnit(_Named):
-    Bytes: ClassVar[VolumeUnit]
-    Nanos: ClassVar[VolumeUnit]
-    Transfers: ClassVar[VolumeUnit]
-
-@final
-class Pass(_Named):
-    Elementwise: ClassVar[Pass]
-    MapReduce: ClassVar[Pass]
-    Einsum: ClassVar[Pass]
-
 @final
 class TensorInfo:
     name: Final[str]
@@ -343,7 +283,7 @@ class Bottleneck:
 @final
 class Claims:
     lower_bound: Final[int]
-    stopped: Final[Stop]
+    stopped: Final[str]
     fits: Final[bool]
     contiguous: Final[bool]
     load_cap_ns: Final[int | None]
@@ -352,7 +292,7 @@ class Claims:
         cls,
         *,
         lower_bound: int,
-        stopped: Stop,
+        stopped: str,
         fits: bool,
         contiguous: bool,
         load_cap_ns: int | None,
@@ -377,7 +317,7 @@ class Cluster:
     def __new__(
         cls, devices: Sequence[DeviceSpec], links: Sequence[Link], link_of: _Ints
     ) -> Self: ...
-    def collective_ns(self, kind: Collective, count: int, nbytes: int) -> int: ...
+    def collective_ns(self, kind: str, count: int, nbytes: int) -> int: ...
     @staticmethod
     def dtype(name: str) -> str: ...
 
@@ -407,7 +347,7 @@ class Timing:
 @final
 class Accuracy:
     @property
-    def source(self) -> TimeSource: ...
+    def source(self) -> str: ...
     @property
     def error(self) -> float: ...
 
@@ -436,13 +376,13 @@ class Job:
     def runtime(self) -> str: ...
     def resolve(self) -> Choices: ...
     def plan(
-        self, strategy: Strategy | _Ints, options: Options, progress: Callable[[str], object] | None
+        self, strategy: str | _Ints, options: Options, progress: Callable[[str], object] | None
     ) -> Plan: ...
     def evaluate(
         self,
         assignment: _Ints,
         order: _Ints | None,
-        objective: Objective,
+        objective: str,
         sharding: str | None = None,
         replicas: Sequence[Sequence[int]] = ...,
     ) -> Plan: ...
@@ -473,7 +413,7 @@ class Division:
 
 @final
 class Exchange:
-    kind: Collective
+    kind: str
     tensor: int
     stage: int
     nbytes: int
@@ -485,12 +425,12 @@ class Plan:
     def check(self) -> None: ...
     def claims(self) -> Claims: ...
     def claiming(self, claims: Claims) -> Plan: ...
-    def objective(self) -> Objective: ...
+    def objective(self) -> str: ...
     def value(self) -> int: ...
     def latency_ns(self) -> int: ...
     def period_ns(self) -> int: ...
     def transfer_bytes(self) -> int: ...
-    def volume_unit(self) -> VolumeUnit: ...
+    def volume_unit(self) -> str: ...
     def is_within_memory(self) -> bool: ...
     def is_measured(self) -> list[bool]: ...
     def accuracy(self) -> Accuracy: ...

@@ -7,7 +7,7 @@ from tensorlogic._job import Job
 from tensorlogic.constraints import Constraints
 from tensorlogic.graph import Graph, require_graph
 
-ALL_PASSES = [_core.Pass.Elementwise, _core.Pass.MapReduce, _core.Pass.Einsum]
+ALL_PASSES = ["elementwise", "map-reduce", "einsum"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,25 +43,25 @@ def fuse_elementwise(
     graph: Graph, *, constraints: Constraints | None = None
 ) -> tuple[Graph, FusionStats]:
     """Merges chains, trees and diamonds of elementwise nodes."""
-    return _fuse(graph, [_core.Pass.Elementwise], constraints)
+    return _fuse(graph, ["elementwise"], constraints)
 
 
 def fuse_map_reduce(
     graph: Graph, *, constraints: Constraints | None = None
 ) -> tuple[Graph, FusionStats]:
     """Merges into each reduction the elementwise node that only it reads."""
-    return _fuse(graph, [_core.Pass.MapReduce], constraints)
+    return _fuse(graph, ["map-reduce"], constraints)
 
 
 def fuse_einsum(
     graph: Graph, *, constraints: Constraints | None = None
 ) -> tuple[Graph, FusionStats]:
     """Merges into each einsum those that only it reads. The result never costs more FLOPs."""
-    return _fuse(graph, [_core.Pass.Einsum], constraints)
+    return _fuse(graph, ["einsum"], constraints)
 
 
 def _fuse(
-    graph: Graph, passes: list[_core.Pass], constraints: Constraints | None
+    graph: Graph, passes: list[str], constraints: Constraints | None
 ) -> tuple[Graph, FusionStats]:
     job = None
     if constraints is not None:

@@ -7,7 +7,6 @@ import pytest
 from click.testing import CliRunner
 
 import tensorlogic as tl
-from tensorlogic import _core
 from tensorlogic.cli import main
 from tensorlogic.devices import presets
 
@@ -134,7 +133,7 @@ def test_links_on_one_bus_take_turns(bus, expected_ns):
 )
 def test_an_all_reduce_takes_about_as_long_as_nccl_does(devices, measured_ms):
     cluster = tl.Cluster(devices)
-    time_ns = cluster._native.collective_ns(_core.Collective.AllReduce, len(cluster.devices), 2**29)
+    time_ns = cluster._native.collective_ns("all_reduce", len(cluster.devices), 2**29)
     assert time_ns / 1e6 == pytest.approx(measured_ms, rel=0.3)
 
 

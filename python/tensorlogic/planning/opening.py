@@ -95,7 +95,7 @@ def _searched_bound(stored: PlanFile, job: Job) -> int:
         return 0
     options = Options(stored.contiguous, shard=stored.shard, replicate=bool(stored.replicas))
     try:
-        fresh = job.native.plan(_core.Strategy.parse(stored.objective), options, None)
+        fresh = job.native.plan(stored.objective.lower(), options, None)
     except DoesNotFitError:
         return 0
     return fresh.claims().lower_bound
@@ -106,7 +106,7 @@ def _afresh(stored: _core.Claims, native: _core.Plan, lower_bound: int) -> _core
     cap = stored.load_cap_ns
     return _core.Claims(
         lower_bound=lower_bound,
-        stopped=_core.Stop.Proved if lower_bound == native.value() else _core.Stop.Stalled,
+        stopped="proved" if lower_bound == native.value() else "stalled",
         fits=native.is_within_memory(),
         contiguous=stored.contiguous,
         load_cap_ns=cap if cap is not None and native.usage().busy_ns.max() <= cap else None,
@@ -144,7 +144,7 @@ def _claims(stored: PlanFile) -> _core.Claims:
     implied = "proved" if stored.value == stored.lower_bound else "budget"
     return _core.Claims(
         lower_bound=stored.lower_bound,
-        stopped=_core.Stop.parse(stored.stopped or implied),
+        stopped=stored.stopped or implied,
         fits=stored.fits is not False,
         contiguous=stored.contiguous,
         load_cap_ns=stored.load_cap_ns,
@@ -187,9 +187,8 @@ def _evaluate(stored: PlanFile, graph: Graph, path: StrPath) -> tuple[Job, _core
         runtime=stored.runtime,
         max_stages=stored.constraints.max_stages,
     )
-    objective = _core.Objective.parse(stored.objective)
     sharding = None if stored.sharding is None else msgspec.json.encode(stored.sharding).decode()
-    return job, job.native.evaluate(assignment, order, objective, sharding, stored.replicas)
+    return job, job.native.evaluate(assignment, order, stored.objective, sharding, stored.replicas)
 
 
 def _collapse(

@@ -69,11 +69,11 @@ class Plan:
         self._job, self._native, self._may_shard = job, native, shard
         self.strategy, self.runtime = strategy, job.runtime
         # One of `latency`, `throughput` and `min-transfer`: what `value` measures.
-        self.objective = native.objective().name
+        self.objective = native.objective()
         self.value = native.value()
         self.lower_bound = native.claims().lower_bound
         # Why the search ended: `proved`, `budget` if more effort may help, or `stalled`.
-        self.stopped = native.claims().stopped.name
+        self.stopped = native.claims().stopped
         # Per device.
         usage = native.usage()
         self.load_ns, self.peak_bytes = frozen(usage.load_ns), frozen(usage.peak_bytes)
@@ -124,7 +124,7 @@ class Plan:
     @property
     def time_source(self) -> str:
         """The weakest source of the nodes' times: `given`, `measured`, `fitted` or `inferred`."""
-        return self._accuracy.source.name
+        return self._accuracy.source
 
     @property
     def time_error(self) -> float:
@@ -167,7 +167,7 @@ class Plan:
         """
         groups = [[self.cluster.devices[at] for at in own[0]] for own in self._native.groups()]
         return [
-            Collective(c.kind.name, Tensor(self._job.graph, c.tensor), [*groups[c.stage]], c.nbytes)
+            Collective(c.kind, Tensor(self._job.graph, c.tensor), [*groups[c.stage]], c.nbytes)
             for c in self._native.collectives()
         ]
 

@@ -45,7 +45,7 @@ def evaluate(
     native = job.native.evaluate(
         integers(assignment, "The assignment", PlacementError),  # type: ignore[arg-type]
         steps,
-        _core.Objective.parse(str(objective)),
+        str(objective),
     )
     return Plan(job, native, "given")
 

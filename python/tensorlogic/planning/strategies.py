@@ -6,7 +6,6 @@ from enum import StrEnum
 
 import numpy as np
 
-from tensorlogic import _core
 from tensorlogic._job import Job
 from tensorlogic._numbers import IntArray
 from tensorlogic.constraints import Constraints
@@ -78,7 +77,7 @@ def search(
     job: Job, strategy: str | Custom, options: Options, progress: Callable[[str], object] | None
 ) -> Plan:
     name, options = "custom" if callable(strategy) else _strategy(strategy), options.checked()
-    method = _ask(strategy, job) if callable(strategy) else _core.Strategy.parse(name)
+    method = _ask(strategy, job) if callable(strategy) else name
     return Plan(job, job.native.plan(method, options, progress), name, options.shard)
 
 

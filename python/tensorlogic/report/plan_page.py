@@ -131,7 +131,7 @@ def _collective_lanes(plan: PlanView) -> list[Lane]:
     start, time = np.array([(c.start_ns, c.time_ns) for c in collectives]).T
 
     def describe(at: int) -> str:
-        return f"{collectives[at].kind.name} of {_tensor(plan, collectives[at].tensor)}"
+        return f"{collectives[at].kind} of {_tensor(plan, collectives[at].tensor)}"
 
     marks = page.marks(start, start + time, plan.latency_ns, "transfer", describe, text.duration)
     return [Lane("collectives", marks)]

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.report import sharding
@@ -40,10 +39,10 @@ def title(plan: PlanView) -> str:
 
 def measure(plan: PlanView, value: int) -> str:
     """In the unit of the plan's objective."""
-    unit = plan.volume_unit if plan.objective == "min-transfer" else _core.VolumeUnit.Nanos
-    if unit == _core.VolumeUnit.Transfers:
+    unit = plan.volume_unit if plan.objective == "min-transfer" else "ns"
+    if unit == "transfers":
         return text.plural(value, "transfer")
-    return text.size(value) if unit == _core.VolumeUnit.Bytes else text.duration(value)
+    return text.size(value) if unit == "bytes" else text.duration(value)
 
 
 def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
@@ -179,7 +178,7 @@ def notes(plan: PlanView) -> list[str]:
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:
-        hope = "; more effort may improve it" if plan.claims.stopped == _core.Stop.Budget else ""
+        hope = "; more effort may improve it" if plan.claims.stopped == "budget" else ""
         notes.append(f"This pipeline is not proved to be the best{hope}.")
     if plan.has_quantized_kernels and plan.gap > 0 and plan.strategy != "given":
         notes.append(
@@ -212,7 +211,7 @@ def notes(plan: PlanView) -> list[str]:
         notes.append(f"Times on {text.some(measured)} are measured. {rest} are estimated.")
     elif any(spec.bandwidth is not None for spec in specs):
         notes.append(
-            _SOURCES.get(plan.accuracy.source.name, "Times follow from the given costs and rates.")
+            _SOURCES.get(plan.accuracy.source, "Times follow from the given costs and rates.")
         )
     else:
         unlimited = "unlimited memory, " if all(s.memory_bytes is None for s in specs) else ""
@@ -220,6 +219,6 @@ def notes(plan: PlanView) -> list[str]:
             f"The devices are bare: {unlimited}a node's explicit or abstract cost as its time (one "
             "FLOP per ns), and transfers free unless explicit."
         )
-    if plan.accuracy.source != _core.TimeSource.Given:
+    if plan.accuracy.source != "given":
         notes[-1] += f" Expect an error of about {plan.accuracy.error:.0%}."
     return notes

@@ -51,7 +51,7 @@ def exchanges(view: ShardingView) -> str:
     modules = {graph.node(node).module or "" for node in range(graph.num_nodes)}
     layers = len({module[: found.end()] for module in modules if (found := _LAYER.search(module))})
     parts = []
-    for kind, count in Counter(c.kind.name for c in view.collectives).most_common():
+    for kind, count in Counter(c.kind for c in view.collectives).most_common():
         name = kind.replace("_", "-")
         each, rest = divmod(count, layers) if layers > 1 else (0, count)
         if each and rest <= 2:

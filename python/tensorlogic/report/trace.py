@@ -59,7 +59,7 @@ def _nodes(plan: PlanView) -> Iterator[Event]:
     for c in plan.sharding.collectives if plan.sharding else ():
         what = {"tensor": plan.placed.tensor(c.tensor).name, "bytes": c.nbytes}
         for device in groups[c.stage]:
-            yield _slice(DEVICES, device + 1, c.kind.name, c.start_ns, c.start_ns + c.time_ns, what)
+            yield _slice(DEVICES, device + 1, c.kind, c.start_ns, c.start_ns + c.time_ns, what)
 
 
 def _transfers(plan: PlanView) -> Iterator[Event]:

@@ -60,7 +60,7 @@ class PlanView:
     runtime: str
     stages: int
     accuracy: _core.Accuracy
-    volume_unit: _core.VolumeUnit
+    volume_unit: str
     value: int
     gap: float
     claims: _core.Claims

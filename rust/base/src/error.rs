@@ -1,14 +1,14 @@
 //! The one error type. A message names the thing, gives the numbers and suggests a next move.
 
-/// Why a search ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
+crate::named! {
+    /// Why a search ended.
+    Stop, "reason for stopping", Placement:
     /// It showed that nothing is better, or that nothing fits.
-    Proved,
+    Proved = "proved",
     /// Its steps ran out with more to try, so more effort may help.
-    Budget,
+    Budget = "budget",
     /// All that it can try had stopped helping.
-    Stalled,
+    Stalled = "stalled",
 }
 
 /// What went wrong, as far as a program needs to tell cases apart.

@@ -1,7 +1,8 @@
 //! What the planners of graphs and of programs share: ids and their [`tables`], the one [`Error`],
-//! and the one unifier, in [`unify`].
+//! [`named!`] enums, and the one unifier, in [`unify`].
 
 mod error;
+mod named;
 pub mod tables;
 pub mod unify;
 

@@ -9,7 +9,6 @@ use tensorlogic_core::model::{self, Device, DeviceId, Efficiency, Link, Roofline
 use tensorlogic_core::units::{Bytes, Nanos};
 
 use crate::convert::{Ints, ids};
-use crate::enums::Collective;
 use crate::error::Result;
 
 /// A `tensorlogic.devices.DeviceSpec`.
@@ -112,9 +111,9 @@ impl Cluster {
     }
 
     /// The time of a collective among the first `count` devices.
-    fn collective_ns(&self, kind: Collective, count: usize, nbytes: u64) -> u64 {
+    fn collective_ns(&self, kind: &str, count: usize, nbytes: u64) -> Result<u64> {
         let group: Vec<DeviceId> = self.0.ids().take(count).collect();
-        self.0.collective_time(kind.into(), &group, Bytes(nbytes)).0
+        Ok(self.0.collective_time(kind.parse()?, &group, Bytes(nbytes)).0)
     }
 
     /// The core's own name for a dtype.

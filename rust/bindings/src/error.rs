@@ -4,8 +4,6 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PyOverflowError, PyTypeError};
 use pyo3::{PyErr, import_exception};
 use tensorlogic_core::{Error, ErrorKind};
 
-use crate::enums::Stop;
-
 import_exception!(tensorlogic.errors, GraphError);
 import_exception!(tensorlogic.errors, EmptyGraphError);
 import_exception!(tensorlogic.errors, ShapeError);
@@ -31,9 +29,7 @@ impl From<Error> for Raised {
             ErrorKind::Format => FormatError::new_err(message),
             ErrorKind::Placement => PlacementError::new_err(message),
             ErrorKind::Conflict => DeviceConflictError::new_err(message),
-            ErrorKind::DoesNotFit(stop) => {
-                DoesNotFitError::new_err((message, Stop::from(stop).name()))
-            }
+            ErrorKind::DoesNotFit(stop) => DoesNotFitError::new_err((message, stop.name())),
             ErrorKind::InvalidPlan => InvalidPlanError::new_err(message),
             ErrorKind::Overflow => PyOverflowError::new_err(message),
             ErrorKind::Type => PyTypeError::new_err(message),

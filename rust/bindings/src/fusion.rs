@@ -5,7 +5,6 @@ use tensorlogic_core::fusion;
 use tensorlogic_core::graph::{NodeId, Op};
 
 use crate::convert::{Column, column};
-use crate::enums::Pass;
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::job::Job;
@@ -23,12 +22,12 @@ pub struct Fused {
 pub fn fuse(
     py: Python,
     graph: &Graph,
-    passes: Vec<Pass>,
+    passes: Vec<String>,
     job: Option<&Job>,
     pins_only: bool,
 ) -> Result<Fused> {
     let graph = graph.snapshot(py)?;
-    let passes: Vec<_> = passes.into_iter().map(fusion::Pass::from).collect();
+    let passes = passes.iter().map(|name| Ok(name.parse()?)).collect::<Result<Vec<_>>>()?;
     let (fused, stats) = watch_if_large(py, &graph, |control| {
         fusion::fuse(&graph, &passes, job.map(|job| job.rules(pins_only)).transpose()?, control)
     })?;

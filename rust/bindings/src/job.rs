@@ -6,15 +6,14 @@ use pyo3::prelude::*;
 use tensorlogic_core::check::check_order;
 use tensorlogic_core::constraints::{self, Rules};
 use tensorlogic_core::graph::{NodeId, Snapshot};
-use tensorlogic_core::job;
 use tensorlogic_core::model::{DeviceId, Groups, Mapping};
 use tensorlogic_core::planner::Parallelism;
 use tensorlogic_core::runtime::Runtime;
-use tensorlogic_core::search::{self, Budget};
+use tensorlogic_core::search::{self, Budget, Strategy};
+use tensorlogic_core::{error, job};
 
 use crate::cluster::{Cluster, Constraints};
 use crate::convert::{Column, Ints, column, ids};
-use crate::enums::{Objective, Strategy};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::plan::Plan;
@@ -39,6 +38,12 @@ struct Options {
     threads: Option<usize>,
     shard: bool,
     replicate: bool,
+}
+
+/// The names of the runtimes.
+#[pyfunction]
+pub fn runtimes() -> Vec<&'static str> {
+    Runtime::ALL.iter().map(|runtime| runtime.name).collect()
 }
 
 /// The solved constraints.
@@ -98,7 +103,7 @@ impl Job {
         })
     }
 
-    /// An assignment may stand in the place of a strategy.
+    /// An assignment may stand in the place of a strategy's name.
     fn plan(
         this: Bound<Self>,
         strategy: &Bound<PyAny>,
@@ -106,16 +111,17 @@ impl Job {
         progress: Option<Bound<PyAny>>,
     ) -> Result<Plan> {
         let Options { contiguous, imbalance, effort, seed, threads, shard, replicate } = options;
-        let strategy = match strategy.extract() {
-            Ok(Strategy::Single) => search::Strategy::Single,
-            Ok(Strategy::RoundRobin) => search::Strategy::RoundRobin,
-            Ok(Strategy::CostBased) => search::Strategy::CostBased,
-            Ok(Strategy::MinTransfer) => search::Strategy::MinTransfer { imbalance },
-            Ok(Strategy::Latency) => search::Strategy::Latency,
-            Ok(Strategy::Throughput) => search::Strategy::Throughput { contiguous },
+        let strategy = match strategy.extract::<&str>() {
+            Ok("single") => Strategy::Single,
+            Ok("round-robin") => Strategy::RoundRobin,
+            Ok("cost-based") => Strategy::CostBased,
+            Ok("min-transfer") => Strategy::MinTransfer { imbalance },
+            Ok("latency") => Strategy::Latency,
+            Ok("throughput") => Strategy::Throughput { contiguous },
+            Ok(name) => return Err(error!(Placement, "Unknown strategy '{name}'.").into()),
             Err(_) => {
                 let given: Ints = strategy.extract()?;
-                search::Strategy::Given(ids(&given, "the assignment", DeviceId)?.into())
+                Strategy::Given(ids(&given, "the assignment", DeviceId)?.into())
             }
         };
         let (job, budget) = (this.get().get(), Budget { effort, seed, threads });
@@ -139,11 +145,11 @@ impl Job {
         this: Bound<Self>,
         assignment: Ints,
         order: Option<Ints>,
-        objective: Objective,
+        objective: &str,
         sharding: Option<&str>,
         replicas: Vec<Vec<u32>>,
     ) -> Result<Plan> {
-        let (job, arranges) = (this.get().get(), order.is_none());
+        let (job, arranges, objective) = (this.get().get(), order.is_none(), objective.parse()?);
         let assignment = ids(&assignment, "the assignment", DeviceId)?.into();
         let order = order.map(|order| ids(&order, "the order", NodeId)).transpose()?;
         let order = order.unwrap_or_else(|| job.graph.order().into());
@@ -155,7 +161,7 @@ impl Job {
             mapping = mapping.with_stored(sharding, &replicas)?;
         }
         let plan = watch_if_large(this.py(), job.graph, |control| {
-            job.evaluate(&mapping, arranges, objective.into(), control)
+            job.evaluate(&mapping, arranges, objective, control)
         })?;
         Ok(Plan::new(this.unbind(), plan))
     }

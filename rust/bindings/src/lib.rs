@@ -6,7 +6,6 @@ mod allocator;
 mod cluster;
 mod convert;
 mod domains;
-mod enums;
 mod error;
 mod evaluate;
 mod fusion;
@@ -44,11 +43,10 @@ mod _core {
         cluster::{Cluster, Constraints},
         convert::{format_bytes, suggest},
         domains::{Config, DeviceDomains, Planned, default_device, join_devices},
-        enums::{Collective, Objective, Pass, Stop, Strategy, TimeSource, VolumeUnit, runtimes},
         evaluate::{einsum_flops, einsum_path, run_kernel},
         fusion::{Fused, Instruction, fuse, fusion_groups, fusion_map, recipes, regroup},
         graph::{Graph, Source},
-        job::{Choices, Job},
+        job::{Choices, Job, runtimes},
         language::{Expr, Type},
         memory::{Arena, Frugal, Liveness, allocate, memory_order},
         plan::{

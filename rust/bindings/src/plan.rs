@@ -10,7 +10,6 @@ use tensorlogic_core::units::{Bytes, Nanos};
 use tensorlogic_core::{explain, job, plan, transfers};
 
 use crate::convert::{Column, column};
-use crate::enums::{Objective, Stop, TimeSource, VolumeUnit};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::job::Job;
@@ -28,7 +27,7 @@ pub struct Plan {
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
 pub struct Claims {
     lower_bound: u64,
-    stopped: Stop,
+    stopped: String,
     fits: bool,
     contiguous: bool,
     load_cap_ns: Option<u64>,
@@ -41,7 +40,7 @@ impl Claims {
     #[pyo3(signature = (*, lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed))]
     fn new(
         lower_bound: u64,
-        stopped: Stop,
+        stopped: String,
         fits: bool,
         contiguous: bool,
         load_cap_ns: Option<u64>,
@@ -84,7 +83,7 @@ pub struct Bottleneck {
 /// The weakest source of a plan's times, and their expected relative error.
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
 pub struct Accuracy {
-    source: TimeSource,
+    source: &'static str,
     error: f64,
 }
 
@@ -128,22 +127,22 @@ impl Plan {
     fn claims(&self) -> Claims {
         let plan::Claims { lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed } =
             self.plan.claims;
-        let (stopped, load_cap_ns) = (stopped.into(), load_cap_ns.map(u64::from));
+        let (stopped, load_cap_ns) = (stopped.name().into(), load_cap_ns.map(u64::from));
         Claims { lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed }
     }
 
     /// The same plan with what a search once claimed for it, checked again.
     fn claiming(&self, py: Python, claims: &Claims) -> Result<Self> {
-        let Claims { lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed } = *claims;
-        let (stopped, load_cap_ns) = (stopped.into(), load_cap_ns.map(Nanos));
+        let Claims { lower_bound, ref stopped, fits, contiguous, load_cap_ns, absorbed } = *claims;
+        let (stopped, load_cap_ns) = (stopped.parse()?, load_cap_ns.map(Nanos));
         let claims = plan::Claims { lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed };
         let plan = plan::Plan { claims, ..self.plan.clone() };
         let claimed = Self::new(self.job.clone_ref(py), plan);
         claimed.check(py).map(|()| claimed)
     }
 
-    fn objective(&self) -> Objective {
-        self.plan.objective.into()
+    fn objective(&self) -> &'static str {
+        self.plan.objective.name()
     }
 
     fn value(&self) -> u64 {
@@ -162,8 +161,8 @@ impl Plan {
         self.plan.figures.transfer_bytes
     }
 
-    fn volume_unit(&self) -> VolumeUnit {
-        model::VolumeUnit::of(self.job().graph).into()
+    fn volume_unit(&self) -> &'static str {
+        model::VolumeUnit::of(self.job().graph).name()
     }
 
     fn is_within_memory(&self) -> bool {
@@ -178,7 +177,7 @@ impl Plan {
 
     fn accuracy(&self, py: Python) -> Result<Accuracy> {
         let (source, error) = py.detach(|| self.job().accuracy(&self.plan))?;
-        Ok(Accuracy { source: source.into(), error })
+        Ok(Accuracy { source: source.name(), error })
     }
 
     fn alone(&self, py: Python) -> Result<Vec<SingleDeviceBaseline>> {
@@ -249,7 +248,7 @@ impl Plan {
     fn collectives(&self, py: Python) -> Result<Vec<Exchange>> {
         let job = self.job();
         let convert = |own: &model::Exchange| Exchange {
-            kind: own.kind.into(),
+            kind: own.kind.name(),
             tensor: own.tensor.0,
             stage: self.groups().iter().take_while(|group| group.leader() != own.leader).count(),
             nbytes: job.graph.known_bytes(own.tensor).0,

@@ -4,8 +4,6 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::{self, Graph, NodeId};
 use tensorlogic_core::model::Group;
 
-use crate::enums::Collective;
-
 /// Whole, a partial sum, or cut in `axis`. That is seen as `outer` × units × the rest, and each
 /// rank's run of the units stops at its entry of `ends`.
 #[pyclass(frozen, eq, get_all, module = "tensorlogic._core")]
@@ -74,7 +72,7 @@ impl Division {
 
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
 pub struct Exchange {
-    pub kind: Collective,
+    pub kind: &'static str,
     pub tensor: u32,
     /// A position among the plan's stages.
     pub stage: usize,

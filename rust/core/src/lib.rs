@@ -16,7 +16,6 @@ pub mod job;
 pub mod limits;
 pub mod memory;
 pub mod model;
-mod named;
 pub mod plan;
 pub mod planner;
 pub mod runtime;
@@ -28,4 +27,6 @@ pub mod transfers;
 pub mod units;
 pub mod workload;
 
-pub use tensorlogic_base::{Error, ErrorKind, Result, Stop, bail, error, suggest, tables, unify};
+pub use tensorlogic_base::{
+    Error, ErrorKind, Result, Stop, bail, error, named, suggest, tables, unify,
+};

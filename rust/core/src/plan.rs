@@ -5,11 +5,11 @@ use crate::graph::{PerNode, TensorId};
 use crate::model::{Cluster, DeviceId, Mapping, PerDevice};
 use crate::units::{Bytes, Nanos};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Objective {
-    Latency,
-    Throughput,
-    MinTransfer,
+crate::named! {
+    Objective, "objective", Placement:
+    Latency = "latency",
+    Throughput = "throughput",
+    MinTransfer = "min-transfer",
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

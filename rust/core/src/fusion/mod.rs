@@ -16,11 +16,11 @@ use crate::tables::{Lists, Table};
 use crate::unify::{Domain, Unifier};
 pub use recipe::{Instruction, recipe};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
-    Elementwise,
-    MapReduce,
-    Einsum,
+crate::named! {
+    Pass, "fusion pass", Placement:
+    Elementwise = "elementwise",
+    MapReduce = "map-reduce",
+    Einsum = "einsum",
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! Element types, and NumPy's rules for combining them.
 
-use crate::named::named;
+use crate::named;
 use DType::*;
 
 named! {

@@ -41,7 +41,7 @@ pub use order::{depths, lowest_first, on_demand};
 pub use snapshot::Snapshot;
 pub use work::Work;
 
-use crate::named::named;
+use crate::named;
 use crate::tables::{Column, Lists, Table, id};
 use crate::units::{Bytes, Nanos};
 
@@ -62,19 +62,14 @@ const UNKNOWN: Bytes = Bytes::MAX;
 named! {
     /// Weights and constants are *static*: resident wherever they are read, and never sent.
     /// *State* is a weight that a run changes and keeps, such as a cache. It has one home.
+    #[derive(Default)]
     TensorKind, "tensor kind", Graph:
+    #[default]
     Activation = "activation",
     Input = "input",
     Weight = "weight",
     Constant = "constant",
     State = "state",
-}
-
-#[expect(clippy::derivable_impls, reason = "the enum is declared by a macro")]
-impl Default for TensorKind {
-    fn default() -> Self {
-        Self::Activation
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DType;
 use crate::einsum::Spec;
-use crate::named::named;
+use crate::named;
 use crate::units::Bytes;
 
 named! {

@@ -13,12 +13,12 @@ const STEP: f64 = 0.1;
 /// The bandwidth that a ring attains, over that of one copy on the same link.
 const RING: f64 = 0.9;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Collective {
-    AllReduce,
-    AllGather,
-    ReduceScatter,
-    AllToAll,
+crate::named! {
+    Collective, "collective", Placement:
+    AllReduce = "all_reduce",
+    AllGather = "all_gather",
+    ReduceScatter = "reduce_scatter",
+    AllToAll = "all_to_all",
 }
 
 impl Collective {

@@ -8,15 +8,16 @@ use crate::graph::{CostKey, Graph, NodeId, PerNode, TensorId};
 use crate::units::{Bytes, Nanos};
 use crate::{Result, bail};
 
-/// Where a time comes from, the most trustworthy first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum TimeSource {
+crate::named! {
+    /// Where a time comes from, the most trustworthy first.
+    #[derive(PartialOrd, Ord)]
+    TimeSource, "source of times", Placement:
     /// An explicit cost, or rates that a user wrote.
-    Given,
-    Measured,
+    Given = "given",
+    Measured = "measured",
     /// From constants that were fitted to this kind of device, or to similar ones.
-    Fitted,
-    Inferred,
+    Fitted = "fitted",
+    Inferred = "inferred",
 }
 
 /// The relative error that is assumed of a measured time whose noise was not recorded.
@@ -163,13 +164,13 @@ pub fn transfer_time(explicit: Option<Nanos>, nbytes: Bytes, link: Link) -> Resu
     }
 }
 
-/// What the transfer volume of a graph is measured in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum VolumeUnit {
-    Bytes,
+crate::named! {
+    /// What the transfer volume of a graph is measured in.
+    VolumeUnit, "unit", Placement:
+    Bytes = "bytes",
     /// No tensor has a size, but some have explicit transfer times.
-    Nanos,
-    Transfers,
+    Nanos = "ns",
+    Transfers = "transfers",
 }
 
 impl VolumeUnit {

@@ -1,18 +1,17 @@
 //! Enums that users and files spell by name.
 
 /// Declares a fieldless enum whose variants have names, and aliases, that parse ignoring case.
+#[macro_export]
 macro_rules! named {
     ($(#[$meta:meta])* $name:ident, $what:literal, $kind:ident:
-        $($variant:ident = $text:literal $(| $alias:literal)*),* $(,)?) => {
+        $($(#[$own:meta])* $variant:ident = $text:literal $(| $alias:literal)*),* $(,)?) => {
         $(#[$meta])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         pub enum $name {
-            $(#[serde(rename = $text)] $variant),*
+            $($(#[$own])* #[serde(rename = $text)] $variant),*
         }
 
         impl $name {
-            pub const ALL: &[Self] = &[$(Self::$variant),*];
-
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $text),*
@@ -32,4 +31,3 @@ macro_rules! named {
         }
     };
 }
-pub(crate) use named;
