@@ -76,7 +76,7 @@ class Setting(NamedTuple):
     shapes: list[tuple[str, list[int]]]
     open_dims: list[str]
     # The inputs that were fixed, each with its value as JSON.
-    values: list[tuple[str, str]]
+    values: Sequence[tuple[str, str]] = ()
     # Its own runtime's memory for activations as a multiple of their peak, where no profile says.
     arena_factor: float | None = None
     # The fields of `Measurements`, as pairs.
@@ -117,7 +117,7 @@ class Execution(NamedTuple):
     # If an eager pass was watched: all that it allocated, and the nodes that it did not run.
     holds: Sequence[Hold] | None = None
     skipped: Sequence[int] = ()
-    # Pairs of nodes that the runtime makes one kernel of.
     # Whether the holds are all of each device's activations, copies included.
     holds_are_total: bool = False
+    # Pairs of nodes that the runtime makes one kernel of.
     qdq_groups: Sequence[tuple[int, int]] = ()

@@ -60,9 +60,8 @@ class Graph:
         graph, old = self._snapshot(), self._setting
         seen = seen._replace(noise=dict(old.noise) | seen.noise)
         pairs: dict[str, Any] = {name: [*own.items()] for name, own in seen._asdict().items()}
-        new = old._replace(**pairs)
-        if new != old:
-            graph._native.set_setting(new)
+        if any([*getattr(old, name)] != own for name, own in pairs.items()):
+            graph._native.set_setting(old._replace(**pairs))
         return graph
 
     def _snapshot(self) -> Self:

@@ -8,7 +8,7 @@ use tensorlogic_core::graph::NodeId;
 use tensorlogic_core::model::{self, Device, DeviceId, Efficiency, Link, Roofline};
 use tensorlogic_core::units::{Bytes, Nanos};
 
-use crate::convert::{Ints, ids};
+use crate::convert::{Ints, deserialize, ids};
 use crate::error::Result;
 
 /// A `tensorlogic.devices.DeviceSpec`.
@@ -20,8 +20,8 @@ struct Spec {
     preset: Option<String>,
     capacity_bytes: Option<u64>,
     flops: BTreeMap<String, f64>,
-    #[pyo3(attribute("constants"))]
-    efficiency: BTreeMap<String, f64>,
+    #[pyo3(attribute("constants"), from_py_with = deserialize)]
+    efficiency: Efficiency,
     bandwidth: Option<f64>,
     launch_ns: u64,
     #[pyo3(attribute("host_ns"))]
@@ -45,34 +45,12 @@ impl Spec {
         let usual = self.flops.remove("default");
         let rates = self.flops.iter().map(|(dtype, &rate)| Ok((dtype.parse()?, rate)));
         let (flops_by_dtype, launch_ns) = (rates.collect::<Result<_>>()?, Nanos(self.launch_ns));
-        let get = |name: &str| self.efficiency.get(name).copied();
-        let efficiency = Efficiency {
-            wide: get("wide"),
-            narrow: get("narrow"),
-            tf32: get("tf32"),
-            convolution: get("convolution"),
-            attention: get("attention"),
-            depthwise: get("depthwise"),
-            elementwise: get("elementwise"),
-            fill: get("fill"),
-            bandwidth: get("bandwidth"),
-            strided: get("strided"),
-            reduction: get("reduction"),
-            copies: get("copies"),
-            relayout: get("relayout"),
-            cache: get("cache"),
-            overlap: get("overlap"),
-            eager: get("eager"),
-            wide_error: get("wide_error"),
-            narrow_error: get("narrow_error"),
-            error: get("error"),
-        };
         let roofline = usual.zip(self.bandwidth).map(|(flops, bytes_per_second)| Roofline {
             launch_ns,
             flops_by_dtype,
             flops,
             bytes_per_second,
-            efficiency,
+            efficiency: self.efficiency,
         });
         let (capacity, dispatch_ns) = (self.capacity_bytes.map(Bytes), Nanos(self.dispatch_ns));
         let Self { kind, id, preset, overlaps_transfers, unsupported, .. } = self;

@@ -32,6 +32,11 @@ pub fn ids<T>(indices: &Ints, what: &str, id: impl Fn(u32) -> T) -> Result<Vec<T
     }
 }
 
+/// One of the core's structs, from a dictionary of its fields.
+pub fn deserialize<T: serde::de::DeserializeOwned>(fields: &Bound<PyAny>) -> PyResult<T> {
+    Ok(pythonize::depythonize(fields)?)
+}
+
 #[pyfunction]
 pub fn format_bytes(nbytes: u64) -> String {
     units::Bytes(nbytes).to_string()

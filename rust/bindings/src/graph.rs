@@ -11,9 +11,9 @@ use tensorlogic_core::model::DeviceId;
 use tensorlogic_core::transfers;
 use tensorlogic_core::units::{Bytes, Nanos};
 
-use crate::convert::{Column, Ints, column, ids};
+use crate::convert::{Column, Ints, column, deserialize, ids};
 use crate::error::Result;
-use crate::records::{Cost, Detail, Execution, NodeInfo, Setting, TensorInfo};
+use crate::records::{Cost, Detail, Execution, NodeInfo, TensorInfo};
 
 #[derive(Clone, Default)]
 struct State {
@@ -267,15 +267,21 @@ impl Graph {
         self.change(|graph| graph.add_outputs(&tensors(outputs)))
     }
 
-    fn set_setting(&self, setting: Setting) -> Result<()> {
+    /// Takes a `tensorlogic._records.Setting`, and keeps the fields that it does not have.
+    fn set_setting(&self, setting: &Bound<PyAny>) -> Result<()> {
+        let new: Setting = deserialize(&setting.call_method0("_asdict")?)?;
         self.change(|graph| {
-            graph.set_setting(Arc::new(setting.with(&graph.setting)));
+            let Setting { is_named_by_number, execution, .. } = Setting::clone(&graph.setting);
+            graph.set_setting(Arc::new(Setting { is_named_by_number, execution, ..new }));
             Ok(())
         })
     }
 
-    fn setting(&self) -> Setting {
-        Setting::from(&*self.get().setting)
+    /// The keywords of a `tensorlogic._records.Setting`.
+    fn setting<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let mut setting = Setting::clone(&self.get().setting);
+        (setting.is_named_by_number, setting.execution) = Default::default();
+        Ok(pythonize::pythonize(py, &setting)?)
     }
 
     fn set_execution(&self, execution: Execution) -> Result<()> {

@@ -115,66 +115,6 @@ impl Detail {
     }
 }
 
-/// A `tensorlogic._records.Setting`. It goes back to Python as that class's keywords.
-#[derive(FromPyObject, IntoPyObject)]
-pub struct Setting {
-    dims: Vec<(String, u64)>,
-    shapes: Vec<(String, Vec<u64>)>,
-    open_dims: Vec<String>,
-    measured: Vec<(String, Vec<u64>)>,
-    noise: Vec<(String, f64)>,
-    kept: Vec<(String, Vec<u64>)>,
-    arena_factor: Option<f64>,
-    arena_factors: Vec<(String, f64)>,
-    contention: Vec<(String, (u32, f64))>,
-    values: Vec<(String, String)>,
-}
-
-impl Setting {
-    /// With the rest as it is in `old`.
-    pub fn with(self, old: &graph::Setting) -> graph::Setting {
-        let sized = |(name, sizes): (_, Vec<_>)| (name, sizes.into_iter().map(Bytes).collect());
-        let timed = |(name, times): (_, Vec<_>)| (name, times.into_iter().map(Nanos).collect());
-        graph::Setting {
-            dims: self.dims,
-            shapes: self.shapes,
-            open_dims: self.open_dims,
-            measured: self.measured.into_iter().map(timed).collect(),
-            noise: self.noise,
-            kept: self.kept.into_iter().map(sized).collect(),
-            arena_factor: self.arena_factor,
-            arena_factors: self.arena_factors,
-            contention: self.contention,
-            values: self.values,
-            ..old.clone()
-        }
-    }
-}
-
-impl From<&graph::Setting> for Setting {
-    fn from(setting: &graph::Setting) -> Self {
-        let plain = |(name, times): &(String, Vec<Nanos>)| {
-            (name.clone(), times.iter().map(|t| t.0).collect())
-        };
-        Self {
-            dims: setting.dims.clone(),
-            shapes: setting.shapes.clone(),
-            open_dims: setting.open_dims.clone(),
-            measured: setting.measured.iter().map(plain).collect(),
-            noise: setting.noise.clone(),
-            kept: setting
-                .kept
-                .iter()
-                .map(|(name, sizes)| (name.clone(), sizes.iter().map(|s| s.0).collect()))
-                .collect(),
-            arena_factor: setting.arena_factor,
-            arena_factors: setting.arena_factors.clone(),
-            contention: setting.contention.clone(),
-            values: setting.values.clone(),
-        }
-    }
-}
-
 /// A `tensorlogic._records.Execution`.
 #[derive(FromPyObject)]
 pub struct Execution {

@@ -22,7 +22,7 @@ pub struct Roofline {
 }
 
 /// A constant that is `None` changes nothing, so by default rates are taken as written.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
 pub struct Efficiency {
     /// The share of the rate that a large matrix product attains: in 32 bits or more, and in fewer.
     pub wide: Option<f64>,
