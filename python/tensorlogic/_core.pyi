@@ -290,7 +290,6 @@ class Claims:
     absorbed: Final[int]
     def __new__(
         cls,
-        *,
         lower_bound: int,
         stopped: str,
         fits: bool,
@@ -346,21 +345,15 @@ class Timing:
 
 @final
 class Accuracy:
-    @property
-    def source(self) -> str: ...
-    @property
-    def error(self) -> float: ...
+    source: Final[str]
+    error: Final[float]
 
 @final
 class SingleDeviceBaseline:
-    @property
-    def beside_replicas_ns(self) -> int | None: ...
-    @property
-    def time_ns(self) -> int | None: ...
-    @property
-    def error(self) -> float: ...
-    @property
-    def is_known(self) -> bool: ...
+    beside_replicas_ns: Final[int | None]
+    time_ns: Final[int | None]
+    error: Final[float]
+    is_known: Final[bool]
 
 def batches_in_flight(devices: int) -> int: ...
 

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::sync::OnceLock;
 
 use pyo3::prelude::*;
+use tensorlogic_core::explain::SingleDeviceBaseline::{Cannot, Runs};
 use tensorlogic_core::graph::{NodeId, TensorId};
 use tensorlogic_core::model::{self, Timer};
 use tensorlogic_core::units::{Bytes, Nanos};
@@ -24,7 +25,7 @@ pub struct Plan {
     transfers: OnceLock<Vec<plan::Transfer>>,
 }
 
-#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+#[pyclass(frozen, get_all, new = "from_fields", module = "tensorlogic._core")]
 pub struct Claims {
     lower_bound: u64,
     stopped: String,
@@ -32,22 +33,6 @@ pub struct Claims {
     contiguous: bool,
     load_cap_ns: Option<u64>,
     absorbed: usize,
-}
-
-#[pymethods]
-impl Claims {
-    #[new]
-    #[pyo3(signature = (*, lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed))]
-    fn new(
-        lower_bound: u64,
-        stopped: String,
-        fits: bool,
-        contiguous: bool,
-        load_cap_ns: Option<u64>,
-        absorbed: usize,
-    ) -> Self {
-        Self { lower_bound, stopped, fits, contiguous, load_cap_ns, absorbed }
-    }
 }
 
 /// Per device.
@@ -89,6 +74,7 @@ pub struct Accuracy {
 
 /// The whole graph on one device. With no time it does not run there, as far as `is_known`.
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
+#[derive(Default)]
 pub struct SingleDeviceBaseline {
     time_ns: Option<u64>,
     beside_replicas_ns: Option<u64>,
@@ -183,20 +169,13 @@ impl Plan {
     fn alone(&self, py: Python) -> Result<Vec<SingleDeviceBaseline>> {
         let job = self.job();
         let convert = |alone: &explain::SingleDeviceBaseline| match *alone {
-            explain::SingleDeviceBaseline::Runs { time, beside_replicas, error } => {
-                SingleDeviceBaseline {
-                    time_ns: Some(time.0),
-                    beside_replicas_ns: Some(beside_replicas.0),
-                    error,
-                    is_known: true,
-                }
-            }
-            other => SingleDeviceBaseline {
-                time_ns: None,
-                beside_replicas_ns: None,
-                error: 0.0,
-                is_known: other == explain::SingleDeviceBaseline::Cannot,
+            Runs { time, beside_replicas, error } => SingleDeviceBaseline {
+                time_ns: Some(time.0),
+                beside_replicas_ns: Some(beside_replicas.0),
+                error,
+                is_known: true,
             },
+            other => SingleDeviceBaseline { is_known: other == Cannot, ..Default::default() },
         };
         Ok(watch_if_large(py, job.graph, |control| job.alone(&self.plan, control))?
             .map(convert)
