@@ -24,6 +24,8 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _core {
+    use super::*;
+
     #[pymodule_export]
     const MAX_DEVICES: usize = tensorlogic_core::limits::MAX_DEVICES;
     #[pymodule_export]
@@ -58,4 +60,10 @@ mod _core {
         timing::Timing,
         workload::{BlockMemory, WorkloadPlan, plan_workload},
     };
+
+    /// The module is private, and its stub would have to repeat the list.
+    #[pymodule_init]
+    fn drop_export_list(module: &Bound<PyModule>) -> PyResult<()> {
+        module.delattr("__all__")
+    }
 }
