@@ -3,7 +3,8 @@
 use std::fmt;
 
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_with::SerializeDisplay;
 
 use crate::limits::MAX_OPERANDS;
 use crate::units::format_shape;
@@ -15,8 +16,8 @@ type Label = u8;
 /// Stands for `...` in a term. Like the axes it expands to, it is below every letter.
 const ELLIPSIS: Label = 0;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, SerializeDisplay, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Spec {
     pub(super) operands: Vec<Vec<Label>>,
     pub(super) result: Vec<Label>,
@@ -95,12 +96,6 @@ impl TryFrom<String> for Spec {
     type Error = Error;
     fn try_from(text: String) -> Result<Self> {
         Self::broadcasting(&text)
-    }
-}
-
-impl From<Spec> for String {
-    fn from(spec: Spec) -> String {
-        spec.to_string()
     }
 }
 

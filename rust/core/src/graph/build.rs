@@ -9,23 +9,18 @@ use crate::limits::{MAX_COST_KEYS, MAX_EDGES, MAX_NODES, MAX_RANK, unaffordable}
 use crate::units::{narrow, product};
 use crate::{Result, bail, error};
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct NewTensor {
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<Arc<str>>,
-    #[serde(skip_serializing_if = "is_default")]
     pub kind: TensorKind,
-    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "type")]
     pub tensor_type: Option<TensorType>,
     /// By default this follows from the type. Without either, the size is unknown.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub nbytes: Option<Bytes>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub view_of: Option<TensorId>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub transfer_ns: Option<Nanos>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<Arc<[u8]>>,
 }
 

@@ -4,20 +4,17 @@ use super::*;
 use crate::runtime::Runtime;
 use crate::{Result, bail};
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Execution {
     /// What the graph is planned for, unless the caller says otherwise.
-    #[serde(skip_serializing_if = "is_default")]
     pub runtime: Runtime,
     /// Each state, with each result that is written into it, in program order.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub writes: Vec<(TensorId, TensorId)>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub pass: Option<EagerPass>,
     /// Nodes that the runtime makes one kernel of, such as a product and its quantizers. No search
     /// parts them unless a constraint does.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "units")]
     pub qdq_groups: Vec<(NodeId, NodeId)>,
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::DType;
+use super::{DType, is_default};
 use crate::einsum::Spec;
 use crate::named;
 use crate::units::Bytes;
@@ -109,51 +109,40 @@ impl Op {
 }
 
 /// What importers know about a node beyond its operands.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Detail {
     /// The operator's name in its framework, such as `MatMul`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub operator: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<Role>,
     /// A dotted path, such as `encoder.layer.0`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub module: Option<String>,
     /// `None` if there is no rule for the operator, which is then costed by its traffic.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub flops: Option<u64>,
     /// Bytes read and written, when that is not the whole of every operand and result.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub traffic_bytes: Option<Bytes>,
     /// The type the arithmetic runs in, when that is not the result's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub dtype: Option<DType>,
     /// Memory held on the node's device for the whole run.
-    #[serde(skip_serializing_if = "super::is_default")]
     pub resident_bytes: Bytes,
-    #[serde(skip_serializing_if = "super::is_default")]
     pub backward: bool,
     /// Whether it writes its results over their bases, and so is no mere view.
-    #[serde(skip_serializing_if = "super::is_default")]
     pub in_place: bool,
     /// The nodes inside a control-flow operator or a function call, at any depth.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub body: Vec<Inner>,
     /// What had to be assumed to cost the node, such as a loop's trip count.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub caveat: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub kernel: Option<super::Kernel>,
     /// What ONNX Runtime keeps for it on a processor: its share of the session, and any weights that
     /// are widened to `float32`.
-    #[serde(rename = "widened_bytes", skip_serializing_if = "super::is_default")]
+    #[serde(rename = "widened_bytes")]
     pub session_bytes: Bytes,
     /// How its work can be divided among devices.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub factors: Vec<super::Factor>,
     /// Stored graphs may have this key, which nothing reads.
     #[serde(skip_serializing)]
+    #[serde_with(skip_apply)]
     pub uncorrected: serde::de::IgnoredAny,
 }
 
