@@ -114,31 +114,7 @@ impl Expr {
 
     /// The form's name, as the constructor takes it.
     fn form(&self) -> &'static str {
-        match self.0.form() {
-            Form::Var { .. } => "var",
-            Form::Constant { .. } => "constant",
-            Form::Global { .. } => "global",
-            Form::Op { .. } => "op",
-            Form::OnDevice { .. } => "on_device",
-            Form::DeviceCopy { .. } => "device_copy",
-            Form::ShapeOf => "shape_of",
-            Form::Reshape => "reshape_tensor",
-            Form::AllocStorage(_) => "alloc_storage",
-            Form::AllocTensor => "alloc_tensor",
-            Form::InvokeOp => "invoke_op",
-            Form::Function { .. } => "function",
-            Form::Call => "call",
-            Form::CallLowered => "call_lowered",
-            Form::Let => "let",
-            Form::If => "if",
-            Form::Tuple => "tuple",
-            Form::Field(_) => "field",
-            Form::Construct(_) => "construct",
-            Form::Match => "match",
-            Form::Ref => "ref",
-            Form::Read => "read",
-            Form::Write => "write",
-        }
+        self.0.form().into()
     }
 
     fn name(&self) -> Option<String> {

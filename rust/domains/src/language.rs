@@ -89,7 +89,8 @@ impl Type {
 }
 
 /// Each comment lists the expression's parts.
-#[derive(Clone)]
+#[derive(Clone, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Form {
     Var {
         name: Arc<str>,
@@ -124,6 +125,7 @@ pub enum Form {
     /// Tensor.
     ShapeOf,
     /// Data, shape.
+    #[strum(serialize = "reshape_tensor")]
     Reshape,
     /// Size, alignment.
     AllocStorage(VirtualDevice),

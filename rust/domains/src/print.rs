@@ -73,15 +73,6 @@ fn layout<'a>(expr: &'a Expr, name: Option<&str>) -> Vec<Piece<'a>> {
             applied(text("device_copy"), parts, format!(", {source}, {destination}"))
         }
         Form::AllocStorage(device) => applied(text("alloc_storage"), parts, format!(", {device}")),
-        Form::ShapeOf => plain("shape_of"),
-        Form::Reshape => plain("reshape_tensor"),
-        Form::AllocTensor => plain("alloc_tensor"),
-        Form::InvokeOp => plain("invoke_op"),
-        Form::CallLowered => plain("call_lowered"),
-        Form::Tuple => plain("tuple"),
-        Form::Ref => plain("ref"),
-        Form::Read => plain("read"),
-        Form::Write => plain("write"),
         Form::Call => applied(part(0), &parts[1..], String::new()),
         Form::Field(index) => vec![part(0), text(format!(".{index}"))],
         Form::Function { device, is_primitive, .. } => {
@@ -111,6 +102,7 @@ fn layout<'a>(expr: &'a Expr, name: Option<&str>) -> Vec<Piece<'a>> {
                 .chain([Line(-1), text("}")])
                 .collect()
         }
+        form => plain(form.into()),
     }
 }
 
