@@ -2,6 +2,7 @@
 
 use numpy::{PyArray1, PyReadonlyArrayDyn};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use tensorlogic_core::{error, units};
 
 use crate::error::Result;
@@ -32,8 +33,11 @@ pub fn ids<T>(indices: &Ints, what: &str, id: impl Fn(u32) -> T) -> Result<Vec<T
     }
 }
 
-/// One of the core's structs, from a dictionary of its fields.
+/// One of the core's structs, from a dictionary or a `NamedTuple` of its fields.
 pub fn deserialize<T: serde::de::DeserializeOwned>(fields: &Bound<PyAny>) -> PyResult<T> {
+    if fields.is_instance_of::<PyTuple>() {
+        return deserialize(&fields.call_method0("_asdict")?);
+    }
     Ok(pythonize::depythonize(fields)?)
 }
 

@@ -269,7 +269,7 @@ impl Graph {
 
     /// Takes a `tensorlogic._records.Setting`, and keeps the fields that it does not have.
     fn set_setting(&self, setting: &Bound<PyAny>) -> Result<()> {
-        let new: Setting = deserialize(&setting.call_method0("_asdict")?)?;
+        let new: Setting = deserialize(setting)?;
         self.change(|graph| {
             let Setting { is_named_by_number, execution, .. } = Setting::clone(&graph.setting);
             graph.set_setting(Arc::new(Setting { is_named_by_number, execution, ..new }));

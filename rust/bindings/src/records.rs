@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::{self, CostKey, DType, Inner, NodeId, Op, TensorId};
 use tensorlogic_core::units::{Bytes, Nanos};
 
+use crate::convert::deserialize;
 use crate::error::Result;
 
 /// A `tensorlogic._records.Cost`.
@@ -43,7 +44,8 @@ pub struct Detail {
     role: Option<String>,
     in_place: bool,
     pub einsum: Option<String>,
-    kernel: Option<Kernel>,
+    #[pyo3(from_py_with = deserialize)]
+    kernel: Option<graph::Kernel>,
     factors: Vec<Factor>,
     session_bytes: u64,
 }
@@ -73,24 +75,6 @@ impl From<Factor> for graph::Factor {
     }
 }
 
-/// A `tensorlogic._records.Kernel`.
-#[derive(FromPyObject)]
-struct Kernel {
-    kind: String,
-    copied_bytes: u64,
-    masked_flops: u64,
-    channels_first: bool,
-    allows_tf32: bool,
-}
-
-impl Kernel {
-    fn convert(self) -> Result<graph::Kernel> {
-        let Self { kind, copied_bytes, masked_flops, channels_first, allows_tf32 } = self;
-        let (kind, copied_bytes) = (kind.parse()?, Bytes(copied_bytes));
-        Ok(graph::Kernel { kind, copied_bytes, masked_flops, channels_first, allows_tf32 })
-    }
-}
-
 impl Detail {
     /// `None` if it says nothing.
     pub fn convert(self) -> Result<Option<Arc<graph::Detail>>> {
@@ -107,7 +91,7 @@ impl Detail {
             in_place: self.in_place,
             session_bytes: Bytes(self.session_bytes),
             factors: self.factors.into_iter().map(Factor::into).collect(),
-            kernel: self.kernel.map(Kernel::convert).transpose()?,
+            kernel: self.kernel,
             role: self.role.as_deref().map(str::parse).transpose()?,
             ..graph::Detail::default()
         };
