@@ -338,7 +338,6 @@ class Division:
     node: int
     factor: str
     shares: list[int]
-    runs: int
     is_major: bool
 
 @final

@@ -302,7 +302,7 @@ impl Graph {
 
     fn flops(&self, py: Python) -> Result<u64> {
         let graph = self.get();
-        Ok(py.detach(|| graph.total_work(|work| work.flops.unwrap_or(0)))?)
+        Ok(py.detach(|| graph.total_flops())?)
     }
 
     fn fingerprint(&self, py: Python) -> String {

@@ -49,8 +49,6 @@ pub struct Division {
     node: u32,
     factor: String,
     shares: Vec<u64>,
-    /// In how many separate runs each rank takes its share.
-    runs: u64,
     /// Whether it is a product, or reads a matrix of weights.
     is_major: bool,
 }
@@ -64,7 +62,7 @@ impl Division {
             let shares = (0..split.ends.len()).map(share).collect();
             let is_major = !graph.is_free(node)
                 && (graph.kernel(node).kind.is_product() || graph.operator(node) == "embedding");
-            Some(Self { node: node.0, factor: factor.name, shares, runs: split.outer, is_major })
+            Some(Self { node: node.0, factor: factor.name, shares, is_major })
         };
         group.ops.iter().filter_map(division).collect()
     }

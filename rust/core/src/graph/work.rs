@@ -179,9 +179,8 @@ impl Graph {
         })))
     }
 
-    /// The sum over nodes of a part of their [`Work`].
-    pub fn total_work(&self, part: impl Fn(Work) -> u64) -> Result<u64> {
-        let parts = self.nodes().map(|node| self.work(node).map(&part));
+    pub fn total_flops(&self) -> Result<u64> {
+        let parts = self.nodes().map(|node| self.work(node).map(|work| work.flops.unwrap_or(0)));
         parts.process_results(|parts| checked_sum(parts, "The graph's total work"))?
     }
 
