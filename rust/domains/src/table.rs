@@ -58,10 +58,6 @@ impl DeviceDomains {
         self.unifier.lattice.0.iter().any(|device| device.scope.is_some())
     }
 
-    pub(super) fn open(&mut self) -> Domain {
-        self.unifier.first_order(OPEN)
-    }
-
     pub fn first_order(&mut self, device: &VirtualDevice) -> Result<Domain> {
         let device = self.intern(self.config.canonical(device)?);
         Ok(self.unifier.first_order(device))
@@ -78,7 +74,7 @@ impl DeviceDomains {
         let (mut pending, mut made) = (vec![(shape, false)], Vec::new());
         while let Some((shape, parts_are_done)) = pending.pop() {
             if !shape.is_function() {
-                made.push(self.open());
+                made.push(self.unifier.first_order(OPEN));
             } else if parts_are_done {
                 let parts = made.split_off(made.len() - shape.parts().len());
                 made.push(self.higher_order(&parts[..parts.len() - 1], parts[parts.len() - 1]));

@@ -22,7 +22,7 @@ pub struct Spec {
     pub(super) operands: Vec<Vec<Label>>,
     pub(super) result: Vec<Label>,
     /// The letters in the spec as it was written.
-    pub(super) letter_count: u64,
+    pub(crate) letter_count: u64,
     pub(super) explicit: bool,
 }
 
@@ -109,10 +109,6 @@ fn expand(term: &[Label], axes: usize) -> impl Iterator<Item = Label> + Clone {
 impl Spec {
     pub fn arity(&self) -> usize {
         self.operands.len()
-    }
-
-    pub fn letter_count(&self) -> u64 {
-        self.letter_count
     }
 
     /// The result's labels that no operand has, each with its distance from the last axis.

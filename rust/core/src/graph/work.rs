@@ -172,7 +172,7 @@ impl Graph {
             Op::Unary(_) => 2,
             Op::Binary(_) => 3,
             Op::Reduce(_, axes) => 3 + axes.len() as u64,
-            Op::Einsum(spec) => 1 + spec.letter_count().pow(2),
+            Op::Einsum(spec) => 1 + spec.letter_count.pow(2),
             Op::Opaque | Op::Copy | Op::Fused(_) => {
                 (work.traffic_bytes.0 / self.compute_dtype(node).bits().div_ceil(8)).max(1)
             }

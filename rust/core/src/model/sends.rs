@@ -14,7 +14,7 @@ use crate::units::Nanos;
 pub(super) struct Router {
     /// Of the latest flow.
     pub destinations: Vec<DeviceId>,
-    readers: PerDevice<u32>,
+    pub readers: PerDevice<u32>,
 }
 
 impl Router {
@@ -39,10 +39,6 @@ impl Router {
                 .extend((device != home && self.readers[device] == 0).then_some(device));
         }
         home
-    }
-
-    pub fn readers_on(&self, destination: DeviceId) -> u32 {
-        self.readers[destination]
     }
 }
 

@@ -60,7 +60,7 @@ impl Annealer<'_> {
             Objective::MinTransfer => graph.nets[net].volume as f32,
             _ => graph.least_price(net).0 as f32,
         };
-        let bonds = graph.net_ids().map(bond).collect();
+        let bonds = graph.nets.ids().map(bond).collect();
         let mut walk =
             Walk { placed: Placed::new(graph, start), rng, bonds, moved: Vec::new(), steps: 0 };
         let fits = self.limits.excess(&walk.placed) == 0.0;

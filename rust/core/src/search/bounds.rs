@@ -309,7 +309,7 @@ pub fn volume(graph: &Hypergraph, cap: Option<Nanos>) -> u64 {
         _ => volume,
     };
     let heaviest_first =
-        graph.net_ids().map(|net| (weight(graph.nets[net].volume), net)).sorted_unstable().rev();
+        graph.nets.ids().map(|net| (weight(graph.nets[net].volume), net)).sorted_unstable().rev();
     for (volume, net) in heaviest_first {
         for (a, b) in graph.pins[net].iter().tuple_windows() {
             let (a, b) = (components.find_mut(a.0), components.find_mut(b.0));

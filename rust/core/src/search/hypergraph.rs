@@ -196,7 +196,7 @@ impl<'a> Hypergraph<'a> {
         let mut builder = Builder::new(self.cluster, demand.expect("clusters keep a device"));
         builder.keeps_sources = keeps_sources;
         builder.known.reserve(self.nets.len() / 2);
-        for id in self.net_ids() {
+        for id in self.nets.ids() {
             let pins = self.pins[id].iter().map(|&pin| clusters.of[pin]);
             builder.add(self.nets[id], self.prices(id), pins, true);
         }
@@ -236,10 +236,6 @@ impl<'a> Hypergraph<'a> {
         &self,
     ) -> impl DoubleEndedIterator<Item = Vertex> + ExactSizeIterator + Clone + use<> {
         Vertex::range(self.len())
-    }
-
-    pub fn net_ids(&self) -> impl Iterator<Item = NetId> + Clone + use<> {
-        NetId::range(self.nets.len())
     }
 
     /// The net's time on each of the cluster's distinct links.

@@ -22,7 +22,7 @@ impl Network {
         let vertices = graph.len();
         let mut network =
             Self { vertices, nodes: vertices + 2, heads: Vec::new(), spare: Vec::new() };
-        for net in graph.net_ids() {
+        for net in graph.nets.ids() {
             network.join(graph.pins[net].iter().map(|pin| pin.index()), weight(net));
         }
         network

@@ -28,7 +28,7 @@ impl<'a> Spans<'a> {
         let (spans, reach) =
             (vec![Span::default(); graph.pins.items().len()], Table::filled(graph.nets.len(), 0));
         let mut spans = Self { pins: &graph.pins, spans, reach };
-        for net in graph.net_ids() {
+        for net in graph.nets.ids() {
             graph.pins[net].iter().for_each(|&pin| _ = spans.add(net, devices[pin]));
         }
         spans
@@ -100,7 +100,7 @@ impl<'a> Placed<'a> {
             placed.busy[device] += graph.demand.time(vertex, device);
             placed.resident[device] += graph.demand.bytes[vertex];
         }
-        graph.net_ids().for_each(|net| placed.charge(net, placed.devices[graph.pins[net][0]], 1));
+        graph.nets.ids().for_each(|net| placed.charge(net, placed.devices[graph.pins[net][0]], 1));
         placed
     }
 

@@ -267,7 +267,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         self.action.writes.push(self.originals[id]);
         for at in 0..self.router.destinations.len() {
             let device = self.router.destinations[at];
-            let readers = self.router.readers_on(device);
+            let readers = self.router.readers[device];
             if problem.is_given_to_all(id) {
                 let copy = self.make_copy(id, device, readers);
                 self.action.writes.push(copy);

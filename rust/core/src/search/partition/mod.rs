@@ -94,7 +94,7 @@ fn minimum_cut(graph: &Hypergraph) -> (u64, PerVertex<DeviceId>) {
     let is_held = |net: NetId| graph.demand.sets.get(graph.nets[net].origin).count_ones(..) == 1;
     let mut network =
         Network::new(graph, |net| if is_held(net) { 0 } else { graph.nets[net].volume });
-    for net in graph.net_ids().filter(|&net| is_held(net)) {
+    for net in graph.nets.ids().filter(|&net| is_held(net)) {
         let home =
             network.terminal(graph.demand.sets.contains(graph.nets[net].origin, DeviceId(0)));
         network.join(

@@ -95,7 +95,7 @@ impl Refiner<'_, '_> {
         if !parts.over.is_empty() {
             is_active = parts.devices.map(|device| parts.over.binary_search(device).is_ok());
         }
-        for net in graph.net_ids().filter(|&net| parts.spans.of(net).len() > 1) {
+        for net in graph.nets.ids().filter(|&net| parts.spans.of(net).len() > 1) {
             graph.pins[net].iter().for_each(|&pin| is_active[pin] = true);
         }
         self.parts.steps += graph.len() / 4;

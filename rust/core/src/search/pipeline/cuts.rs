@@ -169,7 +169,7 @@ impl Cuts {
     ) -> Self {
         let mut cursor = Cursor::new(problem, graph, speeds, order.to_vec());
         let (mut cost_change, mut open_total) = (vec![0i64; order.len() + 1], 0);
-        for net in graph.net_ids() {
+        for net in graph.nets.ids() {
             let positions = graph.pins[net].iter().map(|&pin| cursor.family.position[pin] as usize);
             let (first, last) =
                 positions.fold((usize::MAX, 0), |(a, b), at| (a.min(at), b.max(at)));
