@@ -11,8 +11,8 @@ use crate::control::Control;
 use crate::graph::{Graph, NodeId, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
-    Cluster, DeviceId, Exchange, Groups, Lifetime, Mapping, MemoryPolicy, PerDevice, Placement,
-    Problem, TimeSource, weight_holders,
+    Cluster, DeviceId, Exchange, Groups, Mapping, MemoryPolicy, PerDevice, Placement, Problem,
+    TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::runtime::Runtime;
@@ -91,8 +91,8 @@ impl<'a> Job<'a> {
                 .arenas(plan, alignment, control);
         }
         let (problem, placement) = self.placed(plan)?;
-        let pack = |held: &Vec<Lifetime>| {
-            let (tensors, spans): (_, Vec<_>) = held.iter().map(|l| (l.tensor, l.span)).unzip();
+        let pack = |held: &Vec<(TensorId, arena::Buffer)>| {
+            let (tensors, spans): (_, Vec<_>) = held.iter().copied().unzip();
             Ok((tensors, arena::allocate(&spans, None, alignment, control)?))
         };
         let arenas = problem.lifetimes(&placement).iter().map(pack).collect::<Result<_>>()?;

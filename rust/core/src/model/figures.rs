@@ -11,13 +11,6 @@ use crate::plan::{Claims, Figures, Objective, Plan, Transfer, Usage};
 use crate::tables::{Table, sort_by_key};
 use crate::units::{Bytes, Nanos};
 
-/// A tensor's buffer on one device. Its span counts the changes of that device's timeline.
-#[derive(Clone, Copy)]
-pub struct Lifetime {
-    pub tensor: TensorId,
-    pub span: arena::Buffer,
-}
-
 /// A collective that a plan runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Exchange {
@@ -95,8 +88,9 @@ impl Problem<'_> {
         .ledgers
     }
 
-    /// The buffers that take memory on each device, by ascending tensor.
-    pub fn lifetimes(&self, placement: &Placement) -> PerDevice<Vec<Lifetime>> {
+    /// The buffers that take memory on each device, by ascending tensor. Their spans count the
+    /// changes of that device's timeline.
+    pub fn lifetimes(&self, placement: &Placement) -> PerDevice<Vec<(TensorId, arena::Buffer)>> {
         let lifetimes = |ledger: &mut Ledger| {
             let (mut spans, changes) = (FxHashMap::default(), ledger.timeline());
             for (at, change) in (0..).zip(changes) {
@@ -108,9 +102,8 @@ impl Problem<'_> {
                     .and_modify(|span: &mut arena::Buffer| span.stop = at)
                     .or_insert(span);
             }
-            let mut held: Vec<_> =
-                spans.into_iter().map(|(tensor, span)| Lifetime { tensor, span }).collect();
-            sort_by_key(&mut held, |lifetime| lifetime.tensor.0);
+            let mut held = spans.into_iter().collect_vec();
+            sort_by_key(&mut held, |(tensor, _)| tensor.0);
             held
         };
         self.ledgers(placement).iter_mut().map(lifetimes).collect()

@@ -37,7 +37,7 @@ mod weights;
 pub use collectives::{Collective, hops};
 pub use cost_model::{CostModel, MAX_ARENA_FACTOR};
 pub use demand::Demand;
-pub use figures::{Exchange, Lifetime};
+pub use figures::Exchange;
 pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice};
 pub use mapping::{Group, Groups, Mapping, OpSharding, Role};
 pub use memory::{Footprint, Ledger};
