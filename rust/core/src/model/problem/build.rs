@@ -261,6 +261,7 @@ impl<'a> Problem<'a> {
     }
 
     pub(super) fn find_device_classes(&mut self) {
+        (self.device_classes, self.device_class_of) = Default::default();
         let (cluster, demand) = (self.cluster, &self.demand);
         let traits = |d: DeviceId| {
             let device = &cluster.devices[d];

@@ -77,9 +77,7 @@ impl Problem<'_> {
     /// with no device.
     pub fn merging(&self, groups: &[Group]) -> Option<Self> {
         // Which tasks are passive must not change.
-        let (skeleton, (device_classes, device_class_of)) =
-            (self.skeleton().clone().into(), Default::default());
-        let mut problem = Self { device_classes, device_class_of, skeleton, ..self.clone() };
+        let mut problem = Self { skeleton: self.skeleton().clone().into(), ..self.clone() };
         let demand = &mut problem.demand;
         let leads = |device| groups.iter().any(|group| group.leader() == device);
         let leaders = demand.sets.intern(self.cluster.subset(leads))?;

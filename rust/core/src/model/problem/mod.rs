@@ -211,14 +211,7 @@ impl<'a> Problem<'a> {
 
     /// The same problem for other capacities, none of them greater.
     pub fn with_capacity(&self, capacity: PerDevice<Bytes>) -> Self {
-        let (device_classes, device_class_of) = Default::default();
-        let mut problem = Self {
-            capacity,
-            device_classes,
-            device_class_of,
-            memory_may_bind: true,
-            ..self.clone()
-        };
+        let mut problem = Self { capacity, memory_may_bind: true, ..self.clone() };
         problem.find_device_classes();
         problem
     }
