@@ -2,23 +2,18 @@
 
 use pyo3::prelude::*;
 use tensorlogic_core::explain::advice;
-use tensorlogic_core::graph::NodeId;
 use tensorlogic_core::model::DeviceId;
 use tensorlogic_core::units::Nanos;
 
-use crate::convert::{Ints, ids};
+use crate::convert::{Ints, ids, indices};
 use crate::error::Result;
 use crate::graph::Graph;
-
-fn indices(nodes: Vec<NodeId>) -> Vec<u32> {
-    nodes.into_iter().map(|node| node.0).collect()
-}
 
 #[pyfunction]
 pub fn layout_changes(py: Python, graph: &Graph) -> Result<(Vec<u32>, f64)> {
     let graph = graph.get();
     let (nodes, share) = py.detach(|| advice::layout_changes(&graph))?;
-    Ok((indices(nodes), share))
+    Ok((indices(&nodes), share))
 }
 
 /// The nodes of unstable exponentials; those of long 16-bit sums, and the most terms in one.
@@ -27,7 +22,7 @@ pub fn numerical_risks(py: Python, graph: &Graph) -> (Vec<u32>, Vec<u32>, u64) {
     let graph = graph.get();
     py.detach(|| {
         let (sums, terms) = advice::long_half_sums(&graph);
-        (indices(advice::unstable_exponentials(&graph)), indices(sums), terms)
+        (indices(&advice::unstable_exponentials(&graph)), indices(&sums), terms)
     })
 }
 

@@ -3,6 +3,7 @@
 use numpy::{PyArray1, PyReadonlyArrayDyn};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use tensorlogic_core::tables::Key;
 use tensorlogic_core::{error, units};
 
 use crate::error::Result;
@@ -14,6 +15,11 @@ pub type Column = Py<PyArray1<i64>>;
 
 pub fn column<T, V: Into<u64>>(py: Python, items: &[T], value: impl Fn(&T) -> V) -> Column {
     PyArray1::from_iter(py, items.iter().map(|item| value(item).into() as i64)).unbind()
+}
+
+/// Ids as plain numbers.
+pub fn indices<K: Key>(ids: &[K]) -> Vec<u32> {
+    ids.iter().map(|id| id.at() as u32).collect()
 }
 
 /// Copies indices, so that Python may change the array while the core works.

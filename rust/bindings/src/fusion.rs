@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use tensorlogic_core::fusion;
 use tensorlogic_core::graph::{NodeId, Op};
 
-use crate::convert::{Column, column};
+use crate::convert::{Column, column, indices};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::job::Job;
@@ -42,8 +42,7 @@ pub fn fuse(
 
 #[pyfunction]
 pub fn fusion_groups(graph: &Graph) -> Vec<Vec<u32>> {
-    let groups = graph.get().fusion_groups().into_iter();
-    groups.map(|group| group.iter().map(|node| node.0).collect()).collect()
+    graph.get().fusion_groups().iter().map(|group| indices(group)).collect()
 }
 
 /// The unfused graph, contracted by these groups.
@@ -86,7 +85,7 @@ pub fn recipes(graph: &Graph) -> Result<Vec<Vec<Instruction>>> {
         };
         let (dtype, shape) =
             (graph.dtype(result).map(|d| d.name()), graph.shape(result).map(Vec::from));
-        let operands = operands.iter().map(|tensor| tensor.0).collect();
+        let operands = indices(&operands);
         Instruction { kind, op: text, axes, operands, result: result.0, dtype, shape }
     };
     let recipe = |node| Ok(fusion::recipe(&graph, node)?.into_iter().map(row).collect());

@@ -11,7 +11,7 @@ use tensorlogic_core::model::DeviceId;
 use tensorlogic_core::transfers;
 use tensorlogic_core::units::{Bytes, Nanos};
 
-use crate::convert::{Column, Ints, column, deserialize, ids};
+use crate::convert::{Column, Ints, column, deserialize, ids, indices};
 use crate::error::Result;
 use crate::records::{Cost, Detail, Execution, NodeInfo, TensorInfo};
 
@@ -332,7 +332,7 @@ impl Graph {
     }
 
     fn order(&self, py: Python) -> Result<Vec<u32>> {
-        Ok(self.snapshot(py)?.order().iter().map(|node| node.0).collect())
+        Ok(indices(self.snapshot(py)?.order()))
     }
 
     /// Per node, the nodes that must finish first.
@@ -367,7 +367,7 @@ impl Graph {
             Arc::make_mut(names).update(graph);
         }
         let (nodes, tensors) = names.find(graph, name)?;
-        Ok((nodes.iter().map(|node| node.0).collect(), tensors.iter().map(|t| t.0).collect()))
+        Ok((indices(&nodes), indices(&tensors)))
     }
 
     /// The names of the tensors whose size is not known.

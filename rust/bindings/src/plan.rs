@@ -10,7 +10,7 @@ use tensorlogic_core::model::{self, Timer};
 use tensorlogic_core::units::{Bytes, Nanos};
 use tensorlogic_core::{explain, job, plan, transfers};
 
-use crate::convert::{Column, column};
+use crate::convert::{Column, column, indices};
 use crate::error::Result;
 use crate::graph::Graph;
 use crate::job::Job;
@@ -185,14 +185,14 @@ impl Plan {
     /// The devices and the nodes of each.
     fn stages(&self, py: Python) -> Result<Vec<(Vec<u32>, Column)>> {
         let stages = py.detach(|| self.job().stages(&self.plan))?.into_iter();
-        let members = |leader| plain(&self.plan.mapping.groups.members(leader));
+        let members = |leader| indices(&self.plan.mapping.groups.members(leader));
         Ok(stages.map(|(leader, nodes)| (members(leader), column(py, &nodes, |n| n.0))).collect())
     }
 
     /// For each group, the devices of each data-parallel replica by tensor-parallel rank.
     #[pyo3(name = "groups")]
     fn group_devices(&self) -> Vec<Vec<Vec<u32>>> {
-        self.groups().iter().map(|own| own.replicas.iter().map(|r| plain(r)).collect()).collect()
+        self.groups().iter().map(|own| own.replicas.iter().map(|r| indices(r)).collect()).collect()
     }
 
     /// As the plan file stores it.
@@ -249,7 +249,7 @@ impl Plan {
 
     /// As the plan file stores them.
     fn replicas(&self) -> Vec<Vec<u32>> {
-        self.plan.mapping.stored_replicas().iter().map(|copies| plain(copies)).collect()
+        self.plan.mapping.stored_replicas().iter().map(|copies| indices(copies)).collect()
     }
 
     fn assignment(&self, py: Python) -> Column {
@@ -321,10 +321,6 @@ impl Plan {
         let (job, sent) = (self.job(), self.sent(py)?);
         Ok(py.detach(|| transfers::with_copies(job.graph, job.cluster, &self.plan, sent))?.into())
     }
-}
-
-fn plain(devices: &[model::DeviceId]) -> Vec<u32> {
-    devices.iter().map(|device| device.0).collect()
 }
 
 /// How many batches a pipeline on this many devices holds at once.

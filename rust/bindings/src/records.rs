@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::{self, CostKey, DType, Inner, NodeId, Op, TensorId};
 use tensorlogic_core::units::{Bytes, Nanos};
 
-use crate::convert::deserialize;
+use crate::convert::{deserialize, indices};
 use crate::error::Result;
 
 /// A `tensorlogic._records.Cost`.
@@ -175,7 +175,6 @@ pub struct NodeInfo {
 
 impl NodeInfo {
     pub fn new(graph: &graph::Graph, node: NodeId) -> Self {
-        let indices = |tensors: &[TensorId]| tensors.iter().map(|tensor| tensor.0).collect();
         Self {
             name: graph.node_name(node).into(),
             operator: graph.operator(node).into(),
