@@ -4,34 +4,24 @@ from collections import Counter
 from dataclasses import dataclass, field
 from heapq import nlargest
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath
 from tensorlogic.analysis.advice import Recommendation, recommend
 from tensorlogic.analysis.memory import MemoryAnalysis
 from tensorlogic.analysis.parallelism import ParallelOpportunity, opportunities, speedup
-from tensorlogic.analysis.timing import Timing, analyze_timing
+from tensorlogic.analysis.timing import analyze_timing
 from tensorlogic.devices import Device, Devices
 from tensorlogic.errors import EmptyGraphError
 from tensorlogic.graph import Graph, require_graph
 from tensorlogic.report.analyses import recommendations
 from tensorlogic.report.analysis_page import analysis_page
-from tensorlogic.report.views import Advice, AnalysisView, Gaps
+from tensorlogic.report.views import AnalysisView
 
-MOST_OPPORTUNITIES, MOST_MODULES = 3, 12
-
-
-class Findings(NamedTuple):
-    """What a report was drawn from. Without a device, costs are abstract."""
-
-    graph: Graph
-    timing: Timing
-    memory: MemoryAnalysis
-    device: str | None
+MOST_OPPORTUNITIES = 3
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -44,7 +34,7 @@ class AnalysisReport:
     parallel_opportunities: list[ParallelOpportunity]
     recommendations: list[Recommendation]
     unknown: list[str]
-    _findings: Findings | None = field(default=None, compare=False)
+    _findings: AnalysisView | None = field(default=None, compare=False)
 
     def has_critical_recommendations(self) -> bool:
         return any(advice.priority >= 8 for advice in self.recommendations)
@@ -61,26 +51,6 @@ class AnalysisReport:
         analysis_page(self._view()).write(path)
 
     def _view(self) -> AnalysisView:
-        graph, timing, memory, device = self._found()
-        return AnalysisView(
-            graph=graph,
-            gaps=gaps_in(graph),
-            device=device,
-            advice=advice_in(self),
-            cost=timing.cost,
-            asap=timing.asap,
-            critical_path=timing.critical_path(),
-            critical_path_cost=timing.critical_path_cost,
-            level_widths=timing.level_widths(),
-            parallelism=speedup(timing),
-            modules=_core.heaviest_modules(graph._native, timing.cost, MOST_MODULES),
-            order=memory.order,
-            live_bytes=memory.live_bytes,
-            weight_bytes=memory.weight_bytes,
-            peak_bytes=self.peak_bytes,
-        )
-
-    def _found(self) -> Findings:
         if self._findings is None:
             raise EmptyGraphError("The graph has no nodes, so there is nothing to show.")
         return self._findings
@@ -107,7 +77,7 @@ class AnalysisReport:
             f"  {i}. {x.description} ({x.estimated_speedup:.2f}x)" for i, x in enumerate(best, 1)
         ]
         if self.recommendations:
-            lines += recommendations(advice_in(self))
+            lines += recommendations(self.recommendations)
             gain = self.estimated_total_speedup()
             lines.append(f"Total speed-up: {gain:.2f}x (optimistic, as gains overlap)")
         return "\n".join(lines)
@@ -130,14 +100,15 @@ def analyze(graph: Graph, *, device: Device | Devices | None = None) -> Analysis
         label = str(device) if isinstance(device, str | Device) else "the device"
     unknown = graph._native.unknown()
     peak = _known_peak(memory, unknown)
+    advice = recommend(graph, timing, memory)
     return AnalysisReport(
         peak,
         None if peak is None else memory.total_bytes - peak,
         memory.peak_nodes().tolist() if peak else [],
         opportunities(timing),
-        recommend(graph, timing, memory),
+        advice,
         unknown,
-        Findings(graph._snapshot(), timing, memory, label),
+        AnalysisView(graph._snapshot(), timing, memory, label, peak, speedup(timing), advice),
     )
 
 
@@ -155,19 +126,20 @@ def quick_analyze(graph: Graph) -> tuple[int | None, int]:
 
 def figures(report: AnalysisReport) -> dict[str, Any]:
     """Everything, for programs."""
-    graph, timing, memory, _ = report._found()
-    modules = _core.heaviest_modules(graph._native, timing.cost, graph.num_nodes)
+    found = report._view()
+    graph, timing, memory = found.graph, found.timing, found.memory
+    modules = found.heaviest_modules(graph.num_nodes)
     arrays = ("order", "cost", "level", "asap", "alap", "slack")
     return {
         "num_nodes": graph.num_nodes,
         "weight_bytes": graph.weight_bytes,
         "flops": graph.flops,
-        "work_is_at_least": gaps_in(graph).omit_work,
+        "work_is_at_least": graph._omits_work,
         "open_dims": graph._setting.open_dims,
         "uncounted_operators": Counter(graph._native.uncounted()),
         "critical_path_cost": timing.critical_path_cost,
         "critical_path": timing.critical_path().tolist(),
-        "parallelism": speedup(timing),
+        "parallelism": found.parallelism,
         "level_widths": timing.level_widths().tolist(),
         **{name: getattr(timing, name).tolist() for name in arrays},
         **{name: getattr(report, name) for name in report.__slots__ if name[0] != "_"},
@@ -175,17 +147,6 @@ def figures(report: AnalysisReport) -> dict[str, Any]:
         "live_bytes": memory.live_bytes.tolist(),
         "modules": [{"name": m.name, "cost": m.cost, "nodes": m.nodes} for m in modules],
     }
-
-
-def gaps_in(graph: Graph) -> Gaps:
-    native = graph._native
-    return Gaps(native.unknown(), graph._setting.open_dims, native.uncounted(), native.caveats())
-
-
-def advice_in(report: AnalysisReport) -> list[Advice]:
-    return [
-        Advice(r.category, r.estimated_improvement, r.description) for r in report.recommendations
-    ]
 
 
 def _known_peak(memory: MemoryAnalysis, unknown: list[str]) -> int | None:

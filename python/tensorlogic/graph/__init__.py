@@ -56,6 +56,12 @@ class Graph:
         """The inputs of a model that were fixed as it was loaded."""
         return {name: msgspec.json.decode(value) for name, value in self._setting.values}
 
+    @property
+    def _omits_work(self) -> bool:
+        """Whether estimated times and FLOPs are only lower bounds."""
+        has_open_loop = any(caveat == UNKNOWN_TRIPS for _, caveat in self._native.caveats())
+        return has_open_loop or bool(self._native.unknown())
+
     def _measured(self, seen: Measurements) -> Self:
         graph, old = self._snapshot(), self._setting
         seen = seen._replace(noise=dict(old.noise) | seen.noise)
@@ -276,8 +282,7 @@ class Graph:
             described = [f"{text.name(t.name, 24)} {t.shape or ''}".strip() for t in tensors[:3]]
             return text.some(described + [""] * (len(tensors) - 3)) or "none"
 
-        has_open_loop = any(caveat == UNKNOWN_TRIPS for _, caveat in self._native.caveats())
-        is_partial = has_open_loop or self._native.unknown() or self._native.uncounted()
+        is_partial = self._omits_work or self._native.uncounted()
         rows = [
             ("inputs", listed(self.inputs)),
             ("outputs", listed(self.outputs)),

@@ -16,7 +16,7 @@ from tensorlogic._files import StrPath, read_text, write_whole
 from tensorlogic._job import Job
 from tensorlogic._numbers import IntArray, amount, frozen
 from tensorlogic.analysis.memory import Arena
-from tensorlogic.analysis.overview import advice_in, analyze, gaps_in
+from tensorlogic.analysis.overview import analyze
 from tensorlogic.devices import Cluster, Device
 from tensorlogic.errors import InvalidPlanError, PlacementError, ShapeError
 from tensorlogic.formats import plan as plan_file
@@ -264,53 +264,7 @@ class Plan:
 
     @cached_property
     def _view(self) -> PlanView:
-        native, graph, placed = self._native, self._job.graph, self._job.placed
-        node_counts = np.bincount(self.assignment, minlength=len(self.cluster.devices))
-        for first, group in self._groups.items():
-            node_counts[group] = node_counts[first]
-        gaps, is_measured = gaps_in(graph), native.is_measured()
-        is_all_measured = all(is_measured[at] for at in np.flatnonzero(node_counts))
-        return PlanView(
-            placed=placed,
-            gaps=gaps,
-            omits_work=bool(gaps.unknown) or (gaps.omit_work and not is_all_measured),
-            assumes_fusion=placed._native.is_imported()
-            and bool(_core.fusion_groups(placed._native)),
-            has_quantized_kernels=placed._native.has_quantized_kernels(),
-            max_stages=self._job.max_stages,
-            strategy=self.strategy,
-            objective=self.objective,
-            volume_unit=native.volume_unit(),
-            value=self.value,
-            gap=self.gap,
-            claims=native.claims(),
-            latency_ns=self.latency_ns,
-            period_ns=self.period_ns,
-            fits=self.fits,
-            devices=self.cluster.devices,
-            devices_used=len(self.devices()),
-            specs=self.cluster._hardware.devices,
-            usage=native.usage(),
-            nodes=graph.num_nodes,
-            node_counts=node_counts,
-            alone=native.alone(),
-            runtime=self.runtime,
-            stages=len(native.stages()),
-            accuracy=self._accuracy,
-            is_measured=is_measured,
-            profiled=[name for name, _ in graph._setting.measured],
-            assignment=native.assignment(),
-            order=native.order(),
-            start_ns=native.start_ns(),
-            finish_ns=native.finish_ns(),
-            transfers=native.transfers(),
-            bottleneck=None if self._is_sharded else native.bottleneck(),
-            replicas=native.groups(),
-            groups=self._groups,
-            may_shard=self._may_shard,
-            sharding=self._sharding,
-            modules=_core.module_devices(graph._native, self.assignment),
-        )
+        return PlanView(self)
 
     @property
     def _sharding(self) -> ShardingView | None:
@@ -322,7 +276,7 @@ class Plan:
     def write_report(self, path: StrPath) -> None:
         """Writes one HTML file that works offline, with a timeline, memory, cuts and advice."""
         curves = self._native.memory_curves(page.BINS)
-        advice = advice_in(analyze(self._job.placed))
+        advice = analyze(self._job.placed).recommendations
         plan_page.plan_page(self._view, curves, advice).write(path)
 
     def write_trace(self, path: StrPath) -> None:

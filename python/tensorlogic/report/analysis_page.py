@@ -13,35 +13,35 @@ MOST_MODULES = 12
 
 
 def analysis_page(found: AnalysisView) -> Page:
-    graph, device = found.graph, found.device
-    at_least, span = "≥ " if found.gaps.omit_work else "", found.critical_path_cost
+    graph, device, timing, memory = found.graph, found.device, found.timing, found.memory
+    at_least, span = "≥ " if graph._omits_work else "", timing.critical_path_cost
     spell = text.duration if device else lambda cost: text.scaled(cost, "").replace(" ", "")
-    total = float(found.cost.sum(dtype=float))
+    total = float(timing.cost.sum(dtype=float))
 
     def lane(label: str, nodes: IntArray, style: str) -> Lane:
         def describe(at: int) -> str:
             node = graph.node(int(nodes[at]))
             return f"{text.name(node.name, 90)} ({text.name(node.operator)})"
 
-        start = found.asap[nodes]
+        start = timing.asap[nodes]
         return Lane(
-            label, page.marks(start, start + found.cost[nodes], span, style, describe, spell)
+            label, page.marks(start, start + timing.cost[nodes], span, style, describe, spell)
         )
 
     def node_at(share: float) -> str:
-        node = graph.node(int(found.order[int(share * graph.num_nodes)]))
+        node = graph.node(int(memory.order[int(share * graph.num_nodes)]))
         return f"near {text.name(node.name, 70)}"
 
-    path = found.critical_path
+    path = timing.critical_path()
     firsts = np.unique(np.linspace(0, graph.num_nodes, page.BINS, endpoint=False).astype(int))
-    live = np.maximum.reduceat(found.live_bytes, firsts)
+    live = np.maximum.reduceat(memory.live_bytes, firsts)
     modules = [
         (text.name(m.name, 90), f"{m.nodes:,}", spell(m.cost), f"{m.cost / (total or 1):.1%}")
-        for m in found.modules[:MOST_MODULES]
+        for m in found.heaviest_modules(MOST_MODULES)
     ]
     peak = "Unknown"
     if found.peak_bytes is not None:
-        peak = ("≥ " if found.gaps.unknown else "") + text.size(found.peak_bytes)
+        peak = ("≥ " if graph._native.unknown() else "") + text.size(found.peak_bytes)
     return Page(
         title=f"Analysis: {text.plural(graph.num_nodes, 'node')}",
         tiles=[
@@ -55,7 +55,7 @@ def analysis_page(found: AnalysisView) -> Page:
                 f"{found.parallelism:.2f}×",
                 "the most that more devices can cut latency",
             ),
-            Tile("Peak memory", peak, f"of which weights are {text.size(found.weight_bytes)}"),
+            Tile("Peak memory", peak, f"of which weights are {text.size(memory.weight_bytes)}"),
             Tile("Work", at_least + text.scaled(graph.flops, "FLOP"), "for one batch"),
         ],
         verdicts=[],
@@ -66,7 +66,7 @@ def analysis_page(found: AnalysisView) -> Page:
         ],
         ticks=page.ticks(span, spell),
         memory_note="On one device, node by node in the graph's own order.",
-        curves=[page.curve("One device", live, found.weight_bytes, None, node_at)],
+        curves=[page.curve("One device", live, memory.weight_bytes, None, node_at)],
         memory_ticks=page.ticks(graph.num_nodes, "node {:,.0f}".format),
         tables=[
             Table(
@@ -74,5 +74,5 @@ def analysis_page(found: AnalysisView) -> Page:
             ),
             page.advice_table(found.advice),
         ],
-        notes=caveats(found.gaps),
+        notes=caveats(graph),
     )

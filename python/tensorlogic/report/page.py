@@ -173,11 +173,11 @@ def curve(
     return Curve(label, f"{text.size(peak)}{share}{zoom}", points, resident * scale, limit, columns)
 
 
-def advice_table(advice: list[Advice]) -> Table:
+def advice_table(advice: Advice) -> Table:
     rows = [
         (
             r.category.capitalize(),
-            f"{r.gain:.2f}×" if r.gain > 1 else "",
+            f"{r.estimated_improvement:.2f}×" if r.estimated_improvement > 1 else "",
             r.description,
         )
         for r in advice

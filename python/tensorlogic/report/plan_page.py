@@ -15,14 +15,14 @@ from tensorlogic.report.why import bottleneck
 MOST_DEVICES, MOST_LINKS, MOST_ROWS = 12, 6, 30
 
 
-def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> Page:
+def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
     """`curves` has each device's memory in each of `page.BINS` parts of the latency."""
     specs, span = plan.specs, plan.latency_ns
     used = np.flatnonzero(plan.usage.peak_bytes + plan.usage.load_ns)
     shown = np.sort(
         used[np.argsort(-plan.usage.load_ns[used], kind="stable")[:MOST_DEVICES]]
     ).tolist()
-    labels = {i: text.name(f"{plan.devices[i]} {specs[i].preset or ''}".strip(), 24) for i in shown}
+    labels = {i: text.name(plan.label(i), 24) for i in shown}
     busiest = sorted(routes(plan), key=lambda route: -route.time_ns)
 
     def when(share: float) -> str:
@@ -63,7 +63,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: list[Advice]) -> P
             _cuts(plan, busiest),
             page.advice_table(advice),
         ],
-        notes=plans.notes(plan) + caveats(plan.gaps),
+        notes=plans.notes(plan) + caveats(plan.graph),
     )
 
 

@@ -27,13 +27,13 @@ def summarize(plan: PlanView) -> str:
         ["Sharding", *sharding.describe(plan.sharding)] if plan.sharding else [],
         placement_by_module(plan),
         [] if plan.sharding and plan.stages == 1 else _transfers(plan),
-        text.paragraphs(notes(plan) + caveats(plan.gaps)),
+        text.paragraphs(notes(plan) + caveats(plan.graph)),
     )
 
 
 def title(plan: PlanView) -> str:
     used, devices = plan.devices_used, text.plural(len(plan.devices), "device")
-    nodes = text.plural(plan.nodes, "node")
+    nodes = text.plural(plan.graph.num_nodes, "node")
     return f"Plan: {nodes} on {used} of {devices} ({text.name(plan.strategy, 12)})"
 
 
@@ -126,14 +126,14 @@ def _payoff(plan: PlanView) -> str:
 def _devices(plan: PlanView) -> list[str]:
     specs = plan.specs
     nodes = plan.node_counts
-    peak = "peak (at least)" if plan.gaps.unknown else "peak memory"
+    peak = "peak (at least)" if plan.unknown else "peak memory"
     rows = [("device", "nodes", "load", "resident", peak, "capacity")]
     shown = np.sort(np.argsort(-plan.usage.load_ns, kind="stable")[:MOST_DEVICES])
     for i in shown.tolist():
-        label = f"{plan.devices[i]} {specs[i].preset or ''}".strip()
+        label = text.name(plan.label(i), 19)
         memory = (plan.usage.resident_bytes[i], plan.usage.peak_bytes[i], specs[i].capacity_bytes)
         load = text.duration(plan.usage.load_ns[i])
-        rows.append((text.name(label, 19), f"{nodes[i]:,}", load, *map(text.size, memory)))  # type: ignore[arg-type]
+        rows.append((label, f"{nodes[i]:,}", load, *map(text.size, memory)))  # type: ignore[arg-type]
     hidden = len(specs) - len(shown)
     return text.table(rows, "<>>>>>") + ([f"  and {hidden:,} with less load"] if hidden else [])
 
@@ -152,7 +152,7 @@ def _transfers(plan: PlanView) -> list[str]:
         rows.append(
             (text.name(tensor.name, 31), text.name(route, 19), size, text.duration(times[i]))
         )
-    total = f"{'at least ' if plan.gaps.unknown else ''}{text.size(int(sizes.sum()))}"
+    total = f"{'at least ' if plan.unknown else ''}{text.size(int(sizes.sum()))}"
     largest = "; the largest:" if len(tensors) > MOST_TRANSFERS else ""
     return [f"Transfers: {len(tensors):,}, {total} in all{largest}", *text.table(rows, "<<>>")]
 
@@ -162,7 +162,7 @@ def _is_only_inferred(spec: DeviceSpec) -> bool:
 
 
 def notes(plan: PlanView) -> list[str]:
-    specs, notes = plan.specs, []
+    specs, native, notes = plan.specs, plan.placed._native, []
     load_cap_ns, absorbed = plan.claims.load_cap_ns, plan.claims.absorbed
     for device, spec, peak in zip(plan.devices, specs, plan.usage.peak_bytes, strict=True):
         if spec.capacity_bytes is not None and peak > spec.capacity_bytes:
@@ -180,7 +180,7 @@ def notes(plan: PlanView) -> list[str]:
     if plan.claims.contiguous and plan.gap > 0:
         hope = "; more effort may improve it" if plan.claims.stopped == "budget" else ""
         notes.append(f"This pipeline is not proved to be the best{hope}.")
-    if plan.has_quantized_kernels and plan.gap > 0 and plan.strategy != "given":
+    if native.has_quantized_kernels() and plan.gap > 0 and plan.strategy != "given":
         notes.append(
             "Where they fit, quantized operators stay with their quantizers, so that ONNX Runtime "
             "can fuse them. The lower bound also covers plans that separate them."
@@ -192,9 +192,9 @@ def notes(plan: PlanView) -> list[str]:
             f"Groups absorbed {text.plural(absorbed, 'node')} lying between their members, so "
             "that each device is one stage."
         )
-    if (placed := plan.placed.num_nodes) < (nodes := plan.nodes):
+    if (placed := plan.placed.num_nodes) < (nodes := plan.graph.num_nodes):
         notes.append(f"The {nodes:,} nodes were fused into {placed:,} before placing.")
-    if plan.assumes_fusion:
+    if native.is_imported() and _core.fusion_groups(native):
         notes.append("The figures assume a runtime that fuses as much. split writes nodes unfused.")
     if load_cap_ns is not None:
         notes.append(f"Each device's node time is capped at {text.duration(load_cap_ns)}.")
@@ -204,8 +204,8 @@ def notes(plan: PlanView) -> list[str]:
     measured, others = (
         [str(d) for d, is_it in pairs if is_it == wanted] for wanted in (True, False)
     )
-    if not measured and plan.profiled:
-        notes.append(f"The profile timed {text.some(plan.profiled)}, which none of the devices is.")
+    if not measured and (profiled := [name for name, _ in plan.graph._setting.measured]):
+        notes.append(f"The profile timed {text.some(profiled)}, which none of the devices is.")
     if measured:
         rest = f"Those on {text.some(others)} and of transfers" if others else "Those of transfers"
         notes.append(f"Times on {text.some(measured)} are measured. {rest} are estimated.")

@@ -1,38 +1,22 @@
-"""All that reports are told about a plan or an analysis, as plain values."""
+"""What reports read of a plan or an analysis."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from tensorlogic import _core
 from tensorlogic._numbers import IntArray
-from tensorlogic._records import UNKNOWN_TRIPS
-from tensorlogic.devices import Device
-from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.graph import Graph
 
+if TYPE_CHECKING:
+    from tensorlogic.analysis.advice import Recommendation
+    from tensorlogic.analysis.memory import MemoryAnalysis
+    from tensorlogic.analysis.timing import Timing
+    from tensorlogic.planning import Plan
 
-class Gaps(NamedTuple):
-    """What a graph's figures leave out."""
-
-    # The tensors whose size is not known, and the dimensions that would give it.
-    unknown: list[str]
-    open_dims: list[str]
-    # The operator of each node that has no FLOP rule.
-    uncounted: list[str]
-    # Each node whose cost rests on an assumption, and the assumption.
-    assumed: list[tuple[str, str]]
-
-    @property
-    def omit_work(self) -> bool:
-        """Whether estimated times and FLOPs are only lower bounds."""
-        return bool(self.unknown) or any(caveat == UNKNOWN_TRIPS for _, caveat in self.assumed)
-
-
-class Advice(NamedTuple):
-    category: str
-    gain: float
-    description: str
+Advice = list["Recommendation"]
 
 
 class ShardingView(NamedTuple):
@@ -43,58 +27,55 @@ class ShardingView(NamedTuple):
     is_exact: bool
 
 
-@dataclass(frozen=True, kw_only=True)
 class PlanView:
-    """Arrays by node are for `placed`, which is the caller's graph unless that was fused."""
+    """Arrays by node are for `placed`, which is the caller's `graph` unless that was fused."""
 
-    placed: Graph
-    gaps: Gaps
-    # Whether the figures assume fusions that the model's own runtime may not make.
-    assumes_fusion: bool
-    # Whether the times are only lower bounds.
-    omits_work: bool
-    has_quantized_kernels: bool
-    max_stages: int | None
-    strategy: str
-    objective: str
-    runtime: str
-    stages: int
-    accuracy: _core.Accuracy
-    volume_unit: str
-    value: int
-    gap: float
-    claims: _core.Claims
-    latency_ns: int
-    period_ns: int
-    fits: bool | None
+    def __init__(self, plan: Plan) -> None:
+        job, native = plan._job, plan._native
+        self.graph, self.placed = job.graph, job.placed
+        self.unknown = plan.unknown
+        self.max_stages = job.max_stages
+        self.strategy = plan.strategy
+        self.objective = plan.objective
+        self.runtime = plan.runtime
+        self.stages = len(native.stages())
+        self.accuracy = plan._accuracy
+        self.volume_unit = native.volume_unit()
+        self.value = plan.value
+        self.gap = plan.gap
+        self.claims = native.claims()
+        self.latency_ns, self.period_ns = plan.latency_ns, plan.period_ns
+        self.fits = plan.fits
 
-    devices: Sequence[Device]
-    devices_used: int
-    specs: Sequence[DeviceSpec]
-    usage: _core.Usage
-    nodes: int
-    # Per device: how many of the caller's nodes it runs, what the whole graph does there
-    # alone, and whether its times were measured.
-    node_counts: IntArray
-    alone: list[_core.SingleDeviceBaseline]
-    is_measured: list[bool]
-    # The names of the devices that the graph's profile timed.
-    profiled: list[str]
+        self.assignment = native.assignment()
+        self.order = native.order()
+        self.start_ns, self.finish_ns = native.start_ns(), native.finish_ns()
+        self.transfers = native.transfers()
+        self.may_shard, self.sharding = plan._may_shard, plan._sharding
+        self.bottleneck = None if self.sharding else native.bottleneck()
+        # The positions of each tensor- or data-parallel group's devices, keyed by the first.
+        self.groups = plan._groups
+        # For each group, the devices of each data-parallel replica by tensor-parallel rank.
+        self.replicas = native.groups()
+        # Each module, and the positions of its devices.
+        self.modules = _core.module_devices(self.graph._native, plan.assignment)
 
-    assignment: IntArray
-    order: IntArray
-    start_ns: IntArray
-    finish_ns: IntArray
-    transfers: _core.Transfers
-    bottleneck: _core.Bottleneck | None
-    # The positions of each tensor- or data-parallel group's devices, keyed by the first.
-    groups: dict[int, list[int]]
-    # For each group, the devices of each data-parallel replica by tensor-parallel rank.
-    replicas: list[list[list[int]]]
-    may_shard: bool
-    sharding: ShardingView | None
-    # Each module, and the positions of its devices.
-    modules: list[tuple[str, list[int]]]
+        self.devices, self.specs = plan.cluster.devices, plan.cluster._hardware.devices
+        self.devices_used = len(plan.devices())
+        self.usage = native.usage()
+        # Per device: what the whole graph does there alone, whether its times were measured, and
+        # how many of the caller's nodes it runs.
+        self.alone = native.alone()
+        self.is_measured = native.is_measured()
+        self.node_counts = np.bincount(plan.assignment, minlength=len(self.devices))
+        for first, group in self.groups.items():
+            self.node_counts[group] = self.node_counts[first]
+        is_all_measured = all(self.is_measured[at] for at in np.flatnonzero(self.node_counts))
+        # Whether the times are only lower bounds.
+        self.omits_work = bool(self.unknown) or (self.graph._omits_work and not is_all_measured)
+
+    def label(self, device: int) -> str:
+        return f"{self.devices[device]} {self.specs[device].preset or ''}".strip()
 
     def group(self, first: int) -> list[int]:
         return self.groups.get(first, [first])
@@ -105,28 +86,17 @@ class PlanView:
         return self.order if self.bottleneck is None else self.bottleneck.critical_path
 
 
-@dataclass(frozen=True, kw_only=True)
-class AnalysisView:
+class AnalysisView(NamedTuple):
     """Without a `device`, costs are abstract."""
 
     graph: Graph
-    gaps: Gaps
+    timing: Timing
+    memory: MemoryAnalysis
     device: str | None
-    advice: list[Advice]
-
-    # Per node.
-    cost: IntArray
-    asap: IntArray
-    critical_path: IntArray
-    critical_path_cost: int
-    level_widths: IntArray
-    parallelism: float
-    # The costliest first.
-    modules: list[_core.Module]
-
-    # Per step.
-    order: IntArray
-    live_bytes: IntArray
-    weight_bytes: int
     # `None` if no size is known.
     peak_bytes: int | None
+    parallelism: float
+    advice: Advice
+
+    def heaviest_modules(self, most: int) -> list[_core.Module]:
+        return _core.heaviest_modules(self.graph._native, self.timing.cost, most)
