@@ -58,7 +58,6 @@ def analysis_page(found: AnalysisView) -> Page:
             Tile("Peak memory", peak, f"of which weights are {text.size(memory.weight_bytes)}"),
             Tile("Work", at_least + text.scaled(graph.flops, "FLOP"), "for one batch"),
         ],
-        verdicts=[],
         timeline_note="Each node as early as it could run, with unlimited devices and free links.",
         lanes=[
             lane("Critical path", path, "critical"),

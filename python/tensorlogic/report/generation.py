@@ -132,7 +132,9 @@ def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) ->
     if view.sharding:
         rows, note = sharding.cuts(view.sharding), f"With {sharding.exchanges(view.sharding)}."
         tables.append(Table("Sharding", ("What is cut",), [(row,) for row in rows], note))
-    return Page(_title(view), _tiles(view), [], "", [], [], "", [], [], tables, _notes(view), plots)
+    return Page(
+        title=_title(view), tiles=_tiles(view), tables=tables, notes=_notes(view), plots=plots
+    )
 
 
 def _plot(

@@ -1,7 +1,7 @@
 """The parts of an HTML report, and its rendering. Users' text reaches the page only escaped."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -63,20 +63,21 @@ class Plot(NamedTuple):
     points: list[tuple[float, float, str, str]]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Page:
     title: str
     tiles: list[Tile]
-    verdicts: list[str]
-    timeline_note: str
-    lanes: list[Lane]
-    ticks: list[str]
-    memory_note: str
-    curves: list[Curve]
-    memory_ticks: list[str]
     tables: list[Table]
-    notes: list[str] = field(default_factory=list)
-    plots: list[Plot] = field(default_factory=list)
+    notes: list[str]
+    verdicts: Sequence[str] = ()
+    # A page shows either plots, or a timeline and memory curves.
+    plots: Sequence[Plot] = ()
+    timeline_note: str = ""
+    lanes: Sequence[Lane] = ()
+    ticks: Sequence[str] = ()
+    memory_note: str = ""
+    curves: Sequence[Curve] = ()
+    memory_ticks: Sequence[str] = ()
 
     def write(self, path: StrPath) -> None:
         from jinja2 import Environment, PackageLoader, StrictUndefined
