@@ -17,10 +17,6 @@ from tensorlogic.importers import LoadOptions, load_with_devices
 from tensorlogic.planning.options import Options
 from tensorlogic.planning.strategies import PlacementStrategy, search
 from tensorlogic.report import analyses, hardware
-from tensorlogic.tasks.fields import Fields
-
-Dims = dict[str, int]
-Shapes = dict[str, list[int]]
 
 
 @click.command()
@@ -29,22 +25,12 @@ Shapes = dict[str, list[int]]
 @click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 def analyze(
-    model: str,
-    dims: Dims,
-    shapes: Shapes,
-    profiles: tuple[str, ...],
-    values: dict[str, Any],
-    time_unit: str | None,
-    fields: Fields,
-    device: str | None,
-    as_json: bool,
-    report: str | None,
+    model: str, loading: LoadOptions, device: str | None, as_json: bool, report: str | None
 ) -> None:
     """Show MODEL's size, critical path, parallelism and memory, with advice."""
-    options.protect(report, model, device, *profiles)
-    loading = LoadOptions(dims, shapes, profiles, values, time_unit, fields)
+    options.protect(report, model, device, *loading.profiles)
     graph = load_with_devices(model, loading)[0]
-    if device is None and profiles and graph._setting.measured:
+    if device is None and loading.profiles and graph._setting.measured:
         device = graph._setting.measured[0][0]
     result = overview.analyze(graph, device=device)
     if report is not None:
@@ -112,13 +98,8 @@ def analyze(
 @hub.load_options
 def plan(
     model: str,
-    dims: Dims,
-    shapes: Shapes,
+    loading: LoadOptions,
     devices: str | None,
-    profiles: tuple[str, ...],
-    values: dict[str, Any],
-    time_unit: str | None,
-    fields: Fields,
     fuse: bool,
     strategy: str,
     runtime: str | None,
@@ -144,12 +125,11 @@ def plan(
     """
     click.get_current_context().meta["as_json"] = as_json
     for written, others in ((output, ()), (report, (output,)), (trace, (output, report))):
-        options.protect(written, model, devices, *profiles, *others)
+        options.protect(written, model, devices, *loading.profiles, *others)
     cluster = None if devices is None else Cluster(devices)
     given = {name: value for name, value in workload.items() if value is not None}
     if not hub.names_a_model(model):
         hub.refuse(set(workload), "is for a Transformers model, such as hf://owner/repo")
-        loading = LoadOptions(dims, shapes, profiles, values, time_unit, fields)
         graph, own_cluster, own = load_with_devices(model, loading)
     elif (traced := hub.forward_pass(model, given)) is not None:
         graph, own_cluster, own = traced, None, None

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 import msgspec
 
-T = TypeVar("T")
+from tensorlogic.importers import LoadOptions
+
 Command = TypeVar("Command", bound=Callable[..., None])
 Texts = tuple[str, ...]
+Callback = Callable[[click.Context, click.Parameter, Texts], object]
 
 
 def _split(text: str, value_pattern: str, example: str) -> tuple[str, str]:
@@ -20,41 +23,37 @@ def _split(text: str, value_pattern: str, example: str) -> tuple[str, str]:
     return name.strip(), value.strip()
 
 
-def _once_each(pairs: list[tuple[str, T]]) -> dict[str, T]:
-    values = dict(pairs)
-    for name, value in pairs:
-        if values[name] != value:
-            raise click.BadParameter(f"'{name}' is given twice, as {value} and {values[name]}.")
-    return values
+def _by_name(value_pattern: str, example: str, convert: Callable[[str], object]) -> Callback:
+    """Reads the repeats of a NAME=VALUE option into a dict."""
+
+    def parse(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, object]:
+        written = (_split(text, value_pattern, example) for text in texts)
+        pairs = [(name, convert(value)) for name, value in written]
+        values = dict(pairs)
+        for name, value in pairs:
+            if values[name] != value:
+                raise click.BadParameter(f"'{name}' is given twice, as {value} and {values[name]}.")
+        return values
+
+    return parse
 
 
-def _dims(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, int]:
-    pairs = (_split(text, r"[0-9]{1,18}", "batch_size=8") for text in texts)
-    return _once_each([(name, int(value)) for name, value in pairs])
+def _extents(text: str) -> list[int]:
+    return [*map(int, re.findall(r"[0-9]+", text))]
 
 
-def _shapes(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, Any]:
-    pairs = (_split(text, r"([0-9]{1,18}([xX×,][0-9]{1,18})*)?", "x=2x3") for text in texts)
-    return _once_each([(name, [*map(int, re.findall(r"[0-9]+", v))]) for name, v in pairs])
-
-
-def _values(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, Any]:
-    pairs = []
-    for name, value in (_split(text, r".+", "use_cache_branch=true") for text in texts):
-        try:
-            pairs.append((name, msgspec.json.decode(value.lower())))
-        except msgspec.DecodeError:
-            raise click.BadParameter(
-                f"'{value}' is not true, false, a number or a [list]."
-            ) from None
-    return _once_each(pairs)
+def _literal(text: str) -> object:
+    try:
+        return msgspec.json.decode(text.lower())
+    except msgspec.DecodeError:
+        raise click.BadParameter(f"'{text}' is not true, false, a number or a [list].") from None
 
 
 values = click.option(
     "--value",
     "values",
     multiple=True,
-    callback=_values,
+    callback=_by_name(r".+", "use_cache_branch=true", _literal),
     metavar="NAME=V",
     help="Fix an input of an ONNX model, which opens an If on it.",
 )
@@ -81,51 +80,57 @@ def imbalance(_context: click.Context, _option: click.Parameter, text: str) -> f
     return None if text.lower() == "none" else float(click.FLOAT(text))
 
 
-def _fields(_context: click.Context, _option: click.Parameter, texts: Texts) -> dict[str, Any]:
-    pairs = (_split(text, r".+", "cost=duration") for text in texts)
-    return _once_each([(field, None if name.lower() == "none" else name) for field, name in pairs])
+def model(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds MODEL and the options for loading it, which the command receives as `loading`."""
 
-
-def model(command: Command) -> Command:
-    command = click.option(
-        "--field",
-        "fields",
+    @click.argument("model")
+    @click.option(
+        "--dim",
+        "dims",
         multiple=True,
-        callback=_fields,
-        metavar="FIELD=NAME",
-        help="Which array of a task graph is which, as in cost=duration. 'none' reads nothing.",
-    )(command)
-    command = click.option(
-        "--time-unit",
-        type=click.Choice(["s", "ms", "us", "ns"], False),
-        help="Of the costs in an .npz file.  [default: whole nanoseconds]",
-    )(values(command))
-    command = click.option(
+        callback=_by_name(r"[0-9]{1,18}", "batch_size=8", int),
+        metavar="NAME=N",
+        help="The value of a symbolic or data-dependent dimension.",
+    )
+    @click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        callback=_by_name(r"([0-9]{1,18}([xX×,][0-9]{1,18})*)?", "x=2x3", _extents),
+        metavar="NAME=2x3",
+        help="The whole shape of an input.",
+    )
+    @click.option(
         "--profile",
         "profiles",
         multiple=True,
         metavar="FILE",
         help="Use the times, shapes and memory that `profile` measured.",
-    )(command)
-    command = click.option(
-        "--shape",
-        "shapes",
+    )
+    @click.option(
+        "--time-unit",
+        type=click.Choice(["s", "ms", "us", "ns"], False),
+        help="Of the costs in an .npz file.  [default: whole nanoseconds]",
+    )
+    @values
+    @click.option(
+        "--field",
+        "fields",
         multiple=True,
-        callback=_shapes,
-        metavar="NAME=2x3",
-        help="The whole shape of an input.",
-    )(command)
-    command = click.option(
-        "--dim",
-        "dims",
-        multiple=True,
-        callback=_dims,
-        metavar="NAME=N",
-        help="The value of a symbolic or data-dependent dimension.",
-    )(command)
-    return click.argument("model")(command)
+        callback=_by_name(
+            r".+", "cost=duration", lambda name: None if name.lower() == "none" else name
+        ),
+        metavar="FIELD=NAME",
+        help="Which array of a task graph is which, as in cost=duration. 'none' reads nothing.",
+    )
+    @wraps(command)
+    def with_loading(**given: Any) -> None:
+        loading = LoadOptions(*(given.pop(name) for name in LoadOptions._fields))
+        command(loading=loading, **given)
+
+    return with_loading
 
 
-def protect(output: str | None, *inputs: str | None) -> None:
-    if output and Path(output).resolve() in {Path(name).resolve() for name in inputs if name}:
+def protect(output: str | None, *inputs: object) -> None:
+    if output and Path(output).resolve() in {Path(str(name)).resolve() for name in inputs if name}:
         raise click.UsageError(f"'{output}' is an input or another output. Choose another name.")

@@ -65,7 +65,9 @@ def load(
     are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`. `fields` says which
     attribute is which, as in `{"cost": "minutes", "nbytes": "output"}`; `None` reads none.
     """
-    options = LoadOptions(dims or {}, shapes or {}, profile or (), values or {}, time_unit, fields)
+    profiles = profile or ()
+    profiles = [profiles] if isinstance(profiles, Profile | str | os.PathLike) else profiles
+    options = LoadOptions(dims or {}, shapes or {}, profiles, values or {}, time_unit, fields)
     return load_with_devices(cast(Model, source), options)[0]
 
 
@@ -74,7 +76,7 @@ class LoadOptions(NamedTuple):
 
     dims: Mapping[str, int]
     shapes: Mapping[str, Iterable[int]]
-    profiles: Profiles
+    profiles: Iterable[Profile | StrPath]
     values: Mapping[str, Any]
     time_unit: str | None
     fields: Fields | None
@@ -85,8 +87,7 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
     fields = checked_fields(options.fields)
     sizes = {name: amount(size, f"Dimension '{name}'", ShapeError) for name, size in dims.items()}
     known = {name: extents(shape, name) for name, shape in shapes.items()}
-    listed = [profiles] if isinstance(profiles, Profile | str | os.PathLike) else profiles
-    taken = [p if isinstance(p, Profile) else Profile.load(p) for p in listed]
+    taken = [p if isinstance(p, Profile) else Profile.load(p) for p in profiles]
     path = source if isinstance(source, str | os.PathLike) else None
     suffix = path and Path(path).suffix.lower()
 
