@@ -6,7 +6,6 @@ stored one is kept only if the checksum vouches for it and no figure has changed
 """
 
 import warnings
-from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,14 +23,8 @@ from tensorlogic.graph import Graph, require_graph
 from tensorlogic.planning.options import Options
 
 
-class Opened(NamedTuple):
-    job: Job
-    native: _core.Plan
-    strategy: str
-    shard: bool
-
-
-def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
+def open_plan(text: str, graph: Graph, path: StrPath) -> tuple[Job, _core.Plan, str, bool]:
+    """The arguments of `Plan`."""
     stored = parse(text, path)
     _require_unedited(stored, text, path)
     _require_same_model(stored, require_graph(graph), path)
@@ -52,7 +45,7 @@ def open_plan(text: str, graph: Graph, path: StrPath) -> Opened:
             bound = max(bound, _searched_bound(stored, job))
         claims = _afresh(claims, native, bound)
         _warn_of_changes(stored, claims, changes, path)
-    return Opened(job, native.claiming(claims), stored.strategy, stored.shard)
+    return job, native.claiming(claims), stored.strategy, stored.shard
 
 
 def _require_unedited(stored: PlanFile, text: str, path: StrPath) -> None:

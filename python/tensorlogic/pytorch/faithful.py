@@ -46,13 +46,6 @@ _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _OWN_ATTRIBUTES = vars(torch.nn.Module()).keys()
 
 
-class Functional(NamedTuple):
-    """Without mutation, a tensor can be copied at a cut and its views need not follow."""
-
-    program: ExportedProgram
-    signature: Signature
-
-
 class _Trace(NamedTuple):
     program: ExportedProgram
     # What the call changed, beside the model's parameters and buffers.
@@ -62,7 +55,10 @@ class _Trace(NamedTuple):
     seeded_torch: bool
 
 
-def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> Functional:
+def functional(
+    model: torch.nn.Module, args: Args, kwargs: Kwargs
+) -> tuple[ExportedProgram, Signature]:
+    """Without mutation, a tensor can be copied at a cut and its views need not follow."""
     call = checked_call(model, args, kwargs)
     example = Arguments(parameters_of(model), *_unaliased(model, call))
     trace = _trace(model, example)
@@ -93,7 +89,7 @@ def functional(model: torch.nn.Module, args: Args, kwargs: Kwargs) -> Functional
             "seed would give other outputs. Call eval(), or remove those draws."
         )
     layouts = _required_layouts(program, example)
-    return Functional(program, Signature(program, example, depends_on, layouts))
+    return program, Signature(program, example, depends_on, layouts)
 
 
 def random_draws(nodes: list[Node]) -> list[Node]:

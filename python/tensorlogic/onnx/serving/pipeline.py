@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from statistics import median
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -24,21 +24,10 @@ from tensorlogic.onnx.stages.manifest import Split, read_manifest
 if TYPE_CHECKING:
     from distributed import Client
 
+    from tensorlogic.onnx.serving.remote import Workers
+
 # Medians cover this many of the latest batches.
 REMEMBERED = 1000
-
-
-class Backend(Protocol):
-    def submit(self, batch: Batch) -> Any:
-        """Starts the batch on every stage, and returns a ticket for it."""
-
-    def collect(self, ticket: Any) -> tuple[Batch, list[int]]:
-        """Waits for the model's outputs, and gives each stage's nanoseconds."""
-
-    def run(self, batch: Batch) -> tuple[Batch, list[int]]:
-        """Both of those."""
-
-    def close(self) -> None: ...
 
 
 def _dtypes(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,9 +52,9 @@ def _copy(value: Any, spare: Any) -> Any:
 class Pipeline:
     """Stages that are loaded and ready. Close it, or use it in a `with` statement."""
 
-    def __init__(self, manifest: Split, backend: Backend, rehearse: bool) -> None:
+    def __init__(self, manifest: Split, backend: Threads | Workers, rehearse: bool) -> None:
         self._manifest, self._rehearse = manifest, rehearse
-        self._backend: Backend | None = backend
+        self._backend: Threads | Workers | None = backend
         self._times: deque[list[int]] = deque(maxlen=REMEMBERED)
         self._period_ns: float | None = None
         # The dtypes of the last batch that passed `check_batch`. A batch that matches skips it.
@@ -166,7 +155,7 @@ class Pipeline:
         if backend is not None:
             backend.close()
 
-    def _open(self) -> Backend:
+    def _open(self) -> Threads | Workers:
         if self._backend is None:
             raise RunError("The pipeline is closed. Load it again.")
         return self._backend

@@ -106,6 +106,7 @@ class Threads:
             thread.start()
 
     def submit(self, batch: Batch) -> _Flight:
+        """Starts the batch on every stage, and returns a ticket for it."""
         with self._lock:
             self._submitted += 1
             flight = _Flight(self._submitted, dict(batch), self._waiting.copy())
@@ -156,6 +157,7 @@ class Threads:
                 flight.landed.set_result((flight.values, times))
 
     def collect(self, ticket: _Flight) -> tuple[Batch, list[int]]:
+        """Waits for the model's outputs, and gives each stage's nanoseconds."""
         return ticket.landed.result()
 
     def close(self) -> None:
