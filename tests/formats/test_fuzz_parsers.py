@@ -11,7 +11,7 @@ import pytest
 from random_jobs import random_graph
 
 import tensorlogic as tl
-from tensorlogic.onnx.stages.manifest import read_manifest
+from tensorlogic.formats.stages import read_manifest
 
 V1 = Path(__file__).parents[1] / "released/v1"
 ODD_NUMBERS = [0, 1, 2, 3, 7, -1, 64, 2**31, 2**32 - 1, 2**32, 2**62, 2**63 - 1, 2**64, 0.5, 1e308]

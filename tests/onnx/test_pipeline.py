@@ -12,10 +12,10 @@ from distributed import Client, LocalCluster
 
 import tensorlogic as tl
 from tensorlogic.devices import host
+from tensorlogic.formats.stages import read_manifest
 from tensorlogic.onnx.inference import sessions
 from tensorlogic.onnx.serving import remote, threads
 from tensorlogic.onnx.serving.threads import keep_on_devices
-from tensorlogic.onnx.stages.manifest import read_manifest
 
 LOOKUP = """
 g (int64[n] i) => (float[n] y, int64[n] j) { j = Abs(i)  v = Gather(table, j)  y = Neg(v) }"""

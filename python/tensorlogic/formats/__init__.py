@@ -1,1 +1,1 @@
-"""The schemas of stored plans and profiles, and the migrations of earlier files."""
+"""The schemas of stored plans, profiles and stages, and the migrations of earlier files."""

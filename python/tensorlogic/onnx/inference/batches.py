@@ -6,24 +6,14 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from tensorlogic import _core
 from tensorlogic._files import StrPath, read_arrays, write_whole
 from tensorlogic.errors import GraphError, ShapeError
+from tensorlogic.formats.stages import Port
 
 Batch = dict[str, Any]
-
-
-class Port(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An input of the model. What is not a tensor has no dtype, and an unknown rank no shape."""
-
-    name: str
-    dtype: str | None
-    shape: list[int | str | None] | None
-    # The value that the input was fixed to, if any. A batch may then leave the input out.
-    value: Any = None
 
 
 def write_batch(path: StrPath, batch: Batch) -> None:

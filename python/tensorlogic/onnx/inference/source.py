@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 from onnx.external_data_helper import uses_external_data
 
+from tensorlogic.formats.stages import Port
 from tensorlogic.importers import Model
 from tensorlogic.onnx.importer import read_model
-from tensorlogic.onnx.inference.batches import Port
 
 
 class Source:

@@ -17,9 +17,9 @@ from tensorlogic import _text as text
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
 from tensorlogic.errors import GraphError, RunError
+from tensorlogic.formats.stages import Split, read_manifest
 from tensorlogic.onnx.inference.batches import Batch, check_batch
 from tensorlogic.onnx.serving.threads import Threads
-from tensorlogic.onnx.stages.manifest import Split, read_manifest
 
 if TYPE_CHECKING:
     from distributed import Client

@@ -22,10 +22,10 @@ from distributed import Client, KilledWorker, wait
 
 from tensorlogic._files import accessing
 from tensorlogic.errors import RunError
+from tensorlogic.formats.stages import Split, Stage
 from tensorlogic.onnx.inference.batches import Batch
 from tensorlogic.onnx.inference.sessions import Session, Site, count_cards, missing
 from tensorlogic.onnx.serving.threads import Result, site_of, suppliers
-from tensorlogic.onnx.stages.manifest import Split, Stage
 
 CHUNK_BYTES, POLL_SECONDS, WORKER_WAIT_SECONDS, MOST_RESTARTS = 2**25, 0.5, 30, 3
 # A worker may pause for a moment while it spills, so only a longer pause is an error.

@@ -15,9 +15,9 @@ from queue import PriorityQueue
 
 from tensorlogic.devices import host
 from tensorlogic.errors import RunError
+from tensorlogic.formats.stages import Split, Stage
 from tensorlogic.onnx.inference.batches import Batch
 from tensorlogic.onnx.inference.sessions import Session, Site
-from tensorlogic.onnx.stages.manifest import Split, Stage
 
 Result = tuple[Batch, int]
 # Tells a thread to stop. Batches count from 1, so this sorts ahead of them all.

@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorlogic._extras import needing
 from tensorlogic._files import StrPath
+from tensorlogic.formats.stages import Split
 from tensorlogic.importers import Model
-from tensorlogic.onnx.stages.manifest import Split
 from tensorlogic.planning import Plan
 
 __all__ = ["Split", "split"]

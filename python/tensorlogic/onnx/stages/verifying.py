@@ -8,11 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorlogic.errors import InvalidPlanError
+from tensorlogic.formats.stages import Stage
 from tensorlogic.onnx.importer.structure import inner_nodes, is_random
 from tensorlogic.onnx.inference.batches import Batch
 from tensorlogic.onnx.inference.sessions import Session, Site
 from tensorlogic.onnx.inference.source import Source
-from tensorlogic.onnx.stages.manifest import Stage
 from tensorlogic.onnx.stages.parts import Part, Stager
 
 

@@ -13,14 +13,13 @@ from tensorlogic import _files
 from tensorlogic._job import Job, Numbering
 from tensorlogic.errors import DoesNotFitError, GraphError, InvalidPlanError, TensorLogicError
 from tensorlogic.formats import plan as plan_file
+from tensorlogic.formats.stages import FILE, Split, Stage, replacing
 from tensorlogic.graph import Graph
 from tensorlogic.importers import Model, load
 from tensorlogic.onnx.importer.shapes import infer_symbolically
 from tensorlogic.onnx.importer.structure import sort_nodes
 from tensorlogic.onnx.inference.batches import check_batch
 from tensorlogic.onnx.inference.source import Source, external_tensors
-from tensorlogic.onnx.stages import manifest
-from tensorlogic.onnx.stages.manifest import Split, Stage
 from tensorlogic.onnx.stages.parts import Part, Stager
 from tensorlogic.onnx.stages.unsigned import make_unsigned
 from tensorlogic.onnx.stages.verifying import verify
@@ -47,7 +46,7 @@ def write_stages(
     batch = None if inputs is None else check_batch(inputs, source.ports())
     opened = Plan(*open_plan(text, _as_planned(model, stored, name), name))
     writer = _Writer(source, _as_stages(opened))
-    with manifest.replacing(Path(folder)) as draft:
+    with replacing(Path(folder)) as draft:
         stages = [writer.write(part, f"stage{i}", draft) for i, part in enumerate(writer.parts)]
         verified, rounded, random_nodes = (
             ([], [], [])
@@ -63,7 +62,7 @@ def write_stages(
             rounded=rounded,
             random_nodes=random_nodes,
         )
-        (draft / manifest.FILE).write_bytes(msgspec.json.format(msgspec.json.encode(result)))
+        (draft / FILE).write_bytes(msgspec.json.format(msgspec.json.encode(result)))
     return result
 
 

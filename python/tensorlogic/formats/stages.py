@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -12,9 +12,18 @@ from tensorlogic import _files
 from tensorlogic import _text as text
 from tensorlogic._numbers import Amount
 from tensorlogic.errors import FormatError
-from tensorlogic.onnx.inference.batches import Port
 
 FORMAT, VERSION, FILE = "tensorlogic-stages", 1, "manifest.json"
+
+
+class Port(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An input of the model. What is not a tensor has no dtype, and an unknown rank no shape."""
+
+    name: str
+    dtype: str | None
+    shape: list[int | str | None] | None
+    # The value that the input was fixed to, if any. A batch may then leave the input out.
+    value: Any = None
 
 
 class Stage(msgspec.Struct, frozen=True, omit_defaults=True):
