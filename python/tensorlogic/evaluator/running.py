@@ -48,11 +48,12 @@ def run(
     if shapes:
         graph = Graph._wrap(graph._native.with_shapes(shapes))
         recipes = _core.recipes(graph._native)
+    state = Run(graph, recipes, values, scalars, threads)
     if sharded:
         with np.errstate(all="ignore"):
-            run_sharded(sharded, recipes, values, scalars, threads)
+            run_sharded(sharded, state)
     else:
-        _Run(graph, recipes, values, scalars, threads).complete(queues)
+        state.complete(queues)
 
     outputs: dict[str, Array] = {}
     for tensor in graph.outputs:
@@ -102,7 +103,7 @@ def _convert(tensor: Tensor, value: ArrayLike) -> Array:
     return np.require(array, dtype, "A")
 
 
-class _Run:
+class Run:
     """The values that are alive, and which nodes are done."""
 
     def __init__(

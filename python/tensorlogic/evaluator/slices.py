@@ -1,14 +1,19 @@
 """A sharded plan, slice by slice: each rank works with only its own part of every tensor."""
 
-from collections import Counter
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensorlogic._core import Layout
 from tensorlogic._layouts import WHOLE, join, take
 from tensorlogic.evaluator.contraction import contract
-from tensorlogic.evaluator.nodes import Array, Instruction, evaluate, numpy_dtype
+from tensorlogic.evaluator.nodes import Array, evaluate, numpy_dtype
 from tensorlogic.planning import Plan
+
+if TYPE_CHECKING:
+    from tensorlogic.evaluator.running import Run
 
 
 def _converted(parts: list[Array], held: Layout, need: Layout) -> list[Array]:
@@ -25,37 +30,24 @@ def _converted(parts: list[Array], held: Layout, need: Layout) -> list[Array]:
     return [take(whole, need, rank) for rank in range(len(parts))]
 
 
-def _own_result(
-    recipe: list[Instruction],
-    reads: list[int],
-    operands: list[Array],
-    scalars: set[int],
-    threads: int | None,
-) -> Array:
+def _own_result(run: Run, node: int, operands: list[Array]) -> Array:
+    recipe, reads = run.recipes[node], run.reads[node]
     by_tensor = dict(zip(reads, operands, strict=True))
     if len(by_tensor) < len(reads) and len(recipe) == 1 and recipe[0].kind == "einsum":
         # An einsum may read one tensor in two layouts, so its operands go by position.
         dtype = numpy_dtype(recipe[0].dtype)
         return contract(recipe[0].op, [operand.astype(dtype) for operand in operands])
-    return evaluate(recipe, by_tensor, scalars, threads)
+    return evaluate(recipe, by_tensor, run.scalars, run.threads)
 
 
-def run_sharded(
-    plan: Plan,
-    recipes: list[list[Instruction]],
-    values: dict[int, Array],
-    scalars: set[int],
-    threads: int | None,
-) -> None:
-    """Adds to `values` what each group leaves whole for the later ones, and the outputs."""
-    native, graph = plan._native, plan._job.placed._native
-    unread = Counter(t for node in range(graph.num_nodes()) for t in graph.node(node).operands)
-    unread.update(graph.outputs())
+def run_sharded(plan: Plan, run: Run) -> None:
+    """Adds to `run.values` what each group leaves whole for the later ones, and the outputs."""
+    native, values, unread = plan._native, run.values, run.unread
     for stage, (_, nodes) in enumerate(native.stages()):
         ranks = native.groups()[stage][0]
         parts: dict[int, list[Array]] = {}
         for node in nodes.tolist():
-            recipe, reads = recipes[node], graph.node(node).operands
+            recipe, reads = run.recipes[node], run.reads[node]
             *needed, made = native.layouts(stage, node)
             for tensor in set(reads) - parts.keys():
                 parts[tensor] = _converted(
@@ -65,10 +57,7 @@ def run_sharded(
                 _converted(parts[tensor], native.held(stage, tensor), need)
                 for tensor, need in zip(reads, needed, strict=True)
             ]
-            results = [
-                _own_result(recipe, reads, [*own], scalars, threads)
-                for own in zip(*operands, strict=True)
-            ]
+            results = [_own_result(run, node, [*own]) for own in zip(*operands, strict=True)]
             if recipe[-1].op == "mean" and made.is_partial and needed[0].axis is not None:
                 size = sum(part.size for part in operands[0])
                 results = [
