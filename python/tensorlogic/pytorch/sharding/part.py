@@ -172,7 +172,7 @@ class ShardedModule(TracedModule):
         values |= {name: self._held(path) for name, path in self._paths.items()}
         with _as_current(self._device):
             for step, dead in self._steps:
-                values[step.result] = step.run(values)
+                values[step.result] = step.run(values, self._device)
                 for name in dead:
                     del values[name]
         updates = self._signature.updates.items()

@@ -5,6 +5,7 @@ exchange at the same point of the walk, so none waits for another that is waitin
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import getitem
 from typing import Any, NamedTuple
@@ -24,13 +25,31 @@ from tensorlogic.pytorch.importer.work import concrete
 from tensorlogic.pytorch.sharding import ranks
 from tensorlogic.pytorch.sharding.slices import on_slices
 
-Values = dict[str, Any]
+
+@dataclass
+class _Read:
+    """An argument that is looked up, and brought into the layout that its reader needs."""
+
+    name: str
+    convert: Callable[[Any], Any] = lambda value: value
 
 
 class Step(NamedTuple):
     result: str
     reads: list[str]
-    run: Callable[[Values], Any]
+    function: Callable[..., Any]
+    args: Any = ()
+    kwargs: Any = None
+
+    def run(self, values: dict[str, Any], device: torch.device) -> Any:
+        def resolve(arg: Any) -> Any:
+            if isinstance(arg, _Read):
+                return arg.convert(values[arg.name])
+            # The trace hard-codes the device that it was recorded on.
+            return device if isinstance(arg, torch.device) else arg
+
+        args, kwargs = map_aggregate((self.args, self.kwargs or {}), resolve)
+        return self.function(*args, **kwargs)
 
 
 class Stored(NamedTuple):
@@ -39,13 +58,6 @@ class Stored(NamedTuple):
     value: Any
     layout: Layout
     rank: int
-
-
-class _Read:
-    """An argument that is looked up, and brought into the layout that its reader needs."""
-
-    def __init__(self, name: str, convert: Callable[[Any], Any]) -> None:
-        self.name, self.convert = name, convert
 
 
 def _shape(node: Node) -> tuple[int, ...] | None:
@@ -125,12 +137,10 @@ class Script:
             source = senders[at % len(senders)]
             if self._me == source:
                 send = partial(ranks.send, shape=shape, rank=rank)
-                self.steps.append(
-                    Step("", [name], partial(_call, send, (_Read(name, _same),), {}, self._device))
-                )
+                self.steps.append(Step("", [name], send, (_Read(name),)))
             elif self._me == rank:
                 receive = partial(ranks.receive, node.meta.get("val"), shape, source, self._device)
-                self.steps.append(Step(name, [], partial(_call, receive, (), {}, self._device)))
+                self.steps.append(Step(name, [], receive))
         self._holders[node].update(wanted)
 
     def _call(self, node: Node, stage: int) -> None:
@@ -143,24 +153,20 @@ class Script:
         layouts = self._plan.layouts(stage, self._index[node]) if node in self._index else []
         needs = iter(layouts)
 
+        def converter(value: Node, held: Layout, need: Layout) -> Callable[[Any], Any]:
+            return partial(group.convert, shape=_shape(value) or (), held=held, need=need)
+
         def argument(read: Node) -> Any:
             is_tensor = isinstance(read.meta.get("val"), torch.Tensor)
             need, held = next(needs, WHOLE) if is_tensor else WHOLE, self._held(read, stage)
-            return _Read(
-                read.name, partial(group.convert, shape=_shape(read) or (), held=held, need=need)
-            )
+            return _Read(read.name, converter(read, held, need))
 
         args, kwargs = map_arg((node.args, node.kwargs), argument)
-        run = partial(_call, on_slices(node, layouts, group.rank), args, kwargs, self._device)
-        self.steps.append(Step(node.name, [read.name for read in node.all_input_nodes], run))
+        name, reads = node.name, [read.name for read in node.all_input_nodes]
+        self.steps.append(Step(name, reads, on_slices(node, layouts, group.rank), args, kwargs))
         made, held = self._made(node, stage), self._held(node, stage)
         if made != held:
-            hold = _Read(
-                node.name, partial(group.convert, shape=_shape(node) or (), held=made, need=held)
-            )
-            self.steps.append(
-                Step(node.name, [node.name], partial(_call, _same, (hold,), {}, self._device))
-            )
+            self.steps.append(Step(name, [name], converter(node, made, held), (_Read(name),)))
 
     def _made(self, node: Node, stage: int) -> Layout:
         """An operator that gives several tensors leaves them as they are until each is picked."""
@@ -172,19 +178,3 @@ class Script:
             return WHOLE
         own = self._traced.graph._native.node(maker)
         return self._plan.layouts(stage, maker)[len(own.operands) + own.results.index(tensor)]
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
-def _call(
-    function: Callable[..., Any], args: Any, kwargs: Any, device: torch.device, values: Values
-) -> Any:
-    def resolve(arg: Any) -> Any:
-        if isinstance(arg, _Read):
-            return arg.convert(values[arg.name])
-        # The trace hard-codes the device that it was recorded on.
-        return device if isinstance(arg, torch.device) else arg
-
-    return function(*map_aggregate(args, resolve), **map_aggregate(kwargs, resolve))
