@@ -296,7 +296,11 @@ class Plan:
     @classmethod
     def load(cls, path: StrPath, graph: Graph) -> Plan:
         """Reads a plan that was made for `graph`, and checks it again."""
-        return cls(*open_plan(read_text(path), graph, path))
+        return cls._decode(read_text(path), graph, path)
+
+    @classmethod
+    def _decode(cls, text: str, graph: Graph, path: StrPath = "the pickled plan") -> Plan:
+        return cls(*open_plan(text, graph, path))
 
     def __str__(self) -> str:
         return self.summary()
@@ -305,8 +309,4 @@ class Plan:
         return f"<Plan: {self.objective} {self.value:,}, lower bound {self.lower_bound:,}>"
 
     def __reduce__(self) -> tuple[Callable[[str, Graph], Plan], tuple[str, Graph]]:
-        return _unpickle, (self._encode().decode(), self.graph)
-
-
-def _unpickle(text: str, graph: Graph) -> Plan:
-    return Plan(*open_plan(text, graph, "the pickled plan"))
+        return Plan._decode, (self._encode().decode(), self.graph)

@@ -24,7 +24,6 @@ from tensorlogic.onnx.stages.parts import Part, Stager
 from tensorlogic.onnx.stages.unsigned import make_unsigned
 from tensorlogic.onnx.stages.verifying import verify
 from tensorlogic.planning import Plan
-from tensorlogic.planning.opening import open_plan
 
 # Lets a runtime map large weights straight from the file.
 PAGE = 4096
@@ -44,7 +43,7 @@ def write_stages(
     except GraphError as error:
         raise InvalidPlanError(f"'{name}' is a plan for another model. {error}") from None
     batch = None if inputs is None else check_batch(inputs, source.ports())
-    opened = Plan(*open_plan(text, _as_planned(model, stored, name), name))
+    opened = Plan._decode(text, _as_planned(model, stored, name), name)
     writer = _Writer(source, _as_stages(opened))
     with replacing(Path(folder)) as draft:
         stages = [writer.write(part, f"stage{i}", draft) for i, part in enumerate(writer.parts)]

@@ -14,7 +14,6 @@ from tensorlogic.devices import Cluster, Device, Devices
 from tensorlogic.errors import GraphError, PlacementError, TensorLogicError
 from tensorlogic.graph import Graph
 from tensorlogic.planning import Plan, plan
-from tensorlogic.planning.opening import open_plan
 from tensorlogic.pytorch.calling import Signature, TracedModule, needed_calls
 from tensorlogic.pytorch.faithful import functional, random_draws
 from tensorlogic.pytorch.importer.convert import Converter, exact_identity
@@ -108,7 +107,7 @@ def _agreed_plan(graph: Graph, cluster: Cluster, positions: list[int]) -> Plan:
     dist.broadcast_object_list(box)
     if isinstance(box[0], TensorLogicError):
         raise box[0]
-    return Plan(*open_plan(box[0], graph, "rank 0's plan"))
+    return Plan._decode(box[0], graph, "rank 0's plan")
 
 
 class ShardedModule(TracedModule):
