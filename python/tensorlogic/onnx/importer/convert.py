@@ -9,6 +9,7 @@ from tensorlogic._records import Detail
 from tensorlogic.graph import Graph
 from tensorlogic.onnx.importer.kernels import kernel
 from tensorlogic.onnx.importer.roles import einsum_spec, role
+from tensorlogic.onnx.importer.rules import operand_at
 from tensorlogic.onnx.importer.runtime_memory import session_bytes
 from tensorlogic.onnx.importer.structure import (
     bodies,
@@ -76,13 +77,10 @@ class Converter:
             self._add_results(node)
         self._share = session_bytes(len(nodes)) // max(1, sum(map(self._computes, nodes)))
         indices = {node: self._add_node(node) for node in nodes}
-        for node in nodes:
-            template = (
-                node.inputs[_TEMPLATES[node.op_type] :][:1] if node.op_type in _TEMPLATES else []
-            )
-            producers = [indices[p] for value in template if value and (p := value.producer())]
-            if producers:
-                native.add_dependencies(producers, [indices[node]])
+        for node in (node for node in nodes if node.op_type in _TEMPLATES):
+            template = operand_at(node, _TEMPLATES[node.op_type])
+            if template and (producer := template.producer()):
+                native.add_dependencies([indices[producer]], [indices[node]])
         native.add_outputs([self.tensors[value] for value in source.outputs])
         return self.graph
 
@@ -135,10 +133,6 @@ class Converter:
             is_static = base is not None and self.kinds[base] in ("weight", "constant")
             self._add_tensor(value, self.kinds[base] if base and is_static else kind, size, base)
 
-    def _session_bytes(self, node: ir.Node) -> int:
-        """Constants and shapes belong to no device, so the other nodes bear their share."""
-        return self._share if self._computes(node) else 0
-
     def _computes(self, node: ir.Node) -> bool:
         return any(self.kinds.get(value) == "activation" for value in node.outputs)
 
@@ -163,6 +157,8 @@ class Converter:
         work = measure(node, self.model)
         # Integer kernels accumulate in a wider type, but run at their operands' rate.
         dtype = _dtype(operands[0]) if operands and work.flops else None
+        # Constants and shapes belong to no device, so the other nodes bear their share.
+        share = self._share if self._computes(node) else 0
         detail = Detail(
             operator=node.op_type,
             module=module_path(node),
@@ -175,7 +171,7 @@ class Converter:
             role=role(node),
             einsum=einsum_spec(node),
             kernel=kernel(node, self.model, work.flops or 0),
-            session_bytes=self._session_bytes(node) + self._widened(node, operands),
+            session_bytes=share + self._widened(node, operands),
         )
         reads = [self.tensors[value] for value in operands]
         results = [self.tensors[value] for value in node.outputs if value.name]

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
+from onnx_ir.convenience import get_const_tensor
 
 from tensorlogic.onnx.importer.structure import bodies, is_random, known_shape
 
@@ -22,7 +23,7 @@ def value_of(wanted: ir.Value, opsets: dict[str, int]) -> NDArray[Any] | None:
     """What is worked out on the way is kept as each tensor's `const_value`."""
     pending = [wanted]
     while pending and UNKNOWABLE not in wanted.meta:
-        if _stored(value := pending[-1]) is not None:
+        if get_const_tensor(value := pending[-1]) is not None:
             pending.pop()
             continue
         node = value.producer()
@@ -32,19 +33,15 @@ def value_of(wanted: ir.Value, opsets: dict[str, int]) -> NDArray[Any] | None:
             node is not None and _is_plain(node) and all(map(_is_small, [value, *operands]))
         )
         if may_follow and not any(UNKNOWABLE in operand.meta for operand in operands):
-            if missing := [operand for operand in operands if _stored(operand) is None]:
+            if missing := [operand for operand in operands if get_const_tensor(operand) is None]:
                 pending.append(missing[0])
                 continue
             if node is not None and _evaluate(node, reads_shape, opsets):
                 continue
         for dependent in pending:
             dependent.meta[UNKNOWABLE] = True
-    stored = _stored(wanted)
+    stored = get_const_tensor(wanted)
     return None if stored is None else stored.numpy()
-
-
-def _stored(value: ir.Value) -> ir.TensorProtocol | None:
-    return ir.convenience.get_const_tensor(value)
 
 
 def _is_plain(node: ir.Node) -> bool:
@@ -62,7 +59,7 @@ def _evaluate(node: ir.Node, reads_shape: bool, opsets: dict[str, int]) -> bool:
 
     feed = {}
     for operand in filter(None, node.inputs):
-        if not reads_shape and (stored := _stored(operand)) is not None:
+        if not reads_shape and (stored := get_const_tensor(operand)) is not None:
             feed[operand.name] = stored.numpy()
         elif (shape := known_shape(operand)) is not None:
             feed[operand.name] = np.broadcast_to(False, shape)

@@ -43,11 +43,8 @@ def _infer(context: Context, node: ir.Node, rule: Rule | None, usual: Usual) -> 
     # Within a function, what holds for one call must not be kept for the next.
     if not node.domain and node.op_type in _SIZED_BY and context.resolved_attrs is None:
         for operand in filter(None, node.inputs[_SIZED_BY[node.op_type] :]):
-            if (
-                _constant(operand) is None
-                and value_of(operand, dict(context.opset_imports)) is not None
-            ):
-                folded = _constant(operand)
+            if _constant(operand) is None:
+                folded = value_of(operand, dict(context.opset_imports))
                 if folded is not None and folded.dtype.kind == "i" and folded.ndim < 2:
                     context.set_symbolic_value(operand, folded.ravel().tolist())
     if rule is not None:
@@ -192,9 +189,5 @@ def _causal_convolution(context: Context, node: ir.Node, usual: Usual) -> None:
 def _layer_norm(context: Context, node: ir.Node, usual: Usual) -> None:
     """ONNX Runtime has had these in the default domain since before the standard did."""
     usual(context, node)
-    if (
-        node.outputs[0].shape is None
-        and node.inputs[0] is not None
-        and node.inputs[0].shape is not None
-    ):
-        give(context, node.outputs[0], dims_of(node.inputs[0]), node.inputs[0])
+    if node.outputs[0].shape is None and (dims := dims_of(node.inputs[0])) is not None:
+        give(context, node.outputs[0], dims, node.inputs[0])

@@ -130,8 +130,8 @@ class _Subject(NamedTuple):
     # What each node of the model makes, by its name.
     results: dict[str, list[str]]
 
-    def session(self, site: Site) -> Session:
-        return Session("The model", self.model, site, data_folder=self.folder)
+    def session(self, site: Site, **options: Any) -> Session:
+        return Session("The model", self.model, site, data_folder=self.folder, **options)
 
     def wall_times(self, site: Site) -> list[int]:
         session = self.session(site)
@@ -143,14 +143,7 @@ class _Subject(NamedTuple):
     def kernels(self, site: Site, optimize: bool, runs: int) -> list[_Kernel]:
         """The top level of the graph that really ran. A loop's time includes its body's."""
         with tempfile.TemporaryDirectory() as folder:
-            session = Session(
-                "The model",
-                self.model,
-                site,
-                optimize=optimize,
-                data_folder=self.folder,
-                trace=Path(folder),
-            )
+            session = self.session(site, optimize=optimize, trace=Path(folder))
             for _ in range(runs + 1):
                 session.run(self.batch)
             recorded = Path(session.native.end_profiling()).read_bytes()

@@ -11,7 +11,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -78,11 +78,11 @@ def _run(key: str, at: int, batch: Batch, *earlier: Result) -> Result:
         # The worker was started again at the same address.
         raise _Lost
     with _TENANTS[key].lock:
-        return (
-            _TENANTS[key]
-            .sessions[at]
-            .run(batch | {n: x for values, _ in earlier for n, x in values.items()})
-        )
+        return _TENANTS[key].sessions[at].run(batch | _merged(earlier))
+
+
+def _merged(results: Iterable[Result]) -> Batch:
+    return {name: value for values, _ in results for name, value in values.items()}
 
 
 def _pick(result: Result, names: list[str]) -> Result:
@@ -153,13 +153,10 @@ class Workers:
         restarts = 0
         while True:
             try:
-                results = self._await(
-                    (ticket if ticket.epoch == self._epoch else self._start(ticket)).futures,
-                    SILENCE_SECONDS,
-                )
-                return {n: x for values, _ in results for n, x in values.items()}, [
-                    ns for _, ns in results
-                ]
+                if ticket.epoch != self._epoch:
+                    self._start(ticket)
+                results = self._await(ticket.futures, SILENCE_SECONDS)
+                return _merged(results), [ns for _, ns in results]
             except _Lost as loss:
                 restarts = self._recover(loss, restarts + 1)
 
@@ -189,22 +186,17 @@ class Workers:
     def _start(self, ticket: _Ticket) -> _Ticket:
         stages, runs = self._manifest.stages, list[Any]()
         devices = [stage.devices[ticket.number % len(stage.devices)] for stage in stages]
+        homes = [self._homes[device] for device in devices]
 
         def part(at: int, names: list[str]) -> Any:
             """Only what is wanted leaves a worker."""
             is_all = len(names) == len(stages[at].outputs)
-            return (
-                runs[at] if is_all else self._call(self._homes[devices[at]], _pick, runs[at], names)
-            )
+            return runs[at] if is_all else self._call(homes[at], _pick, runs[at], names)
 
         for at, stage in enumerate(stages):
             own = {name: ticket.batch[name] for name in stage.inputs if name in ticket.batch}
             earlier = [part(*supply) for supply in self._suppliers[at].items()]
-            runs.append(
-                self._call(
-                    self._homes[devices[at]], _run, self._token + devices[at], at, own, *earlier
-                )
-            )
+            runs.append(self._call(homes[at], _run, self._token + devices[at], at, own, *earlier))
         wanted = set(self._manifest.outputs)
         ticket.futures = [
             part(at, [n for n in s.outputs if n in wanted]) for at, s in enumerate(stages)
