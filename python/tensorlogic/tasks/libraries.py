@@ -24,17 +24,8 @@ from tensorlogic.tasks.fields import (
     task_graph,
 )
 
-_KEYS = (
-    "src",
-    "dst",
-    "num_nodes",
-    "cost",
-    "nbytes",
-    "edge_cost",
-    "edge_bytes",
-    "names",
-    "time_unit",
-)
+# An `.npz` file holds the arguments of `Graph.from_edges`.
+_KEYS = tuple(inspect.signature(Graph.from_edges).parameters)
 
 
 def from_library(source: object, fields: Fields, time_unit: str | None) -> Graph | None:
