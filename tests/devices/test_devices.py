@@ -130,3 +130,27 @@ def test_presets_joined_by_commas_are_told_to_use_plus(spec):
 def test_a_stray_value_in_a_list_does_not_become_a_device(stray):
     with pytest.raises(tl.PlacementError, match="is not a device"):
         tl.Cluster(["gpu:0", stray])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("4090", "RTX4090"), (4090, "RTX4090"), ("2x3080", "RTX3080"), ("4060 Ti", "RTX4060Ti-16GB")],
+)
+def test_a_cards_number_points_to_its_preset(typed, meant):
+    with pytest.raises(tl.FormatError, match=f"Write {meant}"):
+        tl.Cluster(typed)
+
+
+@pytest.mark.parametrize(("written", "read"), [("8.9", (8, 9)), (12.0, (12, 0)), (9, (9, 0))])
+def test_capability_and_machine_survive_a_device_file(tmp_path, written, read):
+    card = {"preset": "T4", "capability": written}
+    cluster = tl.Cluster({"device": [card, card | {"machine": 1}]})
+    cluster.save(tmp_path / "devices.toml")
+    assert tl.Cluster(tmp_path / "devices.toml") == cluster
+    assert cluster._hardware.devices[1].capability == read
+
+
+@pytest.mark.parametrize("written", ["sm_89", 89, "8,9", True])
+def test_a_capability_in_another_form_is_refused(written):
+    with pytest.raises(tl.FormatError, match=r'such as "8\.9"'):
+        tl.Cluster({"device": [{"preset": "T4", "capability": written}]})

@@ -146,7 +146,7 @@ def test_an_all_reduce_takes_about_as_long_as_nccl_does(devices, measured_ms):
         ("A100,A100", "2xA100-80GB"),
         ("8 x a100", "A100-80GB"),
         ("H100x8", "8xH100"),
-        ("4090", "1024 devices"),
+        ("4091", "1024 devices"),
         ("2x4090", "RTX4090"),
     ],
 )

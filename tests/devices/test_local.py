@@ -126,7 +126,7 @@ def test_cards_that_differ_are_numbered_only_in_the_order_of_the_bus(machine):
 
 def test_a_card_with_no_preset_is_estimated_and_the_summary_says_so(machine):
     with pytest.warns(RuntimeWarning, match="has no preset"):
-        hardware = machine(Card("NVIDIA GeForce RTX 4080 SUPER"))
+        hardware = machine(Card("NVIDIA GeForce RTX 4080 Laptop GPU"))
     card = hardware.devices[0]
     assert (card.flops["float32"], card.bandwidth, card.memory_bytes) == (
         20e12,
@@ -231,3 +231,37 @@ def test_a_containers_limits_hold(machine, monkeypatch, tmp_path, membership, fi
     monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
     [cpu] = machine().devices
     assert (cpu.memory_bytes, cpu.flops["float32"]) == (GIB, 0.05e12)
+
+
+@pytest.mark.parametrize(
+    ("name", "preset", "capability"),
+    [
+        ("NVIDIA H20", "H20", (9, 0)),
+        ("NVIDIA H200 NVL", "H200-NVL", (9, 0)),
+        ("NVIDIA GH200 480GB", "GH200", (9, 0)),
+        ("NVIDIA B300 SXM6 AC", "B300", (10, 3)),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTXPRO6000", (12, 0)),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX4070TiSuper", (8, 9)),
+        ("NVIDIA GeForce RTX 3070", "RTX3070", (8, 6)),
+    ],
+)
+def test_a_card_has_its_presets_capability(machine, name, preset, capability):
+    card = machine(Card(name)).devices[0]
+    assert (card.preset, card.capability) == (preset, capability)
+
+
+def test_a_card_with_no_preset_has_the_drivers_capability(machine):
+    with pytest.warns(RuntimeWarning, match="no preset"):
+        assert machine(Card("NVIDIA Orin X", capability=(8, 7))).devices[0].capability == (8, 7)
+
+
+def test_other_makers_gpus_are_not_taken_for_a_bare_processor(machine, monkeypatch, tmp_path):
+    monkeypatch.setattr("tensorlogic.devices.local.AMD_DRIVER", tmp_path)
+    with pytest.raises(tl.PlacementError, match=r"cannot describe.*AMD"):
+        machine()
+    assert machine(Card("Tesla T4")).devices[0].preset == "T4"
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    with pytest.raises(tl.PlacementError, match=r"cannot describe.*Apple"):
+        machine()
+    assert machine(CUDA_VISIBLE_DEVICES="").devices[0].type == "cpu"

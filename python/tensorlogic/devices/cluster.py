@@ -105,5 +105,5 @@ def _resolve(devices: Devices) -> Hardware:
         # A `torch.device` has a type too, and prints as we name devices.
         return naming.bare([str(name) if hasattr(name, "type") else name for name in names])
     if isinstance(devices, SupportsIndex) and not isinstance(devices, bool):
-        return naming.bare(["gpu"] * check_count(int(devices)))
+        return naming.parse(str(int(devices)))
     raise PlacementError(f"{devices!r} does not describe devices. Try '2xT4+cpu', or a count.")

@@ -96,6 +96,10 @@ class DeviceSpec:
     dispatch_ns: Amount | msgspec.UnsetType = msgspec.UNSET
     # The fractions of the peak rates that kernels attain. If unset, kernels run at the peak.
     efficiency: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | msgspec.UnsetType = msgspec.UNSET
+    # CUDA's compute capability, as its major and minor number.
+    capability: tuple[Amount, Amount] | msgspec.UnsetType = msgspec.UNSET
+    # Unset on the first machine.
+    machine: Amount | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         if self.memory_bytes is not None and self.headroom_bytes > self.memory_bytes:
@@ -112,6 +116,10 @@ class DeviceSpec:
         """The host's time to issue a kernel. A bare device's times are abstract, so it has none."""
         usual = 0 if self.bandwidth is None else DISPATCH_NS
         return usual if self.dispatch_ns is msgspec.UNSET else self.dispatch_ns
+
+    def is_older_than(self, major: int, minor: int) -> bool:
+        """False if it has no compute capability."""
+        return self.capability is not msgspec.UNSET and self.capability < (major, minor)
 
     @property
     def constants(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The device file: `[[device]]` and `[[link]]` tables in TOML."""
 
+import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -28,6 +29,7 @@ _OPTIONAL = [
     "unsupported",
     "efficiency",
     "machine",
+    "capability",
 ]
 
 
@@ -46,16 +48,14 @@ def read_description(description: Table) -> Hardware:
     _check_keys(description, ["device"], ["link"])
     counts: Counter[str] = Counter()
     devices: list[DeviceSpec] = []
-    machines: list[int] = []
     for number, entry in enumerate(_tables(description, "device"), start=1):
         with _within(f"[[device]] {number}"):
             spec, count = read_device(entry), _whole(entry, "count", 1)
             check_count(len(devices) + count)
-            machines += [_whole(entry, "machine", 0)] * count
         devices += [replace(spec, id=counts[spec.type] + i) for i in range(count)]
         counts[spec.type] += count
     check_count(len(devices))
-    return _connect(devices, machines, _tables(description, "link"))
+    return _connect(devices, _tables(description, "link"))
 
 
 def check_count(count: int) -> int:
@@ -129,7 +129,16 @@ def read_device(given: Table) -> DeviceSpec:
         unsupported=tuple(name.strip() for name in unsupported),
         dispatch_ns=units.time(entry["dispatch"], "dispatch") if "dispatch" in entry else UNSET,
         efficiency=efficiency.resolve(preset, given) or UNSET,
+        capability=_capability(entry["capability"]) if "capability" in entry else UNSET,
+        machine=_whole(entry, "machine", 0) or UNSET,
     )
+
+
+def _capability(value: object) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]|1[0-9])(?:\.([0-9]))?", str(value).strip())
+    if match is None:
+        raise FormatError(f'capability = {value!r} must be a compute capability, such as "8.9".')
+    return int(match[1]), int(match[2] or 0)
 
 
 def _flops(value: object) -> dict[str, float]:
@@ -145,9 +154,10 @@ def _flops(value: object) -> dict[str, float]:
     return {"default": rates.get("float32", min(rates.values())), **rates}
 
 
-def _connect(devices: list[DeviceSpec], machines: list[int], entries: list[Table]) -> Hardware:
+def _connect(devices: list[DeviceSpec], entries: list[Table]) -> Hardware:
     Selector = tuple[str, int | None]
     names = [device.name for device in devices]
+    machines = [device.machine or 0 for device in devices]
     known = {(device.type, id) for device in devices for id in (None, device.id)}
     given: dict[frozenset[Selector], Link] = {}
     for number, entry in enumerate(entries, start=1):

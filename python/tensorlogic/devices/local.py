@@ -1,8 +1,11 @@
 """`local`: this machine's processor, and the cards that CUDA lets this process use."""
 
 import os
+import platform
+import sys
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tensorlogic.devices import host, presets
@@ -15,12 +18,16 @@ from tensorlogic.errors import PlacementError
 _NVLINK_GB = 25
 # The relative error that is assumed of the times on a card with no preset.
 _ESTIMATE_ERROR = 0.5
+# The device file of AMD's compute driver.
+AMD_DRIVER = Path("/dev/kfd")
 
 
 def local() -> Hardware:
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
     hides_all = names is not None and names.strip() in ("", "-1")
     visible = [] if hides_all else _visible(find_cards(), names)
+    if not visible and not hides_all and (other := _other_accelerator()):
+        raise cannot_describe(f"it has {other}, and only NVIDIA's cards can be read")
     cards = {id: card for id, card in enumerate(visible) if not card.obstacle}
     for id, card in enumerate(visible):
         name = f"gpu:{id} ({card.name})"
@@ -38,6 +45,14 @@ def local() -> Hardware:
     return Hardware.joined(
         [*specs, read_device(host.entry())], lambda i, j: _link([*cards.values()][i], ends[j])
     )
+
+
+def _other_accelerator() -> str | None:
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        return "an Apple GPU"
+    # On Windows only PyTorch's build tells.
+    is_rocm = getattr(sys.modules.get("torch.version"), "hip", None)
+    return "an AMD GPU" if is_rocm or AMD_DRIVER.exists() else None
 
 
 def _warn(message: str) -> None:

@@ -16,7 +16,7 @@ _TIMES = r"\s*([0-9]{1,18})\s*[xX×*]"
 
 
 def parse(text: str) -> Hardware:
-    if re.fullmatch(r"-?[0-9]{1,18}", text):
+    if re.fullmatch(r"-?[0-9]{1,18}", text) and not presets.meant_by(text):
         return bare(["gpu"] * check_count(int(text)))
     if text.lower().endswith(".toml") or "/" in text or "\\" in text:
         return read_file(text)

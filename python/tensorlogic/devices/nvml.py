@@ -143,6 +143,7 @@ def _estimate(handle: object) -> Preset:
         like,
         name="",
         like=like.name,
+        capability=".".join(map(str, capability)),
         tflops={dtype: round(scale * rate, 3) for dtype, rate in like.tflops.items()},
         tf32=like.tf32 and scale * like.tf32,
         bandwidth=bandwidth,

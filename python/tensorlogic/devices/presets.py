@@ -47,6 +47,7 @@ class Preset(msgspec.Struct, forbid_unknown_fields=True):
     bus: float
     name: str = ""
     type: str = "gpu"
+    capability: str | None = None
     tf32: float | None = None
     nvlink: float | None = None
     bridge: float | None = None
@@ -68,7 +69,8 @@ class Preset(msgspec.Struct, forbid_unknown_fields=True):
         if self.type == "cpu":
             return entry | {"launch": "1 us"}
         times = {"launch": f"{FITTED.launch_ns} ns", "dispatch": f"{FITTED.dispatch_ns} ns"}
-        return entry | times | {"headroom": HEADROOM}
+        capability = {"capability": self.capability} if self.capability else {}
+        return entry | times | capability | {"headroom": HEADROOM}
 
     def efficiency(self) -> dict[str, float]:
         if self.type == "cpu":
@@ -124,11 +126,8 @@ def meant_by(name: str) -> list[str]:
     key = preset_key(name)
     if key in PRESETS:
         return [PRESETS[key].name]
-    return [
-        p.name
-        for p in ALL
-        if key in (preset_key(p.name.split("-")[0]), p.name.removeprefix("RTX").lower())
-    ]
+    exact = [p.name for p in ALL if preset_key(p.name) == f"rtx{key}"]
+    return exact or [p.name for p in ALL if preset_key(p.name.split("-")[0]) in (key, f"rtx{key}")]
 
 
 def find(name: str) -> Preset:

@@ -44,6 +44,8 @@ def _device(spec: DeviceSpec, count: int) -> dict[str, Any]:
         "type": spec.type,
         "count": count,
         "preset": spec.preset,
+        "machine": spec.machine or None,
+        "capability": ".".join(map(str, spec.capability or ())) or None,
         "memory": "unlimited" if spec.memory_bytes is None else _size(spec.memory_bytes),
         "headroom": _size(spec.headroom_bytes),
         "bandwidth": _scaled(spec.bandwidth or 0, 9, "GB/s"),

@@ -11,20 +11,21 @@ _LISTED_FIGURES = {"memory", "tflops", "bandwidth"}
 
 
 def list_presets() -> str:
-    rows = [("preset", "GiB", "fp32", "fp16", "GB/s", "fitted for", "assumed")]
+    rows = [("preset", "capability", "GiB", "fp32", "fp16", "GB/s", "fitted for", "assumed")]
     for preset in ALL:
         single = preset.tflops["float32"]
         figures = (preset.memory, single, preset.tflops.get("float16", single), preset.bandwidth)
         assumed = {name.split(".")[0] for name in preset.assumed} & _LISTED_FIGURES
         facts = (_fitted_for(preset.efficiency()), ", ".join(sorted(assumed)))
-        rows.append((preset.name, *(f"{figure:g}" for figure in figures), *facts))  # type: ignore[arg-type]
+        numbers = (f"{figure:g}" for figure in figures)
+        rows.append((preset.name, preset.capability or "", *numbers, *facts))  # type: ignore[arg-type]
     usage = (
         "Memory is what CUDA offers, and rates are peak TFLOP/s. What kernels attain of them is "
         "fitted to published measurements, or else inferred from a similar card. Combine presets "
         "as in '2xT4+cpu' or, for two machines, '2x8xH100'. Use 'local' for this machine, "
         "or give the path of a device file."
     )
-    return text.sections(text.table(rows, "<>>>><<"), text.paragraph(usage))
+    return text.sections(text.table(rows, "<>>>>><<"), text.paragraph(usage))
 
 
 def _fitted_for(constants: dict[str, float]) -> str:
@@ -55,7 +56,8 @@ def describe_cluster(hardware: Hardware) -> str:
         rows.append((f"{name} {spec.preset or ''}", *memory, *speed))
         rates = [f"{d} {text.scaled(r, 'FLOP/s')}" for d, r in spec.flops.items() if d != "default"]
         overlap = "overlaps transfers" if spec.overlaps_transfers else ""
-        facts = [", ".join(rates), overlap, _trust(spec)]
+        capability = "capability {}.{}".format(*spec.capability) if spec.capability else ""
+        facts = [capability, ", ".join(rates), overlap, _trust(spec)]
         facts += [f"cannot run {text.name(operator)}" for operator in spec.unsupported]
         notes.append((name, "; ".join(filter(None, facts))))
     details = text.paragraphs(
