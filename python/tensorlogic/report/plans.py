@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.report import sharding
