@@ -26,6 +26,8 @@ class Kernel(NamedTuple):
     masked_flops: int = 0
     channels_first: bool = False
     allows_tf32: bool = False
+    # The Python code around it, such as a quantized layer's, as so many further dispatches.
+    extra_dispatches: int = 0
 
 
 # Where a factor lies in a tensor: nowhere; or the tensor is a sum over it; or in an axis, which is

@@ -150,7 +150,7 @@ impl Checker<'_> {
         let nbytes = self.cost_model.padded(tensor, [before, after], group.ranks().len());
         let time = cluster.collective_time(kind, group.ranks(), nbytes);
         require!(action.time == time, "A collective does not last the {time} that it takes.");
-        self.launch(start, time, leader, name)?;
+        self.launch(start, time, leader, 1, name)?;
         for wire in cluster.ring(group.ranks()) {
             self.use_wire(wire, start, time, name)?;
         }

@@ -90,7 +90,7 @@ impl Checker<'_> {
         if !self.runtime.is_dataflow() && is_passive && graph.is_folded(node) {
             return Ok(());
         }
-        self.launch(start, action.time, device, name)?;
+        self.launch(start, action.time, device, self.cost_model.dispatches(node), name)?;
         if !self.runtime.runs_stages() {
             return Ok(());
         }
@@ -123,9 +123,10 @@ impl Checker<'_> {
         start: Nanos,
         time: Nanos,
         device: DeviceId,
+        dispatches: u64,
         name: impl Fn() -> Name,
     ) -> Result<()> {
-        let issue = self.cost_model.shared_issue(time, self.groups.ranks(&device));
+        let issue = self.cost_model.shared_issue(time, self.groups.ranks(&device)) * dispatches;
         self.host += issue;
         self.totals[device].issuing += issue;
         require!(issue.is_zero() || start >= self.host, "'{}' starts before it is issued.", name());

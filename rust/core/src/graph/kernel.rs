@@ -40,6 +40,9 @@ pub struct Kernel {
     /// Whether the framework lets a card round its `float32` operands to TF32.
     #[serde(default, skip_serializing_if = "is_default")]
     pub allows_tf32: bool,
+    /// The Python code around it, such as a quantized layer's, as so many further dispatches.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extra_dispatches: u8,
 }
 
 impl Graph {
@@ -56,6 +59,7 @@ impl Graph {
             masked_flops: 0,
             channels_first: false,
             allows_tf32: false,
+            extra_dispatches: 0,
         })
     }
 }

@@ -92,6 +92,15 @@ impl<'a> CostModel<'a> {
         devices.iter().map(|&device| self.issue(time, device)).max().unwrap_or_default()
     }
 
+    /// How many times the host takes its dispatch time for the node.
+    pub fn dispatches(&self, node: NodeId) -> u64 {
+        if self.runtime.is_eager {
+            1 + u64::from(self.graph.kernel(node).extra_dispatches)
+        } else {
+            0
+        }
+    }
+
     /// Whether the tensor exists only within a fused kernel, where no collective can reach it.
     pub fn is_within_kernel(&self, tensor: TensorId) -> bool {
         self.kernels.as_ref().is_some_and(|fused| fused.is_fused_away(tensor))

@@ -99,8 +99,7 @@ impl Problem<'_> {
         }
         let mut issuing = self.cluster.per_device(Nanos::ZERO);
         for (task, device) in devices.entries().filter(|_| self.runtime.is_eager) {
-            let time = self.demand.time(task, *device);
-            issuing[*device] += self.cost_model.shared_issue(time, self.groups.ranks(device));
+            issuing[*device] += self.issue(task, *device);
         }
         let mut exchanging = self.cluster.per_device(Nanos::ZERO);
         if self.groups.is_sharded() {

@@ -205,8 +205,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         if is_dataflow {
             self.occupy(device);
         } else if !problem.skeleton().is_passive[task] {
-            self.action.issue =
-                problem.cost_model.shared_issue(time, problem.groups.ranks(&device));
+            self.action.issue = problem.issue(task, device);
             self.occupy(device);
         }
         self.action.after.extend(problem.after[task].iter().map(|&before| problem.node(before)));

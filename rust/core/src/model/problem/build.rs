@@ -219,9 +219,11 @@ impl<'a> Problem<'a> {
         let greatest =
             |times: &[Nanos]| u128::from(times.iter().copied().max().unwrap_or_default());
         let mut time: u128 = self.tasks().map(|task| greatest(self.demand.times(task))).sum();
-        let extra =
-            |device| self.cost_model.overhead(device) + self.cost_model.issue(Nanos(1), device);
-        time += self.len() as u128 * greatest(&self.cluster.ids().map(extra).collect_vec());
+        let on_any =
+            |of: &dyn Fn(DeviceId) -> Nanos| greatest(&self.cluster.ids().map(of).collect_vec());
+        let dispatches: u64 = self.graph.nodes().map(|node| self.cost_model.dispatches(node)).sum();
+        time += self.len() as u128 * on_any(&|device| self.cost_model.overhead(device));
+        time += u128::from(dispatches) * on_any(&|device| self.cost_model.issue(Nanos(1), device));
         let mut volume = 0;
         for flow in self.flows.ids() {
             let wanted = self.readers[flow].len() + usize::from(self.written_into[flow].is_some());

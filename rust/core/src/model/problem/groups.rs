@@ -42,10 +42,17 @@ impl Problem<'_> {
         let issue = cluster.devices.iter().map(|d| u128::from(d.dispatch_ns)).max().unwrap_or(0);
         let time = |(task, &device): (TaskId, &DeviceId)| {
             let tensors = self.graph.tensors_of(self.node(task)).count() as u128 + 1;
+            let issue = issue * u128::from(self.cost_model.dispatches(self.node(task)));
             u128::from(self.demand.time(task, device))
                 + tensors * (collective + issue + send * u128::from(count))
         };
         narrow(devices.entries().map(time).sum(), "The plan's time")
+    }
+
+    /// The host's time to issue the task to the device, or to the group that it leads.
+    pub fn issue(&self, task: TaskId, device: DeviceId) -> Nanos {
+        let (time, ranks) = (self.demand.time(task, device), self.groups.ranks(&device));
+        self.cost_model.shared_issue(time, ranks) * self.cost_model.dispatches(self.node(task))
     }
 
     /// Whether the inputs reach every group without being sent, as each rank is called with them.
