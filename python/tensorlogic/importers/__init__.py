@@ -14,7 +14,7 @@ from tensorlogic.errors import FormatError, ShapeError
 from tensorlogic.formats.profile import Profile
 from tensorlogic.graph import Graph
 from tensorlogic.importers.json_files import Loaded, load_json
-from tensorlogic.onnx import local_path
+from tensorlogic.onnx.hub import local_path
 from tensorlogic.tasks.fields import Fields, checked_fields
 from tensorlogic.tasks.libraries import from_library, from_npz
 from tensorlogic.tasks.workload import load_workload

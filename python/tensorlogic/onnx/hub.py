@@ -1,36 +1,34 @@
-"""`hf://` addresses, through the Hugging Face client and its cache."""
+"""A model's files on the hub."""
 
 from pathlib import Path, PurePosixPath
 
-from huggingface_hub import hf_hub_download, parse_hf_uri
-
+from tensorlogic import _hub
+from tensorlogic._files import StrPath
 from tensorlogic.errors import FormatError
 
 
-def download(address: str) -> str:
-    """The file's local path. The client shows its progress."""
-    return _fetch(address, None, None)
-
-
-def download_beside(address: str, local: Path, location: str) -> None:
-    """A file that the one at `address` names, from the same commit as the copy at `local`."""
-    depth = len(PurePosixPath(parse_hf_uri(address).path_in_repo).parts)
-    _fetch(address, location, local.parents[depth - 1].name)
-
-
-def _fetch(address: str, sibling: str | None, commit: str | None) -> str:
-    try:
-        uri = parse_hf_uri(address)
-        if not uri.path_in_repo:
-            raise ValueError("It names no file.")
-        path = PurePosixPath(uri.path_in_repo)
-        name = str(path if sibling is None else path.parent / sibling)
-        return hf_hub_download(uri.id, name, repo_type=uri.type, revision=commit or uri.revision)
-    except Exception as error:
-        # The client raises its own errors, its HTTP library's and the system's.
-        reason = " ".join(str(error).split()) or type(error).__name__
-        what = f"'{address}'" if sibling is None else f"'{sibling}', the data of '{address}'"
+def local_path(source: StrPath) -> StrPath:
+    """Downloads a file of the hub. Any other path is returned as it is."""
+    if (name := _hub.parse(source)) is None:
+        return source
+    if name.file is None:
         raise FormatError(
-            f"Cannot download {what}: {reason}\nCheck the address (hf://owner/repo/file), your "
-            "connection and your access (hf auth login), or give the path of a local file."
-        ) from error
+            f"'{source}' names no file. Write hf://owner/repo/file. For a Transformers model, "
+            "use `tensorlogic plan` or pytorch.plan_generation."
+        )
+    return _fetch(name, f"'{source}'")
+
+
+def download_beside(name: _hub.HubName, local: Path, location: str) -> None:
+    """A file that the one of this `name` refers to, from the same commit as the copy at `local`."""
+    path = PurePosixPath(name.file or "")
+    commit = local.parents[len(path.parts) - 1].name
+    sibling = name._replace(file=str(path.parent / location), revision=commit)
+    _fetch(sibling, f"'{location}', the data of '{name.repo}/{path}'")
+
+
+def _fetch(name: _hub.HubName, what: str) -> str:
+    try:
+        return _hub.download(name)
+    except Exception as error:
+        raise FormatError(f"Cannot download {what}. {_hub.reason(error, name)}") from error

@@ -13,11 +13,12 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from tensorlogic import _hub
 from tensorlogic._files import StrPath, accessing
 from tensorlogic._records import Execution, Setting
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
-from tensorlogic.onnx import local_path
+from tensorlogic.onnx.hub import local_path
 from tensorlogic.onnx.importer.branches import fix_inputs
 from tensorlogic.onnx.importer.convert import Converter
 from tensorlogic.onnx.importer.external import ExternalData
@@ -82,7 +83,7 @@ def read_model(
         proto, name, data = source, "The model", ExternalData(Path("model"))
     elif isinstance(source, str | os.PathLike):
         path = Path(local_path(source))
-        address = source if isinstance(source, str) and source.startswith("hf://") else None
+        address = _hub.parse(source)
         proto, name, data = _parse(path, with_weights), f"'{source}'", ExternalData(path, address)
     else:
         raise FormatError(

@@ -8,13 +8,15 @@ import onnx
 import onnx_ir as ir
 
 from tensorlogic._files import accessing
+from tensorlogic._hub import HubName
 from tensorlogic.errors import FormatError
+from tensorlogic.onnx.hub import download_beside
 
 
 class ExternalData:
     """`address` is where the model at `path` came from, if that is the hub."""
 
-    def __init__(self, path: Path, address: str | None = None) -> None:
+    def __init__(self, path: Path, address: HubName | None = None) -> None:
         self._path, self._address, self._found = path.absolute(), address, dict[str, Path]()
 
     def find(self, location: str) -> Path:
@@ -29,8 +31,6 @@ class ExternalData:
             raise FormatError(f"The external data '{location}' is outside the model's folder.")
         path = self._path.parent / location
         if self._address is not None and not path.exists():
-            from tensorlogic.onnx.hub import download_beside
-
             download_beside(self._address, self._path, location)
         if not any(map(path.resolve().is_relative_to, self._homes())):
             raise FormatError(f"The external data '{location}' links outside the model's folder.")
