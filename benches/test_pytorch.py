@@ -48,7 +48,9 @@ def time_planning(size, devices):
     start = time.perf_counter()
     program = tracing.export(model, args, None)
     exported = time.perf_counter()
-    traced = tracing.with_eager_memory(Converter(program, LENGTH), model, args, {}, on_cpu=False)
+    traced = tracing.with_eager_memory(
+        Converter(program, LENGTH), model, args, {}, tracing.Backend()
+    )
     dispatch.map_traced(model, traced, tl.Cluster(devices), "latency")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return exported - start, time.perf_counter() - exported, peak

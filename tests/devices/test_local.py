@@ -264,4 +264,4 @@ def test_other_makers_gpus_are_not_taken_for_a_bare_processor(machine, monkeypat
     monkeypatch.setattr("platform.machine", lambda: "arm64")
     with pytest.raises(tl.PlacementError, match=r"cannot describe.*Apple"):
         machine()
-    assert machine(CUDA_VISIBLE_DEVICES="").devices[0].type == "cpu"
+    assert machine(visible_devices="").devices[0].type == "cpu"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from operator import length_hint
 from typing import Any, SupportsIndex, Union
@@ -33,8 +33,15 @@ class Cluster:
     <Cluster: gpu:0, gpu:1, cpu:0>
     """
 
+    # Only for `local`: the entries of CUDA_VISIBLE_DEVICES, by which its cards are numbered.
+    _visible: Sequence[str] | None = None
+
     def __init__(self, devices: Devices) -> None:
         self._adopt(_resolve(devices))
+        if isinstance(devices, Cluster):
+            self._visible = devices._visible
+        elif isinstance(devices, str) and devices.strip().lower() == "local":
+            self._visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
 
     def save(self, path: StrPath) -> None:
         """Writes a device file, with every figure spelt out."""

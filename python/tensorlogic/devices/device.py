@@ -174,6 +174,12 @@ class Hardware:
     def link(self, i: int, j: int) -> Link:
         return self.links[self.link_of[i][j]]
 
+    def streaming_ns(self, host: int, card: int, sizes: list[int]) -> int:
+        """The time to bring offloaded weights to a card. The host issues and frees each copy."""
+        link = self.link(host, card)
+        each_ns = link.latency_ns + 2 * self.devices[card].host_ns
+        return sum(each_ns + round(1e9 * nbytes / link.rate) for nbytes in sizes)
+
     @classmethod
     def bare(cls, devices: list[DeviceSpec]) -> Self:
         return cls(devices, [Link()], [[0] * len(devices)] * len(devices))

@@ -13,6 +13,7 @@ from tensorlogic.devices.device import Hardware, Link
 from tensorlogic.errors import DoesNotFitError
 from tensorlogic.graph import Graph
 from tensorlogic.planning import PlacementStrategy, Plan, plan
+from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.blocks import START, Blocks, tensors_in
 from tensorlogic.pytorch.importer.convert import Converter, identity
 from tensorlogic.pytorch.tracing import Args, Kwargs, convert
@@ -40,8 +41,8 @@ def device_map(
     are too small, and the disk never.
     """
     cluster = Cluster(devices)
-    on_cpu = all(device.type == "cpu" for device in cluster.devices)
-    return map_traced(model, convert(model, args, kwargs, cache_length, on_cpu), cluster, strategy)
+    traced = convert(model, args, kwargs, cache_length, Backend.of(cluster._hardware.devices))
+    return map_traced(model, traced, cluster, strategy)
 
 
 def map_traced(
@@ -161,10 +162,7 @@ def _add_weight_copy(
     costs = dict.fromkeys(cluster.devices, 0)
     for at, host in enumerate(cluster.devices):
         if host.type == "cpu":
-            link = hardware.link(at, main)
-            # For each tensor, the host issues a copy and later frees it.
-            each_ns = link.latency_ns + 2 * hardware.devices[main].host_ns
-            costs[host] = sum(each_ns + round(1e9 * t.nbytes / link.rate) for t in weights)
+            costs[host] = hardware.streaming_ns(at, main, [tensor.nbytes for tensor in weights])
     return graph.task(f"{block}.copy_weights", cost=costs, module=block).index
 
 

@@ -16,6 +16,8 @@ class LayerStructure:
         self.others: list[str] = []
         # For a layer that need not run, the earlier one that stands for it.
         self.template: dict[str, str] = {}
+        # What meta kernels have returned for its calls, as they are slow.
+        self.meta_results: dict[tuple[Any, str], Any] = {}
         self._descend("", model)
 
     def _descend(self, prefix: str, module: torch.nn.Module) -> None:
@@ -35,13 +37,14 @@ class LayerStructure:
                 self.others.append(path)
 
     def _match(self, layers: dict[str, torch.nn.Module]) -> None:
-        """Of like layers the second is the template, as the caller may keep the first's input."""
+        """The very first layer is no template, as the caller may keep its input."""
         kinds = getattr(self.model.config.get_text_config(decoder=True), "layer_types", None) or ()
         alike = defaultdict(list)
         for index, (path, layer) in enumerate(layers.items()):
             alike[_signature(layer, index), tuple(kinds[index:][:1])].append(path)
         for paths in alike.values():
-            self.template |= dict.fromkeys(paths[2:], paths[:2][-1])
+            others = [path for path in paths if path != next(iter(layers))]
+            self.template |= dict.fromkeys(others[1:], others[0]) if others else {}
 
 
 def _signature(layer: torch.nn.Module, index: int) -> tuple[object, ...]:

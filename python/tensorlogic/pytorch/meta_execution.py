@@ -8,6 +8,7 @@ integer inputs alone also has *concrete values*: CPU storage, on which its opera
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,13 +24,17 @@ MOST_ELEMENTS = 2**22
 
 
 class ConcreteValues:
-    def __init__(self) -> None:
+    """Recordings of one model may share the `results` that meta kernels have given."""
+
+    def __init__(self, results: dict[tuple[Any, str], Any] | None = None) -> None:
         self._real = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
         self._stand_ins = WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
-        self._results: dict[tuple[Any, str], Any] = {}
+        self._results = {} if results is None else results
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A meta tensor like this one. Integers that are on meta already are taken to be ones."""
+        if tensor.is_meta and tensor.is_floating_point() and tensor.numel() > 1:
+            return tensor
         storage = tensor.untyped_storage()
         if storage not in self._stand_ins:
             self._stand_ins[storage] = _zeros(storage.nbytes(), META)
@@ -43,10 +48,14 @@ class ConcreteValues:
     def remember(self, meta: torch.Tensor, value: torch.Tensor) -> None:
         storage = meta.untyped_storage()
         if storage.nbytes() <= MOST_ELEMENTS * meta.element_size():
-            real = self._real.setdefault(storage, _zeros(storage.nbytes(), CPU))
+            if (real := self._real.get(storage)) is None:
+                real = self._real[storage] = _zeros(storage.nbytes(), CPU)
             # An expanded tensor repeats its elements, so one of each is written.
             once = tuple(slice(None if stride else 1) for stride in meta.stride())
             _laid_out_like(meta, real)[once].copy_(value.detach().expand(meta.shape)[once])
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return self._value(tensor) is not None
 
     def _value(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if not tensor.is_meta:
@@ -64,8 +73,9 @@ class ConcreteValues:
             real_args, real_kwargs = tree_map_only(torch.device, lambda _: CPU, real)
             return operator(*real_args, **real_kwargs)
 
-        tags = {tag.name for tag in operator.tags}
-        if is_known and tags & {"data_dependent_output", "dynamic_output_shape"}:
+        # A processor has no histogram of integers, which models take on any other device.
+        is_known &= operator is not torch.ops.aten.histc.default
+        if is_known and _depends_on_values(operator):
             return tree_map_only(torch.Tensor, self._with_value, run_on_cpu())
         if operator is torch.ops.aten.index.Tensor and not is_known:
             # A mask that is known sizes the result, even if the tensor's own values are not.
@@ -125,12 +135,19 @@ class ConcreteValues:
         return meta
 
 
+@cache
+def _depends_on_values(operator: Any) -> bool:
+    return any(
+        tag.name in ("data_dependent_output", "dynamic_output_shape") for tag in operator.tags
+    )
+
+
 def map_arguments(change: Callable[[Any], Any], value: Any) -> Any:
     """As `tree_map`, which is several times slower, for the arguments of an operator."""
+    if (kind := type(value)) is tuple or kind is list:
+        return kind([map_arguments(change, member) for member in value])
     if isinstance(value, dict):
         return {name: map_arguments(change, member) for name, member in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(map_arguments(change, member) for member in value)
     return change(value)
 
 

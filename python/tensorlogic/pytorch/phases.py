@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from tensorlogic.errors import GraphError
+from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.work import name_of, tensors_of
 from tensorlogic.pytorch.layers import LayerStructure
@@ -58,13 +59,20 @@ class Phase:
 
 
 def record_generate(
-    layout: LayerStructure, inputs: Mapping[str, torch.Tensor], passes: int, on_cpu: bool
+    layout: LayerStructure,
+    inputs: Mapping[str, torch.Tensor],
+    passes: int,
+    backend: Backend,
+    beams: int = 1,
 ) -> list[Phase]:
-    """The prefill, and then decode steps of one token."""
+    """The prefill, and then decode steps of one token.
+
+    Beams are run as so many greedy copies of each prompt, which are made after any encoder.
+    """
     import transformers
 
     model, generate = layout.model, transformers.GenerationMixin.generate
-    recorder = Recorder(model, on_cpu, _AnyToken())
+    recorder = Recorder(model, backend, _AnyToken(layout.meta_results))
     try:
         with (
             quietly(),
@@ -76,14 +84,17 @@ def record_generate(
             model.generation_config = transformers.GenerationConfig(  # type: ignore[no-untyped-call]
                 decoder_start_token_id=1, max_new_tokens=passes, **_GREEDY
             )
+            expand = model._expand_inputs_for_generation
+            model._expand_inputs_for_generation = lambda **own: expand(
+                **own | {"expand_size": beams}
+            )
             reader = _PhaseReader(layout, recorder)
             generate(model, **given)
     except Exception as error:
         # The model's own code may raise anything, perhaps because it needs the skipped layers.
         if layout.template:
-            return record_generate(
-                LayerStructure(model, skips_layers=False), inputs, passes, on_cpu
-            )
+            whole = LayerStructure(model, skips_layers=False)
+            return record_generate(whole, inputs, passes, backend, beams)
         cause = (str(error).strip().splitlines() or [""])[0]
         raise GraphError(
             f"{type(model).__name__} cannot generate without its weights. Plan one "
@@ -93,12 +104,17 @@ def record_generate(
 
 
 class _AnyToken(ConcreteValues):
-    """Without weights the next token is unknown, but `generate` needs one. Any will do."""
+    """Without weights the next token is unknown, but `generate` needs one. Any will do.
+
+    Models in float16 also ask whether their activations have overflowed, and are told no.
+    """
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = super().run(operator, args, kwargs)
         if name_of(operator) == "argmax":
             self.remember(result, torch.ones(()))
+        elif name_of(operator) in ("any", "all") and result.ndim == 0 and not self.knows(result):
+            self.remember(result, torch.tensor(name_of(operator) == "all"))
         return result
 
 
@@ -235,5 +251,5 @@ def real_caches(
     inputs[tokens] = torch.empty(1, length, dtype=torch.long, device="meta")
     # The KV cache grows with the batch in proportion, so one sequence tells all.
     first = {name: tensor[:1] for name, tensor in inputs.items()}
-    [phase] = record_generate(LayerStructure(model), first, passes=1, on_cpu=False)
+    [phase] = record_generate(LayerStructure(model), first, 1, Backend())
     return {place: len(main) * nbytes for place, nbytes in phase.cached.items() if nbytes} or None

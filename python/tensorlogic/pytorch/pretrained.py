@@ -17,17 +17,13 @@ def widening(model: Any) -> dict[str, int]:
     if dtype == torch.float16:
         patterns += getattr(model, "_keep_in_fp32_modules", None) or []
     named = model.named_parameters() if patterns else ()
-    return {name: p.nbytes for name, p in named if p.dtype == dtype and is_listed(name, patterns)}
+    return {name: p.nbytes for name, p in named if p.dtype == dtype and _is_listed(name, patterns)}
 
 
-def is_listed(path: str, patterns: Any) -> bool:
-    """A pattern is whole parts of the path, with `*` for any, or `re:` and a regular expression."""
-
-    def regex(pattern: str) -> str:
-        parts = re.escape(pattern).replace(r"\.\*", r"\.?.*").replace(r"\*", ".*")
-        return pattern[3:] if pattern.startswith("re:") else rf"(.*\.)?{parts}(\.|$)"
-
-    return any(re.match(regex(pattern), path) for pattern in patterns or ())
+def _is_listed(path: str, patterns: Any) -> bool:
+    """A pattern is whole parts of the path, with `*` for any."""
+    parts = (re.escape(pattern).replace(r"\*", ".*") for pattern in patterns)
+    return re.search(rf"(^|\.)({'|'.join(parts)})(\.|$)", path) is not None
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.importer.work import storage_id, tensors_of
 from tensorlogic.pytorch.meta_execution import (
     ConcreteValues,
@@ -71,6 +72,8 @@ class Call:
     results: list[Operand] = field(default_factory=list)
     is_unmasked_attention: bool = False
     is_causal: bool = False
+    # The temporaries of attention that has no fused kernel.
+    unfused_bytes: int = 0
 
     @cached_property
     def key(self) -> str:
@@ -95,15 +98,15 @@ class Recorder(TorchDispatchMode):
     """`values` makes the stand-ins and runs the kernels. Pass a subclass to change either."""
 
     def __init__(
-        self, model: torch.nn.Module, on_cpu: bool, values: ConcreteValues | None = None
+        self, model: torch.nn.Module, backend: Backend, values: ConcreteValues | None = None
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
         # The number of each live storage, and the allocations by those numbers.
         self.storages = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
         self.allocations: dict[int, Allocation] = {}
-        self.live_bytes = self._depth = 0
-        self._model, self._on_cpu, self._values = model, on_cpu, values or ConcreteValues()
+        self.live_bytes = self._allocated_bytes = self._depth = 0
+        self._model, self._backend, self._values = model, backend, values or ConcreteValues()
         self._paths = {module: path for path, module in model.named_modules()}
         self._modules: tuple[ModuleCall, ...] = (ModuleCall("", model, 0),)
         self._numbers, self._is_finished = count(), False
@@ -120,6 +123,9 @@ class Recorder(TorchDispatchMode):
                 # A real run cannot count on the garbage collector to free tensors in cycles.
                 gc.disable()
                 stack.callback(gc.enable)
+            # The few real kernels are small, and idle threads would spin between them.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
             stack.enter_context(without_weights(self._model, self._values))
             stand_ins = tree_map_only(torch.Tensor, self._values.stand_in, inputs)
             stack.enter_context(register_module_forward_pre_hook(self._enter))
@@ -186,21 +192,23 @@ class Recorder(TorchDispatchMode):
 
     def _attend(self, *args: Any, **kwargs: Any) -> Any:
         """Allocates as a fused kernel does. The meta kernel would allocate the attention scores."""
-        query, _, value = args[:3]
+        query, key, value = args[:3]
         mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
         self.calls[-1].is_unmasked_attention = mask is None
         self.calls[-1].is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal", False)
-        has_equal_widths = query.shape[-1] == value.shape[-1]
         has_dense_rows = all(
             t.stride(-1) == 1 or t.shape[-1] == 1 for t in tensors_of((args, mask))
         )
-        if query.ndim != 4 or not has_dense_rows or (self._on_cpu and not has_equal_widths):
-            return ATTENTION._op_dk(_COMPOSITE, *args, **kwargs)
+        if not (has_dense_rows and self._backend.fuses(query, key, value)):
+            before = self._allocated_bytes
+            result = ATTENTION._op_dk(_COMPOSITE, *args, **kwargs)
+            self.calls[-1].unfused_bytes = self._allocated_bytes - before
+            return result
         # The kernel keeps a log-sum-exp for each query, and converts a boolean mask to floats.
         workspace = [query.new_empty(query.shape[:-1], dtype=torch.float32)]
         if mask is not None and mask.dtype == torch.bool:
             workspace.append(query.new_empty(mask.shape))
-        if has_equal_widths:
+        if query.shape[-1] == value.shape[-1]:
             return torch.empty_like(query)
         return query.new_empty(*query.shape[:-1], value.shape[-1])
 
@@ -209,6 +217,7 @@ class Recorder(TorchDispatchMode):
         self.storages[storage] = number = next(self._numbers)
         self.allocations[number] = allocation
         self.live_bytes += allocation.nbytes
+        self._allocated_bytes += allocation.nbytes
         self.calls[-1].peak_bytes = max(self.calls[-1].peak_bytes, self.live_bytes)
         weakref.finalize(storage, self._free, allocation)
 

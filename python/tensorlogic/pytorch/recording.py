@@ -13,6 +13,7 @@ from torch.export.graph_signature import ExportGraphSignature, InputKind, InputS
 from torch.fx import Graph, Node
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.convert import RecordedProgram
 from tensorlogic.pytorch.importer.work import name_of, tensors_of
@@ -21,10 +22,10 @@ from tensorlogic.pytorch.recorder import Call, Operand, Recorder
 
 
 def record_program(
-    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
 ) -> RecordedProgram:
     """Raises whatever the model does when it is run without weights."""
-    recorder = Recorder(model, on_cpu)
+    recorder = Recorder(model, backend)
     with recorder.recording((args, kwargs)) as (args, kwargs), torch.inference_mode():
         weights = {name: recorder.operand(tensor) for name, tensor in tensors_in(model).items()}
         leaves = tree_flatten_with_path({"args": args, **kwargs})[0]

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from tensorlogic._numbers import amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
+from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.importer.convert import Converter, Program
 from tensorlogic.pytorch.importer.work import tensors_of
 from tensorlogic.pytorch.lifetimes import hold_as_recorded, hold_until_modules_return
@@ -47,19 +48,19 @@ def convert(
     args: Args,
     kwargs: Kwargs,
     cache_length: int | None,
-    on_cpu: bool | None = None,
+    backend: Backend | None = None,
 ) -> Converter:
     """The trace, with the memory of an eager pass: on a CPU, or by default where the model is."""
     length = amount(cache_length or 0, "cache_length")
     args, kwargs = checked_call(model, args, kwargs)
     _require_inference(model, kwargs)
-    if on_cpu is None:
-        on_cpu = all(t.is_cpu for t in [*model.parameters(), *tensors_of((args, kwargs))])
-    program = _export_or_record(model, args, kwargs, on_cpu)
+    if backend is None:
+        backend = Backend(all(t.is_cpu for t in [*model.parameters(), *tensors_of((args, kwargs))]))
+    program = _export_or_record(model, args, kwargs, backend)
     _warn_if_not_quantized(model)
     caches = real_caches(model, args, kwargs, length) if length else None
     traced = Converter(program, length, caches, widening(model))
-    return with_eager_memory(traced, model, args, kwargs, on_cpu)
+    return with_eager_memory(traced, model, args, kwargs, backend)
 
 
 def with_eager_memory(
@@ -67,11 +68,11 @@ def with_eager_memory(
     model: torch.nn.Module,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    on_cpu: bool,
+    backend: Backend,
 ) -> Converter:
     if not traced.sources:
         return traced
-    recorder = Recorder(model, on_cpu)
+    recorder = Recorder(model, backend)
     try:
         with (
             _without_cache(model),
@@ -89,7 +90,7 @@ def with_eager_memory(
 
 
 def _export_or_record(
-    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], on_cpu: bool
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
 ) -> Program:
     try:
         return export(model, args, kwargs)
@@ -98,7 +99,7 @@ def _export_or_record(
             raise
         try:
             with _without_cache(model):
-                return record_program(model, args, kwargs, on_cpu)
+                return record_program(model, args, kwargs, backend)
         except Exception as second:
             advice = ""
             if any(t.is_meta and not t.is_floating_point() for t in tensors_of((args, kwargs))):
