@@ -38,6 +38,8 @@ MOST = {"wide": 1.1, "narrow": 1.1, "bandwidth": 0.95}
 # First guesses, for the constants that kernels settle and for those that only models show.
 FROM_KERNELS = {"fill": 1e5, "convolution": 0.9, "attention": 0.7, "reduction": 0.7}
 FROM_MODELS = {"depthwise": 0.2, "relayout": 1.0}
+# The median of published decode steps that wait for the host, over the kernels in each.
+DISPATCH_NS = 21_000
 
 
 def read(path):
@@ -166,11 +168,8 @@ def model_ratios(cases):
 
 def fit_models(cases):
     unseen = sorted({case["preset"] for case in cases} - set(FITTED.cards))
-    guesses = (
-        FROM_MODELS
-        | {"dispatch_ns": 30_000}
-        | dict.fromkeys(product(unseen, ["narrow", "bandwidth"]), 0.85)
-    )
+    guesses = FROM_MODELS | dict.fromkeys(product(unseen, ["narrow", "bandwidth"]), 0.85)
+    FITTED.dispatch_ns = DISPATCH_NS
     held_out = np.zeros(len(cases))
     for family in sorted({case["family"] for case in cases}):
         rest = [case for case in cases if case["family"] != family]
