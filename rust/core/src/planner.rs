@@ -9,7 +9,6 @@ use crate::plan::{Claims, Objective, Plan};
 use crate::search::groups::{Candidate, Simplicity};
 use crate::search::shard::{self, Sharder};
 use crate::search::{self, Budget, Search, Strategy, replicas, tied_with};
-use crate::units::Bytes;
 use crate::{ErrorKind, Result, Stop, bail, explain};
 
 /// Which groups of devices a plan may have.
@@ -51,8 +50,7 @@ impl Job<'_> {
         let (mut candidates, mut bound) = (Vec::new(), u64::MAX);
         let mut may_shard = false;
         if parallelism.tensor {
-            candidates =
-                self.shardings(objective, parallelism.data, Bytes::ZERO, budget, control)?;
+            candidates = self.shardings(objective, parallelism.data, budget, control)?;
             may_shard = self.cluster.len() > 1 && self.is_divisible();
         }
         if may_shard {
@@ -200,12 +198,11 @@ impl Job<'_> {
         self.graph.nodes().any(|node| !self.graph.factors(node).is_empty())
     }
 
-    /// The sharded mappings that were found to fit, with `reserve` left free on each device.
-    pub(crate) fn shardings(
+    /// The sharded mappings that were found to fit.
+    fn shardings(
         self,
         objective: Objective,
         replicates: bool,
-        reserve: Bytes,
         budget: Budget,
         control: &Control,
     ) -> Result<Vec<Candidate>> {
@@ -222,7 +219,7 @@ impl Job<'_> {
         control.enter("sharding")?;
         let problem = self.sharded().problem()?;
         let search = Search::new(&problem, control, budget);
-        let find = || Sharder::new(&search, objective, reserve)?.candidates(replicates);
+        let find = || Sharder::new(&search, objective)?.candidates(replicates);
         with_threads(budget.threads, search::MOST_THREADS, find)?
     }
 

@@ -4,6 +4,7 @@
 //! which makes it cheap to ask about other batches and lengths. The judge has the last word.
 
 use std::cmp::Reverse;
+use std::mem::take;
 
 use itertools::Itertools;
 
@@ -21,6 +22,17 @@ pub struct BlockMemory {
     pub weights: Vec<u64>,
     pub kv_cache: Vec<Vec<u64>>,
     pub activations: Vec<Vec<u64>>,
+    /// Those that the blocks may run on.
+    pub devices: Vec<DeviceId>,
+    pub offload: Option<Offload>,
+}
+
+/// Where weights that do not fit may be kept. Their blocks then run beside the first.
+#[derive(Clone)]
+pub struct Offload {
+    pub host: DeviceId,
+    /// By block, the room that its weights need on the card while they are used.
+    pub staging: Vec<u64>,
 }
 
 /// Why the blocks do not fit.
@@ -31,14 +43,6 @@ pub struct Shortfall {
     /// The device with the most room, and how many more like it would do, if any number would.
     pub roomiest: DeviceId,
     pub more_devices: Option<usize>,
-}
-
-/// The accelerators, or else the processors, fastest first. A decode step streams the weights, so
-/// the fastest has the most bandwidth.
-fn line(cluster: &Cluster) -> Vec<DeviceId> {
-    let has_card = cluster.devices.iter().any(|device| !device.is_host());
-    let usable = cluster.ids().filter(|&id| !has_card || !cluster.devices[id].is_host());
-    usable.sorted_by_key(|&id| Reverse(bandwidth(cluster, id))).collect()
 }
 
 fn bandwidth(cluster: &Cluster, device: DeviceId) -> u64 {
@@ -52,6 +56,47 @@ fn rooms(cluster: &Cluster, line: &[DeviceId]) -> Vec<Bytes> {
 }
 
 impl BlockMemory {
+    /// The devices, fastest first. A decode step streams the weights, so the fastest has the most
+    /// bandwidth.
+    fn line(&self, cluster: &Cluster) -> Vec<DeviceId> {
+        self.devices.iter().copied().sorted_by_key(|&id| Reverse(bandwidth(cluster, id))).collect()
+    }
+
+    /// The picture of the cards, once so many blocks after the first have their weights on the host.
+    /// It keeps its `offload` only if there are any.
+    pub(super) fn offloading(&self, count: usize) -> Self {
+        let mut own = Self { offload: self.offload.clone().filter(|_| count > 0), ..self.clone() };
+        let Some(Offload { staging, .. }) = &own.offload else { return own };
+        for block in 1..=count {
+            own.weights[block] = 0;
+            for row in &mut own.kv_cache {
+                row[0] = row[0].saturating_add(take(&mut row[block]));
+            }
+            for row in &mut own.activations {
+                row[0] = row[0].max(take(&mut row[block]).saturating_add(staging[block]));
+            }
+        }
+        own
+    }
+
+    /// How many blocks must be offloaded for all to fit, if any number will do.
+    pub fn fewest_offloaded(&self, cluster: &Cluster) -> Option<usize> {
+        let room = self.offload.as_ref().map(|own| rooms(cluster, &[own.host])[0]);
+        let on_host = |count: usize| self.of(1..count + 1).weights;
+        let counts = (1..self.weights.len()).take_while(|&count| Some(on_host(count)) <= room);
+        [0].into_iter().chain(counts).find(|&count| self.offloading(count).fits(cluster))
+    }
+
+    /// Whether each block has room on its device, with so many `offloaded`.
+    pub fn holds(&self, cluster: &Cluster, devices: &[DeviceId], offloaded: usize) -> bool {
+        self.offloading(offloaded).has_room(cluster, devices)
+    }
+
+    fn has_room(&self, cluster: &Cluster, devices: &[DeviceId]) -> bool {
+        let need = |id| self.of(devices.iter().positions(move |&own| own == id)).peak();
+        self.devices.iter().zip(rooms(cluster, &self.devices)).all(|(&id, room)| need(id) <= room)
+    }
+
     /// What one device needs for these blocks.
     pub fn of(&self, blocks: impl Iterator<Item = usize> + Clone) -> MemoryUse {
         let sum = |row: &Vec<u64>| blocks.clone().map(|at| row[at]).fold(0, u64::saturating_add);
@@ -106,24 +151,26 @@ impl BlockMemory {
         Some(best.into_iter().map(|at| line[at]).collect())
     }
 
-    /// The devices fastest first, and then with their kinds in other orders.
-    fn lines(cluster: &Cluster) -> impl Iterator<Item = Vec<DeviceId>> {
+    /// The devices fastest first, and then with their kinds in other orders. Offloaded blocks run
+    /// on the card of the lowest number, so the first block must be there.
+    fn lines(&self, cluster: &Cluster) -> Vec<Vec<DeviceId>> {
+        if self.offload.is_some() {
+            return vec![self.devices.clone()];
+        }
         let kind = |&id: &DeviceId| (bandwidth(cluster, id), cluster.devices[id].capacity);
-        let kinds = line(cluster).chunk_by(|a, b| kind(a) == kind(b)).map(Vec::from).collect_vec();
+        let line = self.line(cluster);
+        let kinds = line.chunk_by(|a, b| kind(a) == kind(b)).collect_vec();
         let count = kinds.len();
-        kinds.into_iter().permutations(count).take(24).map(|kinds| kinds.concat())
+        kinds.into_iter().permutations(count).take(24).map(|kinds| kinds.concat()).collect()
     }
 
     /// Every placement that fits, if there are few enough to list.
     fn all(&self, cluster: &Cluster) -> impl Iterator<Item = Vec<DeviceId>> {
-        let (line, blocks) = (line(cluster), self.weights.len());
+        let (line, blocks) = (self.line(cluster), self.weights.len());
         let is_few = (line.len() as f64).powi(blocks as i32) <= FEW_PLACEMENTS;
-        let all = is_few.then(|| vec![line.clone(); blocks].into_iter().multi_cartesian_product());
-        let rooms = rooms(cluster, &line);
-        all.into_iter().flatten().filter(move |devices| {
-            let need = |id| self.of(devices.iter().positions(move |&own| own == id)).peak();
-            line.iter().zip(&rooms).all(|(&id, &room)| need(id) <= room)
-        })
+        let all = (is_few && self.offload.is_none()).then(|| vec![line; blocks]);
+        let all = all.into_iter().flat_map(|choices| choices.into_iter().multi_cartesian_product());
+        all.filter(|devices| self.has_room(cluster, devices))
     }
 
     /// Placements that should fit, the most promising first, given each block's `times`.
@@ -136,25 +183,26 @@ impl BlockMemory {
             let busy: f64 = times.iter().zip(devices).map(|(own, &device)| own[device]).sum();
             (devices.iter().dedup().count(), busy as u64)
         };
-        let fills = Self::lines(cluster).filter_map(|line| self.levelled(cluster, &line));
+        let fills =
+            self.lines(cluster).into_iter().filter_map(|line| self.levelled(cluster, &line));
         fills.chain(self.all(cluster).sorted_by_cached_key(promise)).unique()
     }
 
     /// Whether any placement should fit.
-    pub fn fits(&self, cluster: &Cluster) -> bool {
-        Self::lines(cluster).any(|line| self.filled(rooms(cluster, &line)).is_some())
+    fn fits(&self, cluster: &Cluster) -> bool {
+        self.lines(cluster).iter().any(|line| self.filled(rooms(cluster, line)).is_some())
             || self.all(cluster).next().is_some()
     }
 
     /// Whether the devices together have room for all, as sharding needs at least.
     pub fn fits_in_total(&self, cluster: &Cluster) -> bool {
         let room =
-            rooms(cluster, &line(cluster)).into_iter().fold(Bytes::ZERO, Bytes::saturating_add);
+            rooms(cluster, &self.devices).into_iter().fold(Bytes::ZERO, Bytes::saturating_add);
         self.of(0..self.weights.len()).peak() <= room
     }
 
     pub fn shortfall(&self, cluster: &Cluster) -> Shortfall {
-        let (line, blocks) = (line(cluster), self.weights.len());
+        let (line, blocks) = (self.line(cluster), self.weights.len());
         let (rooms, last) = (rooms(cluster, &line), line.len() - 1);
         let placed = self.fill(rooms[..last].iter().copied()).len();
         let roomiest = rooms.iter().position_min_by_key(|&&room| Reverse(room)).unwrap_or(0);

@@ -5,18 +5,19 @@
 
 mod blocks;
 
+use std::sync::Arc;
+
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-pub use blocks::{BlockMemory, Shortfall};
+pub use blocks::{BlockMemory, Offload, Shortfall};
 
 use crate::Result;
 use crate::control::Control;
-use crate::graph::{Layout, PerNode};
+use crate::graph::{Layout, PerNode, Split, TensorId};
 use crate::job::Job;
 use crate::model::{DeviceId, Group, PerDevice, Placement, Problem};
 use crate::plan::{Claims, Objective, Plan};
-use crate::search::groups::Candidate;
 use crate::search::shard::{self, Sharder};
 use crate::search::{Budget, Search, TIE_MARGIN, quick_bound};
 use crate::units::Bytes;
@@ -63,12 +64,24 @@ pub struct WorkloadPlan {
 impl Workload<'_> {
     /// The fastest placement with each block on one device, if one fits. The first that `memory`
     /// suggests is the simplest, so another must gain more than a tie.
-    pub fn place(&self, memory: &BlockMemory, control: &Control) -> Result<Option<WorkloadPlan>> {
+    ///
+    /// The weights of so many blocks after the first are `offloaded`. A node whose block is past
+    /// the last holds those weights, on the host.
+    pub fn place(
+        &self,
+        memory: &BlockMemory,
+        offloaded: usize,
+        control: &Control,
+    ) -> Result<Option<WorkloadPlan>> {
+        let (memory, host) =
+            (memory.offloading(offloaded), memory.offload.as_ref().map(|own| own.host));
         let problems: Vec<Problem> =
             self.0.iter().map(|phase| phase.job.problem()).try_collect()?;
         let phases = || self.0.iter().zip(&problems);
         let placement = |phase: &Phase, devices: &[DeviceId]| {
-            let assignment: PerNode<_> = phase.blocks.map(|&block| devices[block]);
+            let assignment: PerNode<_> = phase
+                .blocks
+                .map(|&block| devices.get(block).copied().or(host).unwrap_or(devices[0]));
             Placement::in_canonical_order(phase.job.graph.per_step(&assignment))
         };
         let judge = |devices: &[DeviceId]| -> Option<f64> {
@@ -81,7 +94,7 @@ impl Workload<'_> {
         };
         // Each block's time on each device, which is a lower bound as one runs at a time.
         let cluster = problems[0].cluster;
-        let mut times = vec![cluster.per_device(0.0); memory.weights.len()];
+        let mut times = vec![cluster.per_device(0.0); memory.weights.len() + 1];
         for (phase, problem) in phases() {
             for (task, device) in problem.tasks().cartesian_product(cluster.ids().collect_vec()) {
                 let time = problem.demand.time(task, device).as_f64();
@@ -101,40 +114,54 @@ impl Workload<'_> {
                 best = Some(devices);
             }
         }
-        let Some(devices) = best else { return Ok(None) };
+        let Some(mut devices) = best else { return Ok(None) };
         let adopt = |(phase, problem): (&Phase, &Problem)| {
             let mapping = problem.mapping(&placement(phase, &devices));
             let plan = phase.job.adopt(&mapping, Objective::Latency, Claims::NONE, control)?;
             Ok(plan.bounded_by(quick_bound(problem, Objective::Latency)))
         };
         let plans = phases().map(adopt).collect::<Result<_>>()?;
+        if let Some(host) = host {
+            devices[1..=offloaded].fill(host);
+        }
         Ok(Some(self.summed(plans, Some(devices))))
     }
 
-    /// The sharded plan that fits, if one is found. The last phase chooses the groups and the
-    /// layouts of the stored tensors, and the others get the best plans that keep those.
-    ///
-    /// The last phase must leave room for the others' activations. How much of the unsharded
-    /// `activations` a device holds is known only once they are planned, so all is tried first.
-    pub fn shard(&self, activations: Bytes, control: &Control) -> Result<Option<WorkloadPlan>> {
-        let Some((last, earlier)) = self.0.split_last() else { return Ok(None) };
-        let problem = last.job.sharded().problem()?;
-        for share in [1.0, 0.75, 0.5, 0.25, 0.125, 0.0] {
-            let spare = Bytes((activations.as_f64() * share) as u64);
-            let found =
-                last.job.shardings(Objective::Latency, false, spare, Budget::USUAL, control)?;
-            let Some(chosen) = Candidate::preferred(&problem, found) else { continue };
-            let mut plans = Vec::new();
-            for phase in earlier {
-                let Some(found) = phase.sharded_like(last, &chosen, control)? else {
-                    return Ok(None);
+    /// The plan in which each block runs on its tensor-parallel group, if that fits. An engine's
+    /// rules say which weights are cut: `cuts` has the number of runs into which each falls, and the
+    /// ranks share every run equally. The last phase chooses the layouts of the KV cache.
+    pub fn shard(
+        &self,
+        groups: &[Group],
+        cuts: &FxHashMap<String, u64>,
+        control: &Control,
+    ) -> Result<Option<WorkloadPlan>> {
+        let (mut states, mut plans) = (FxHashMap::<String, Layout>::default(), Vec::new());
+        for phase in self.0.iter().rev() {
+            let graph = phase.job.graph;
+            let sources =
+                || graph.tensors().filter(|&t| graph.is_stored(t) && graph.producer(t).is_none());
+            let given = |group: &Group| {
+                let ends: Arc<[u64]> = (1..=group.ranks().len() as u64).collect();
+                let layout = |tensor| match cuts.get(&*graph.tensor_name(tensor)) {
+                    Some(&outer) => Some(Layout::Shard(0, Split { outer, ends: ends.clone() })),
+                    None if graph.is_state(tensor) => {
+                        states.get(&*graph.tensor_name(tensor)).cloned()
+                    }
+                    None => Some(Layout::Replicate),
                 };
-                plans.push(phase.adopt(&found, control)?);
+                sources().filter_map(|tensor| Some((tensor, layout(tensor)?))).collect_vec()
+            };
+            let given = groups.iter().map(given).collect_vec();
+            let Some(plan) = phase.sharded(groups, &given, control)? else { return Ok(None) };
+            for (state, home) in plan.input_homes.iter().filter(|home| graph.is_state(home.0)) {
+                let group = plan.mapping.groups.led_by(*home);
+                let layout = group.map_or(Layout::Replicate, |own| own.held(*state).clone());
+                states.insert(graph.tensor_name(*state).to_string(), layout);
             }
-            plans.push(last.adopt(&chosen, control)?);
-            return Ok(Some(self.summed(plans, None)));
+            plans.insert(0, plan);
         }
-        Ok(None)
+        Ok(Some(self.summed(plans, None)))
     }
 
     fn summed(&self, plans: Vec<Plan>, devices: Option<Vec<DeviceId>>) -> WorkloadPlan {
@@ -173,46 +200,23 @@ impl Phase<'_> {
         states
     }
 
-    /// The fastest layouts that fit, with the groups and stored tensors that `other` has `chosen`.
-    fn sharded_like(
+    /// The fastest plan that fits, with a group for each block and the `given` layouts for each.
+    fn sharded(
         &self,
-        other: &Phase,
-        chosen: &Candidate,
+        groups: &[Group],
+        given: &[Vec<(TensorId, Layout)>],
         control: &Control,
-    ) -> Result<Option<Candidate>> {
-        let (graph, theirs, groups) = (self.job.graph, other.job.graph, &chosen.mapping.groups.0);
-        let sources =
-            theirs.tensors().filter(|&t| theirs.is_stored(t) && theirs.producer(t).is_none());
-        let by_name: FxHashMap<_, _> =
-            sources.map(|tensor| (theirs.tensor_name(tensor), tensor)).collect();
-        let given = |group: &Group| {
-            let stored =
-                graph.tensors().filter(|&t| graph.is_stored(t) && graph.producer(t).is_none());
-            let layout =
-                |own| Some((own, group.held(*by_name.get(&graph.tensor_name(own))?).clone()));
-            stored.filter_map(layout).collect_vec()
-        };
-        // Each later group starts with the same block in both phases.
-        let start = |(_, nodes): (DeviceId, &[_])| {
-            graph.order().iter().position(|&node| self.blocks[node] == other.blocks[nodes[0]])
-        };
-        let later = chosen.mapping.stretches().skip(1).map(start);
-        let starts = [Some(0)].into_iter().chain(later).chain([Some(graph.num_nodes())]);
-        let Some(starts) =
-            starts.collect::<Option<Vec<_>>>().filter(|s| s.is_sorted_by(|a, b| a < b))
-        else {
-            return Ok(None);
-        };
-        let line = groups.iter().zip(starts.windows(2).map(|pair| pair[0]..pair[1])).collect_vec();
-        let problem = self.job.sharded().problem()?;
-        let search = Search::new(&problem, control, Budget::USUAL);
-        let sharder = Sharder::new(&search, Objective::Latency, Bytes::ZERO)?;
-        sharder.laid_out(&line, &groups.iter().map(given).collect_vec())
-    }
-
-    fn adopt(&self, found: &Candidate, control: &Control) -> Result<Plan> {
+    ) -> Result<Option<Plan>> {
         let (objective, problem) = (Objective::Latency, self.job.sharded().problem()?);
+        let start =
+            |block| self.job.graph.order().partition_point(|&node| self.blocks[node] < block);
+        let line = groups.iter().enumerate().map(|(at, group)| (group, start(at)..start(at + 1)));
+        let search = Search::new(&problem, control, Budget::USUAL);
+        let found = Sharder::new(&search, objective)?.laid_out(&line.collect_vec(), given)?;
+        let Some(found) = found else { return Ok(None) };
         let bound = shard::bound(&problem, objective)?.min(quick_bound(&problem, objective));
-        Ok(self.job.adopt(&found.mapping, objective, Claims::NONE, control)?.bounded_by(bound))
+        Ok(Some(
+            self.job.adopt(&found.mapping, objective, Claims::NONE, control)?.bounded_by(bound),
+        ))
     }
 }

@@ -72,7 +72,7 @@ pub struct Candidates {
 }
 
 impl Candidates {
-    /// For devices of these `proportions`. Some tensors may have a layout that is `given`.
+    /// The cuts for devices of these `proportions`, if any, and those that the `given` layouts imply.
     pub fn new(
         graph: &Snapshot,
         axes: &Axes,

@@ -9,7 +9,6 @@ use super::eliminate::{Term, minimize};
 use crate::Result;
 use crate::model::{Group, Groups, Placement};
 use crate::search::{Search, budgets};
-use crate::units::Bytes;
 
 /// In nanoseconds a byte: so little that no time is given for memory, and so much that any is.
 const PRICES: (f64, f64) = (1e-7, 1e7);
@@ -18,7 +17,6 @@ struct Fitting<'a> {
     search: &'a Search<'a>,
     choices: &'a Choices,
     placement: &'a Placement,
-    reserve: Bytes,
     /// A price at which all the bytes together are worth less than a nanosecond.
     token_price: f64,
     best: Option<(f64, Group)>,
@@ -28,13 +26,8 @@ struct Fitting<'a> {
     weights_fit: bool,
 }
 
-/// With `reserve` left free on each device. The `placement` has the other groups too.
-pub fn fastest(
-    search: &Search,
-    choices: &Choices,
-    placement: &Placement,
-    reserve: Bytes,
-) -> Result<Option<Group>> {
+/// The `placement` has the other groups too.
+pub fn fastest(search: &Search, choices: &Choices, placement: &Placement) -> Result<Option<Group>> {
     let bytes: f64 = choices.storage.iter().map(|term| term.costs[0]).sum();
     let (token_price, branches) =
         (0.1 / bytes.max(1.0), search.steps(budgets::STORAGE_PROOF) / choices.sizes.len());
@@ -42,7 +35,6 @@ pub fn fastest(
         search,
         choices,
         placement,
-        reserve,
         token_price,
         best: None,
         is_exact: true,
@@ -85,8 +77,10 @@ impl Fitting<'_> {
         let footprints = problem.needs(self.placement);
         let has_room = |&device: &_| footprints[device].resident < problem.capacity[device];
         self.weights_fit = group.ranks().iter().all(has_room);
-        let needed = |device| footprints[device].peak().saturating_add(self.reserve);
-        Ok(group.ranks().iter().all(|&device| needed(device) <= problem.capacity[device]))
+        Ok(group
+            .ranks()
+            .iter()
+            .all(|&device| footprints[device].peak() <= problem.capacity[device]))
     }
 
     /// Whether the best choices fit when each weight's bytes have this price.

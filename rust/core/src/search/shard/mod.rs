@@ -25,13 +25,10 @@ use crate::Result;
 use crate::graph::{Layout, TensorId};
 use crate::model::{DeviceId, Group, Groups, PerDevice, Placement, Portion, Problem, Stage};
 use crate::plan::Objective;
-use crate::units::Bytes;
 
 pub struct Sharder<'a> {
     search: &'a Search<'a>,
     objective: Objective,
-    /// What must be left free on each device.
-    reserve: Bytes,
     axes: Axes,
     speeds: PerDevice<f64>,
     /// As [`lines::crossing`].
@@ -39,16 +36,9 @@ pub struct Sharder<'a> {
 }
 
 impl<'a> Sharder<'a> {
-    pub fn new(search: &'a Search, objective: Objective, reserve: Bytes) -> Result<Self> {
+    pub fn new(search: &'a Search, objective: Objective) -> Result<Self> {
         let (axes, speeds) = (Axes::new(search.problem), lines::speeds(search.problem)?);
-        Ok(Self {
-            search,
-            objective,
-            reserve,
-            axes,
-            speeds,
-            crossing: lines::crossing(search.problem),
-        })
+        Ok(Self { search, objective, axes, speeds, crossing: lines::crossing(search.problem) })
     }
 
     /// The mappings that fit, one for each line of groups that has one.
@@ -121,16 +111,15 @@ impl<'a> Sharder<'a> {
             group.ranks().iter().map(|&device| problem.capacity[device].as_f64()).sum()
         };
         let rooms = line.iter().map(room).collect_vec();
-        let devices: usize = line.iter().map(|group| group.ranks().len()).sum();
-        let least = problem.total_resident.as_f64() + devices as f64 * self.reserve.as_f64();
-        let has_room = rooms.iter().sum::<f64>() >= least;
+        let has_room = rooms.iter().sum::<f64>() >= problem.total_resident.as_f64();
         match lines::ranges(problem, &self.crossing, &rooms).filter(|_| has_room) {
             Some(ranges) => self.laid_out(&line.iter().zip(ranges).collect_vec(), &[]),
             None => Ok(None),
         }
     }
 
-    /// The best layouts for groups that have their steps. Each may be `given` some layouts.
+    /// The best layouts for groups that have their steps. If a group is `given` the layouts of its
+    /// stored tensors, only the cuts that follow from those are tried.
     pub fn laid_out(
         &self,
         line: &[(&Group, Range<usize>)],
@@ -165,13 +154,15 @@ impl<'a> Sharder<'a> {
         let by_speed = parts(&|device| self.speeds[device]);
         let by_memory = parts(&|device| problem.capacity[device].as_f64().max(1.0));
         let differ = by_speed.iter().zip(&by_memory).any(|(a, b)| (a - b).abs() > 1e-3);
+        let (by_speed, differ) =
+            if given.is_empty() { (by_speed, differ) } else { (vec![], false) };
         for way in [0.0, 0.25, 0.5, 0.75, 1.0].into_iter().take(if differ { 5 } else { 1 }) {
             let blend = by_speed.iter().zip(&by_memory).map(|(a, b)| a + (b - a) * way);
             let candidates =
                 Candidates::new(problem.graph, &self.axes, &blend.collect_vec(), given);
             let choices =
                 Choices::new(problem, (&self.axes, &candidates), devices, steps.clone(), given)?;
-            if let Some(found) = fitting::fastest(self.search, &choices, placement, self.reserve)? {
+            if let Some(found) = fitting::fastest(self.search, &choices, placement)? {
                 return Ok(Some(found));
             }
         }

@@ -114,7 +114,7 @@ fn the_search_equals_enumeration_with_the_checker_as_judge() {
         let search = Search::new(&problem, &control, Budget::USUAL);
         let placement =
             Placement::in_canonical_order(problem.tasks().map(|_| DeviceId(0)).collect());
-        let found = fitting::fastest(&search, &choices, &placement, Bytes::ZERO).unwrap();
+        let found = fitting::fastest(&search, &choices, &placement).unwrap();
         proved_under_memory +=
             usize::from(capacity.is_some() && found.as_ref().is_some_and(|f| f.is_exact));
         if capacity.is_none() || found.as_ref().is_some_and(|found| found.is_exact) {
