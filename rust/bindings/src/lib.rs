@@ -15,6 +15,7 @@ mod language;
 mod memory;
 mod plan;
 mod records;
+mod serving;
 mod sharding;
 mod timing;
 mod watch;
@@ -56,9 +57,10 @@ mod _core {
             batches_in_flight,
         },
         records::{NodeInfo, TensorInfo},
+        serving::Scheduler,
         sharding::{Division, Exchange, Layout, LayoutTerm},
         timing::Timing,
-        workload::{BlockMemory, WorkloadPlan, plan_workload},
+        workload::{BlockMemory, WorkloadPlan, place_workload, shard_workload},
     };
 
     /// The module is private, and its stub would have to repeat the list.

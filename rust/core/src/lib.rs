@@ -20,6 +20,7 @@ pub mod plan;
 pub mod planner;
 pub mod runtime;
 pub mod search;
+pub mod serving;
 #[cfg(test)]
 mod testing;
 pub mod timing;
