@@ -1,33 +1,33 @@
 """The answer for a model that generates, as a summary and as a page."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorlogic import _text as text
 from tensorlogic.devices.device import DeviceSpec
-from tensorlogic.report import sharding
-from tensorlogic.report.page import Page, Plot, Table, Tile
+from tensorlogic.report import charts, sharding
+from tensorlogic.report.page import Page, Table, Tile
 from tensorlogic.report.views import ShardingView
 
-_HEADER = ("device", "weights", "KV cache", "activations", "peak", "capacity")
+_ROLES = ("weights", "KV cache", "activations", "reserved")
+# A device, with its bytes in each of those roles.
+DeviceMemory = tuple[DeviceSpec, Sequence[int]]
 
 
 class GenerationView(NamedTuple):
     name: str
     # The batch, the prompt and the tokens generated.
     load: tuple[int, int, int]
-    runtime: str
-    figures: dict[str, Any]
-    # Each with its weights, cache and activations.
-    devices: list[tuple[DeviceSpec, int, int, int]]
+    dtype: str
+    first_token_ns: int
+    token_ns: int
+    # What `launch` has room for.
+    largest_batch: int
+    largest_length: int
     is_at_limit: bool
-    is_quantized: bool
-    time_source: str
-    time_error: float
-    loading: list[str]
-    may_shard: bool
+    devices: list[DeviceMemory]
+    launch: str | None
+    notes: list[str]
     sharding: ShardingView | None
 
 
@@ -41,110 +41,89 @@ class Point(NamedTuple):
 def _title(view: GenerationView) -> str:
     batch, prompt, generate = view.load
     load = f"{text.plural(batch, 'sequence')} of {prompt:,} + {generate:,} tokens"
-    used = text.plural(sum(any(memory) for _, *memory in view.devices), "device")
-    return f"It fits: {text.name(view.name, 60)} on {used}, for {load}"
+    used = text.plural(sum(any(memory) for _, memory in view.devices), "device")
+    verdict = "It fits" if view.launch else "It would fit, but cannot be loaded so"
+    return f"{verdict}: {text.name(view.name, 60)} in {view.dtype} on {used}, for {load}"
 
 
 def _tiles(view: GenerationView) -> list[Tile]:
-    figures = view.figures
+    rate, tpot = 1e9 / max(view.token_ns, 1), text.duration(view.token_ns)
+    longest = "the model's limit" if view.is_at_limit else "at this batch and placement"
     return [
-        Tile(
-            "tokens per second",
-            f"{figures['tokens_per_second']:,.1f}",
-            f"{text.duration(figures['token_ns'])} a step (TPOT)",
-        ),
-        Tile("first token", text.duration(figures["first_token_ns"]), "TTFT"),
-        Tile("largest batch", f"{figures['max_batch']:,}", "at this length"),
-        Tile(
-            "largest length",
-            f"{figures['max_length']:,}",
-            "the model's limit" if view.is_at_limit else "at this batch",
-        ),
+        Tile("tokens per second", f"{view.load[0] * rate:,.1f}", "in all"),
+        Tile("for each user", f"{rate:,.1f}", f"{tpot} a token (TPOT)"),
+        Tile("first token", text.duration(view.first_token_ns), "TTFT"),
+        Tile("largest batch", f"{view.largest_batch:,}", "at this length and placement"),
+        Tile("largest length", f"{view.largest_length:,}", longest),
     ]
 
 
-def _rows(view: GenerationView) -> list[tuple[str, ...]]:
-    return [
+def memory_table(devices: list[DeviceMemory]) -> Table:
+    """It has a column for reserved memory only if an engine reserves any."""
+    roles = len(_ROLES) if any(memory[-1] for _, memory in devices) else len(_ROLES) - 1
+    rows = [
         (
             f"{spec.name} {spec.preset or ''}".strip(),
-            *map(text.size, [*memory, sum(memory), spec.capacity_bytes]),
+            *map(text.size, [*memory[:roles], sum(memory), spec.capacity_bytes]),
         )
-        for spec, *memory in view.devices
+        for spec, memory in devices
     ]
+    header = ("device", *_ROLES[:roles], "peak", "capacity")
+    return Table("Memory", header, rows, numeric=range(1, len(header)))
 
 
-def _notes(view: GenerationView) -> list[str]:
-    error = f" Expect an error of about {view.time_error:.0%}." if view.time_error else ""
-    notes = [
-        f"Times are predicted for the {view.runtime} runtime, from {view.time_source} rates.{error}"
-    ]
-    if view.may_shard and view.sharding is None:
-        notes.insert(0, "Do not shard: no sharded plan was found that ends sooner.")
-    if view.runtime == "eager":
-        notes.append(
-            "A small batch mostly waits for Python. "
-            "For a serving engine or CUDA graphs, plan for the compiled runtime."
-        )
-    if view.is_quantized:
-        notes.append(
-            "The times assume kernels that read quantized weights directly. Others are much slower."
-        )
-    return notes
+def as_text(table: Table) -> list[str]:
+    align = "".join(">" if at in table.numeric else "<" for at in range(len(table.header)))
+    return text.table([table.header, *text.shortened([*table.rows])], align)
+
+
+def launch_lines(launch: str | None, heading: str) -> list[str]:
+    lines = (f"  {text.printable(line)}".rstrip() for line in (launch or "").split("\n"))
+    return [heading, *lines] if launch else []
 
 
 def summarize(view: GenerationView) -> str:
     return text.sections(
-        [
-            *text.paragraph(_title(view)),
-            *text.table([(label, value, note) for label, value, note in _tiles(view)], "<><"),
-        ],
-        text.table([_HEADER, *_rows(view)], "<>>>>>"),
+        [*text.paragraph(_title(view)), *text.table(_tiles(view), "<><")],
+        as_text(memory_table(view.devices)),
         ["Sharding, in each step", *sharding.describe(view.sharding)] if view.sharding else [],
-        ["Load it with:", *(f"  {text.printable(line)}" for line in view.loading)],
-        text.paragraphs(_notes(view)),
+        launch_lines(view.launch, "Load it with:"),
+        text.paragraphs(map(text.printable, view.notes)),
     )
 
 
 def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) -> Page:
     plots = []
     for what, points in (("batch", by_batch), ("length", by_length)):
-        sizes = [getattr(point, what) for point in points]
-        plots.append(
-            _plot(
-                f"Tokens per second, by {what}",
-                sizes,
-                [p.tokens_per_second for p in points],
-                lambda rate: f"{rate:,.1f}",
-            )
+        across = charts.Axis(
+            "sequences" if what == "batch" else "tokens in each sequence", is_logarithmic=True
         )
-        plots.append(
-            _plot(
-                f"Memory in all, by {what}",
-                sizes,
-                [p.peak_bytes for p in points],
-                lambda size: text.size(int(size)),
-            )
-        )
-    tables = [
-        Table("Memory", _HEADER, _rows(view), numeric=range(1, 6)),
-        Table("Load it with", ("Call",), [(line,) for line in view.loading]),
-    ]
+        speeds, sizes = [], []
+        for point in points:
+            x, rate = getattr(point, what), point.tokens_per_second
+            tip = f"{x:,} {across.label}\n{rate:,.1f} tokens/s, in {text.size(point.peak_bytes)}"
+            speeds.append(charts.Dot(x, rate, tip))
+            sizes.append(charts.Dot(x, point.peak_bytes / 2**30, tip))
+        plots += [
+            charts.plot(
+                f"Speed, by {what}",
+                across,
+                charts.Axis("tokens per second"),
+                [charts.Series("", speeds)],
+            ),
+            charts.plot(
+                f"Memory in all, by {what}", across, charts.Axis("GiB"), [charts.Series("", sizes)]
+            ),
+        ]
+    tables = [memory_table(view.devices)]
     if view.sharding:
         rows, note = sharding.cuts(view.sharding), f"With {sharding.exchanges(view.sharding)}."
         tables.append(Table("Sharding", ("What is cut",), [(row,) for row in rows], note))
     return Page(
-        title=_title(view), tiles=_tiles(view), tables=tables, notes=_notes(view), plots=plots
+        title=_title(view),
+        tiles=_tiles(view),
+        tables=tables,
+        notes=view.notes,
+        plots=plots,
+        launch=view.launch,
     )
-
-
-def _plot(
-    title: str, sizes: Sequence[int], values: Sequence[float], spell: Callable[[float], str]
-) -> Plot:
-    """Sizes are on a logarithmic axis, and values on one from zero."""
-    logs = np.log(sizes)
-    across = (logs - logs[0]) / max(logs[-1] - logs[0], 1e-9)
-    points = [
-        (float(x), value / max(*values, 1e-9), f"{size:,}", spell(value))
-        for x, size, value in zip(across, sizes, values, strict=True)
-    ]
-    return Plot(title, points)

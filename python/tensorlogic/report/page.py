@@ -9,6 +9,7 @@ import numpy as np
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath, write_whole
 from tensorlogic._numbers import IntArray
+from tensorlogic.report.charts import Plot
 from tensorlogic.report.views import Advice
 
 # Charts are this many columns wide. A lane with more marks shows how busy each column is.
@@ -57,12 +58,6 @@ class Table(NamedTuple):
     numeric: Sequence[int] = ()
 
 
-class Plot(NamedTuple):
-    title: str
-    # Each point's x and y, from 0 to 1, and its two labels.
-    points: list[tuple[float, float, str, str]]
-
-
 @dataclass(kw_only=True)
 class Page:
     title: str
@@ -70,8 +65,11 @@ class Page:
     tables: list[Table]
     notes: list[str]
     verdicts: Sequence[str] = ()
+    # The code or the command that runs what was planned.
+    launch: str | None = None
     # A page shows either plots, or a timeline and memory curves.
     plots: Sequence[Plot] = ()
+    plots_note: str = ""
     timeline_note: str = ""
     lanes: Sequence[Lane] = ()
     ticks: Sequence[str] = ()
