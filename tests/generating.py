@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 SMALL = {
     "vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 6,
@@ -74,6 +75,47 @@ def real_model(kind):
     return auto.from_config(config).eval()
 
 
+def vision_language_model():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    tower = transformers.CLIPVisionConfig(num_hidden_layers=2, image_size=32, patch_size=8, **sizes)
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=config_of("llama"), image_token_index=511
+    )
+    torch.manual_seed(0)
+    return transformers.LlavaForConditionalGeneration(config).eval()
+
+
+def save_quantized(folder, method):
+    """A Llama whose layers are in FP8 blocks, or in 4 bits. Returns the bytes of its tensors."""
+    model, tensors = real_model("llama").bfloat16(), {}
+    for name, weight in model.state_dict().items():
+        if "_proj" not in name:
+            tensors[name] = weight
+            continue
+        rows, columns = weight.shape
+        if method == "fp8":
+            tensors[name] = weight.to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.ones(rows // 64, columns // 64)
+        else:
+            tensors[f"{name}_packed"] = torch.randint(2**31, (rows, columns // 8)).int()
+            tensors[f"{name}_scale"] = torch.full((rows, columns // 32), 0.01).bfloat16()
+            tensors[f"{name}_shape"] = torch.tensor(weight.shape)
+    grouped = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+    settings = {
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"all": {"targets": ["Linear"], "weights": grouped}},
+    }
+    if method == "fp8":
+        settings = {"weight_block_size": [64, 64]}
+    model.config.quantization_config = {"quant_method": method, **settings}
+    model.config.dtype = "bfloat16"
+    model.config.save_pretrained(folder)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
 def held_by(value, seen):
     """The bytes of the floating-point tensors in a cache."""
     if id(value) in seen:
@@ -91,6 +133,10 @@ def really_generate(model, batch, prompt, generate):
     """The bytes of the cache at the end, and the peak above the weights."""
     ids = torch.randint(3, 512, (batch, prompt))
     inputs = {"input_ids": ids}
+    if batch > 1:
+        # As in a real batch, one prompt is shorter. A decoder's is padded on the left.
+        inputs["attention_mask"] = torch.ones_like(ids)
+        inputs["attention_mask"][0, -1 if model.config.is_encoder_decoder else 0] = 0
     if model.main_input_name == "input_features":
         inputs = {"input_features": torch.randn(batch, 80, 200), "decoder_input_ids": ids}
     model.generation_config = transformers.GenerationConfig(

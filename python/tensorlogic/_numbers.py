@@ -1,6 +1,6 @@
 """Checks on the numbers that callers pass, before they cross into the core."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Annotated
 
@@ -71,3 +71,11 @@ def frozen(array: IntArray) -> IntArray:
     """Results are cached and shared, so they must not be written to."""
     array.flags.writeable = False
     return array
+
+
+def bisected(fits: Callable[[int], bool], low: int, high: int) -> int:
+    """The largest size below `high` that fits, given that `low` does."""
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

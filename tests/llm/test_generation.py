@@ -12,6 +12,7 @@ from tensorlogic.cli import main
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 pytorch = pytest.importorskip("tensorlogic.pytorch")
+vllm = pytest.importorskip("tensorlogic.llm.engines.vllm")
 small = pytest.importorskip("generating")
 SHORT = {"prompt": 48, "generate": 8}
 
@@ -40,7 +41,7 @@ GROUPED = {"num_bits": 4, "group_size": 32, "strategy": "group"}
 @pytest.mark.parametrize(
     ("scheme", "expected"),
     [
-        ("int8", ELEMENTS + 2 * ROWS),
+        ("int8", ELEMENTS + 4 * ROWS),
         ("int4", ELEMENTS / 2 + 2 * ELEMENTS / 128),
         ("nf4", ELEMENTS / 2 + 4 * ELEMENTS / 64),
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, ELEMENTS * (0.5 + 2.5 / 64)),
@@ -62,7 +63,7 @@ def test_quantized_weights_take_what_their_format_says(scheme, expected):
     if not asked:
         config.quantization_config = scheme
     said = pytorch.plan_generation(
-        config, devices="T4", quantization=scheme if asked else None, **SHORT
+        config, devices="L4", quantization=scheme if asked else None, runtime="compiled", **SHORT
     )
     # The embeddings, the head, thirteen norms and the rotary frequencies stay as they are.
     assert said.weight_bytes == expected + 2 * (2 * 512 * 128 + 13 * 128) + 128
@@ -79,10 +80,6 @@ def test_mxfp4_packs_the_experts_alone():
     assert before.weight_bytes - after.weight_bytes == elements * (2 - 0.5 - 1 / 32)
 
 
-@pytest.mark.skipif(
-    [*map(int, transformers.__version__.split(".")[:2])] < [5, 27],
-    reason="its generate() copies the experts that a step reaches, which is then counted too",
-)
 def test_a_step_reads_the_cache_and_only_the_experts_that_it_reaches():
     config = transformers.MixtralConfig(num_hidden_layers=4, dtype="bfloat16")
     rates = {"type": "gpu", "memory": "unlimited", "flops": 1e20, "bandwidth": "1 GB/s"}
@@ -91,9 +88,8 @@ def test_a_step_reads_the_cache_and_only_the_experts_that_it_reaches():
     )
     layer = 2 * 3 * 4096 * 14336 + 2 * 4096 * (4096 + 1024)
     assert said.cache_bytes == 4 * 2 * 1024 * 2 * 30_256
-    assert said.token_ns == pytest.approx(
-        2 * (4 * layer + 32_000 * 4096) + said.cache_bytes, rel=0.02
-    )
+    cache_ns = vllm.OVERHEADS.cache_traffic * said.cache_bytes
+    assert said.token_ns == pytest.approx(2 * (4 * layer + 32_000 * 4096) + cache_ns, rel=0.01)
     assert said.tokens_per_second == 1e9 / said.token_ns
 
 
@@ -110,10 +106,12 @@ def test_the_largest_batch_and_length_fit_and_no_larger_one_does():
 UNEQUAL = {"device": [{"preset": "A10G", "memory": "2 MiB"}, {"preset": "T4", "memory": "3 MiB"}]}
 
 
-@pytest.mark.parametrize("runtime", ["eager", "compiled"])
-def test_the_largest_sharded_batch_and_length_fit_and_no_larger_one_does(runtime):
-    config = small.config_of("llama", num_hidden_layers=3)
-    options = {"devices": UNEQUAL, "shard": True, "runtime": runtime} | SHORT
+@pytest.mark.parametrize(
+    ("runtime", "devices"), [("eager", UNEQUAL), ("compiled", cards("2.6 GiB", 2))]
+)
+def test_the_largest_sharded_batch_and_length_fit_and_no_larger_one_does(runtime, devices):
+    config = small.config_of("llama", num_hidden_layers=3, max_position_embeddings=2**24)
+    options = {"devices": devices, "shard": True, "runtime": runtime} | SHORT
     said = pytorch.plan_generation(config, **options)
     for name, most in (("batch", said.max_batch), ("prompt", said.max_length - 8)):
         pytorch.plan_generation(config, **options | {name: most}).prefill.check()
@@ -143,19 +141,18 @@ def test_memory_by_role_adds_up_to_the_checked_peaks(is_tied):
     assert sum(own["kv_cache"] for own in said.memory) == 6 * 2 * 64 * 4 * 56
 
 
-@pytest.mark.parametrize("runtime", ["eager", "compiled"])
 @pytest.mark.parametrize(
     "memories", [("1.3 MiB", "1.7 MiB", "4 MiB"), ("0.7 MiB", "1.5 MiB", "1.6 MiB")]
 )
-def test_the_placement_is_the_best_of_all(memories, runtime):
+def test_the_placement_is_the_best_of_all(memories):
     presets = ["H100", "T4", "A10G"]
     devices = {
         "device": [{"preset": p, "memory": m} for p, m in zip(presets, memories, strict=True)]
     }
     config = small.config_of("llama", num_hidden_layers=3)
-    said = pytorch.plan_generation(config, devices=devices, runtime=runtime, **SHORT)
+    said = pytorch.plan_generation(config, devices=devices, **SHORT)
     plans, places = (
-        said._best.plans,
+        said._engine._best(said._request.shape)[1].plans,
         ["(start)", *(f"model.layers.{at}" for at in range(3)), "(end)"],
     )
 
@@ -226,6 +223,61 @@ def test_the_device_map_loads_a_model_that_generates_the_same_tokens(kind, tmp_p
     )
 
 
+def test_the_summarys_limits_hold_for_the_placement_that_it_prints():
+    config, devices = small.config_of("llama"), cards("8 MiB", 4)
+    said = pytorch.plan_generation(config, devices=devices, **SHORT)
+    alone = pytorch.plan_generation(config, devices=cards("8 MiB"), **SHORT)
+    assert said.device_map == {"": 0}
+    assert (said._view.largest_batch, said._view.largest_length) == (
+        alone.max_batch,
+        alone.max_length,
+    )
+    assert said.max_batch > 2 * alone.max_batch
+
+
+def test_layers_that_do_not_fit_are_offloaded_and_streamed_for_every_token():
+    config = transformers.LlamaConfig(dtype="float16")
+    whole = pytorch.plan_generation(config, devices="RTX3090", **SHORT)
+    said = pytorch.plan_generation(config, devices="RTX3070+cpu", **SHORT)
+    card, host = said.memory
+    assert card["weights"] + host["weights"] == said.weight_bytes == whole.weight_bytes
+    # The card is filled to within one layer of 386 MiB.
+    assert 0 <= 6.62 * 2**30 - sum(card.values()) < 400 * 2**20
+    on_host = [name for name, device in said.device_map.items() if device == "cpu"]
+    assert host["weights"] == len(on_host) * 2 * (4 * 4096**2 + 3 * 4096 * 11008 + 2 * 4096)
+    # PCIe 4 carries at most 32 GB/s.
+    assert host["weights"] / 32 < said.token_ns < host["weights"] / 16
+
+
+def test_the_usual_lengths_shrink_to_fit_a_short_model():
+    said = pytorch.plan_generation(small.config_of("gpt2"), devices="T4")
+    assert said._request.shape == (1, 768, 256)
+
+
+def test_beams_have_a_cache_each(tmp_path):
+    model = small.real_model("llama")
+    model.generation_config.num_beams = 3
+    model.save_pretrained(tmp_path)
+    assert (
+        pytorch.plan_generation(tmp_path, devices="T4", **SHORT).cache_bytes
+        == 3 * 6 * 2 * 64 * 4 * 56
+    )
+
+
+def test_attention_writes_out_its_scores_where_no_fused_kernel_takes_grouped_queries():
+    config, load = small.config_of("llama", dtype="float16"), {"prompt": 1000, "generate": 8}
+    old, new = (pytorch.plan_generation(config, devices=d, **load).memory[0] for d in ("T4", "L4"))
+    scores = 4 * 1000 * 1000 * 4
+    assert old["activations"] > scores > new["activations"]
+
+
+def test_a_card_without_bfloat16_gets_float16():
+    said = pytorch.plan_generation(
+        small.config_of("llama", dtype="bfloat16"), devices="T4", **SHORT
+    )
+    assert said._deployment.dtype == "float16"
+
+
 def test_the_command_answers_for_a_folder(tmp_path):
     small.config_of("llama").save_pretrained(tmp_path)
     command = ["plan", str(tmp_path), "--devices", "T4", "--prompt", "48", "--generate", "8"]
@@ -250,7 +302,9 @@ def test_a_model_that_does_not_generate_gets_a_plan_of_one_pass(tmp_path):
     [
         ({}, {"quantization": "int3"}, "Use one of: int8"),
         ({"quantization_config": {"quant_method": "aqlm"}}, {}, "'aqlm', is not one of"),
-        ({}, {"prompt": 1000}, "limit of 1,024"),
+        ({}, {"prompt": 1000, "generate": 256}, "limit of 1,024"),
+        ({}, {"batch": 10**7}, "the limit is 4,194,304"),
+        ({"num_hidden_layers": 10**6}, {}, "the limit is 1,024"),
         ({}, {"dtype": "int8"}, "give a quantization"),
         ({}, {"cache_dtype": "tiny"}, "cache_dtype must be"),
         ({}, {"batch": 0}, "1 or more"),

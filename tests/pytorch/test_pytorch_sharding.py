@@ -1,9 +1,8 @@
-"""Sharded PyTorch models: on real ranks, and as they generate."""
+"""Sharded PyTorch models on real ranks."""
 
 import json
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -86,62 +85,3 @@ def test_ranks_that_trace_different_programs_all_say_so(outcomes):
 def test_shard_needs_a_process_group():
     with pytest.raises(tl.PlacementError, match="torchrun"):
         pytorch.shard(torch.nn.Linear(2, 2), torch.ones(2), devices="2xcore")
-
-
-def generation(devices, **changes):
-    config = transformers.LlamaConfig(dtype="float16", max_position_embeddings=4096, **changes)
-    options = {"prompt": 32, "generate": 64, "runtime": "compiled", "shard": True}
-    return pytorch.plan_generation(config, devices=devices, **options)
-
-
-def test_llama_on_two_cards_gets_megatrons_plan():
-    answer = generation("2xT4")
-    assert Counter(c.kind for c in answer.decode.collectives()) == {
-        "all_reduce": 64,
-        "all_gather": 1,
-    }
-    assert answer.device_map is None
-    assert max(answer.peak_bytes) < 0.53 * (answer.weight_bytes + answer.cache_bytes)
-    summary = " ".join(answer.summary().split())
-    for words in (
-        "attention cut by heads, 16/16",
-        "2 all-reduces a layer",
-        "--tensor-parallel-size 2",
-        "'model.layers.*.self_attn.q_proj': 'colwise'",
-        "'model.layers.*.mlp.down_proj': 'rowwise'",
-        "'lm_head': 'colwise_gather_output'",
-    ):
-        assert words in summary
-
-
-def test_both_phases_hold_the_same_slices():
-    answer = generation("3xT4", num_hidden_layers=4)
-    assert "attention cut by heads, 11/11/10" in answer.summary()
-    assert "vLLM cannot run this plan: it needs equal shares" in answer.summary()
-
-    def held(plan):
-        sources = [plan.graph.tensor(s.index) for s in plan.graph._native.sources()]
-        return {tensor.name: plan._native.held(0, tensor.index) for tensor in sources}
-
-    assert held(answer.prefill) == held(answer.decode)
-
-
-def test_a_cache_with_one_head_is_whole_on_each_card():
-    answer = generation("2xT4", num_hidden_layers=4, num_key_value_heads=1, vocab_size=32001)
-    assert "--tensor-parallel-size 2" in answer.summary()
-    assert len(answer.decode.devices()) == 2
-    assert max(answer.peak_bytes) < 0.6 * answer.weight_bytes
-
-
-def test_machines_shard_within_and_pipeline_between():
-    sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_attention_heads": 128}
-    answer = generation("2x8xH100", num_hidden_layers=126, num_key_value_heads=8, **sizes)
-    groups = [[device.id for device in stage.devices] for stage in answer.decode.stages()]
-    assert groups == [list(range(8)), list(range(8, 16))]
-    assert "--tensor-parallel-size 8 --pipeline-parallel-size 2" in answer.summary()
-
-
-def test_a_small_model_is_not_sharded():
-    answer = generation("2xA100-80GB", hidden_size=256, intermediate_size=512, vocab_size=1000)
-    assert answer.device_map == {"": 0}
-    assert "Do not shard" in answer.summary()

@@ -7,22 +7,26 @@ import numpy as np
 import torch
 
 from tensorlogic._files import StrPath
-from tensorlogic._numbers import amount, frozen
+from tensorlogic._numbers import frozen
 from tensorlogic.devices import Cluster, Devices
 from tensorlogic.errors import GraphError, PlacementError
-from tensorlogic.llm import exports, limits, models
+from tensorlogic.llm import models
+from tensorlogic.llm.checkpoint import Checkpoint
+from tensorlogic.llm.engines import Deployment, Engine
+from tensorlogic.llm.engines.transformers import Transformers
+from tensorlogic.llm.engines.vllm_batch import VLLM
 from tensorlogic.llm.misfit import misfit
-from tensorlogic.llm.planner import Candidate, Planner
-from tensorlogic.llm.workload import GenerationWorkload, RequestShape
+from tensorlogic.llm.request import (
+    GENERATE,
+    PROMPT,
+    Request,
+    RequestShape,
+    checked_shape,
+    checked_types,
+)
 from tensorlogic.report import generation as report
 
-_CACHE_BITS = {"int8": 8, "fp8": 8, "float8": 8, "int4": 4}
-_LOADERS = {
-    "int8": "BitsAndBytesConfig(load_in_8bit=True)",
-    "nf4": 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")',
-    "fp8": "FineGrainedFP8Config()",
-    "int4": "TorchAoConfig(Int4WeightOnlyConfig(group_size=128))",
-}
+_ENGINES: dict[str, type[Engine]] = {"eager": Transformers, "compiled": VLLM}
 
 
 def plan_generation(
@@ -30,108 +34,76 @@ def plan_generation(
     *,
     devices: Devices = "local",
     batch: int = 1,
-    prompt: int = 1024,
-    generate: int = 256,
+    prompt: int = PROMPT,
+    generate: int = GENERATE,
     dtype: str | torch.dtype | None = None,
     quantization: str | None = None,
     cache_dtype: str | torch.dtype | None = None,
     runtime: str = "eager",
     shard: bool = False,
 ) -> "Generation":
-    """Whether a Transformers model fits, how fast it generates, and how to load it.
+    """Whether a Transformers model fits, how fast it generates, and how to launch it.
 
-    `model` is `hf://owner/repo`, a folder, a config or a model. Only the config is read. `batch`
-    sequences each have `prompt` tokens, and get `generate` more. `quantization` is `int8`, `fp8`,
-    `int4` or `nf4`; it and `dtype` are by default as the config says. `runtime` is `eager` for
-    `generate()`, or `compiled` for CUDA graphs or a serving engine. With `shard`, the cards may
-    divide each layer among them, if that ends sooner or if nothing else fits.
+    `model` is a name on the hub, a folder, a config or a model. No weights are read. `batch`
+    sequences each have `prompt` tokens, and get `generate` more: 1,024 and 256, unless the model
+    is too short for that. `quantization` is `int8`, `fp8`, `int4`, `nf4` or `nvfp4`; it and `dtype`
+    are by default as stored. `runtime` is `eager` for Transformers' `generate()`, or `compiled` for
+    vLLM. With `shard`, the cards may be tensor parallel, if that ends sooner or nothing else fits.
     """
-    counts = {"batch": batch, "prompt": prompt, "generate": generate}
-    shape = RequestShape(*(amount(count, name) for name, count in counts.items()))
-    if 0 in shape:
-        raise GraphError("batch, prompt and generate must each be 1 or more.")
-    if str(runtime).lower() not in ("eager", "compiled"):
+    if (engine_class := _ENGINES.get(str(runtime).strip().lower())) is None:
         raise PlacementError(f"The runtime of generation is eager or compiled, not {runtime!r}.")
-    cluster, built = Cluster(devices), models.build(model, dtype)
-    if not built.can_generate():
+    types, cluster = checked_types(dtype, quantization, cache_dtype), Cluster(devices)
+    checkpoint = generating(model)
+    shape = checked_shape(checkpoint.model(checkpoint.dtype), batch, prompt, generate)
+    request = Request(checkpoint, cluster, shape, shard=bool(shard), **types)
+    engine = engine_class(request)
+    if (deployment := engine.deploy(shape)) is None:
+        raise misfit(engine, request)
+    return Generation(request, engine, deployment)
+
+
+def generating(model: Any) -> Checkpoint:
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    if not checkpoint.model_class.can_generate():
         raise GraphError(
-            f"{type(built).__name__} does not generate. Plan one pass with pytorch.device_map."
+            f"{checkpoint.model_class.__name__} does not generate. "
+            "Plan one pass with pytorch.device_map."
         )
-    bits = cache_dtype and (
-        _CACHE_BITS.get(str(cache_dtype).lower().removeprefix("torch.").split("_")[0])
-        or _bits(cache_dtype)
-    )
-    workload = GenerationWorkload(
-        built,
-        runtime.lower(),
-        quantization and quantization.lower(),
-        cache_scale=bits / _bits(built.dtype) if bits else 1,
-        on_cpu=all(device.type == "cpu" for device in cluster.devices),
-    )
-    _check_length(workload, shape)
-    planner = Planner(workload, cluster, bool(shard))
-    if (best := planner.best(shape)) is None:
-        raise misfit(planner, shape)
-    return Generation(planner, shape, best)
-
-
-def _bits(dtype: object) -> int:
-    try:
-        return 8 * models.float_type(dtype).itemsize
-    except GraphError:
-        raise GraphError(
-            f"cache_dtype must be float32, float16, bfloat16, fp8, int8 or int4, not {dtype!r}."
-        ) from None
-
-
-def _check_length(workload: GenerationWorkload, shape: RequestShape) -> None:
-    limit, length = (
-        models.length_limit(workload.model),
-        max(shape.prompt + workload.added(shape), shape.generate),
-    )
-    if limit and length > limit:
-        raise GraphError(
-            f"A prompt of {shape.prompt:,} tokens and {shape.generate:,} more go past the model's "
-            f"limit of {limit:,}. Give a shorter prompt, or generate fewer."
-        )
+    return checkpoint
 
 
 class Generation:
     """What `plan_generation` predicts. Times are nanoseconds and sizes are bytes."""
 
-    def __init__(self, planner: Planner, shape: RequestShape, best: Candidate) -> None:
-        self._planner, self._shape, self._best = planner, shape, best
-        workload = planner.workload
-        self.weight_bytes = int(workload.block_sizes(shape).weights.sum())
-        # The KV cache of all sequences, at their full length.
-        cached = workload.phases(shape).last_step.cached.total()
-        self.cache_bytes = round(cached * workload.cache_scale)
-        # Per device, over the whole of `generate()`: bytes by role, and their sum.
-        self.memory = [own._asdict() for own in best.memory]
-        self.peak_bytes = frozen(np.sum(best.memory, axis=1))
-        # `decode` is the last step, with the KV cache at its largest.
-        self.prefill, self.decode = best.plans[0], best.plans[-1]
+    def __init__(self, request: Request, engine: Engine, deployment: Deployment) -> None:
+        self._request, self._engine, self._deployment = request, engine, deployment
+        # The weights as the engine holds them, and the KV cache of all sequences at full length.
+        self.weight_bytes, self.cache_bytes = deployment.weight_bytes, deployment.cache_bytes
+        # Per device, over the whole of generation: bytes by role, and their sum.
+        self.memory = [own._asdict() for own in deployment.memory]
+        self.peak_bytes = frozen(np.sum(deployment.memory, axis=1))
+        self.prefill, self.decode = deployment.prefill, deployment.decode
         # TTFT and TPOT.
-        self.first_token_ns, self.token_ns = self.prefill.latency_ns, best.token_ns
-        self.tokens_per_second = shape.batch * 1e9 / max(self.token_ns, 1)
-        self.device_map = None if best.devices is None else _device_map(planner, best.devices)
+        self.first_token_ns, self.token_ns = deployment.first_token_ns, deployment.token_ns
+        self.tokens_per_second = request.shape.batch * 1e9 / max(self.token_ns, 1)
+        self.device_map, self.launch = deployment.device_map, deployment.launch
 
     @cached_property
     def max_batch(self) -> int:
-        """The most sequences of this length that fit."""
-        return limits.largest(self._planner, self._shape, "batch")
+        """The most sequences of this length that fit, if they are planned for."""
+        return self._engine.largest("batch")
 
     @cached_property
     def max_length(self) -> int:
         """The most tokens in a sequence that fit, by a longer prompt, up to the model's limit."""
-        return limits.largest(self._planner, self._shape, "prompt") + self._shape.generate
+        return self._engine.largest("prompt") + self._request.shape.generate
 
     def summary(self) -> str:
-        return report.summarize(self._view())
+        return report.summarize(self._view)
 
     def write_report(self, path: StrPath) -> None:
         """An offline page, with speed and memory against batch and length."""
-        shape = self._shape
+        shape = self._request.shape
         batches = [shape._replace(batch=size) for size in _spread(1, self.max_batch)]
         lengths = _spread(shape.generate + 1, self.max_length)
         prompts = [shape._replace(prompt=length - shape.generate) for length in lengths]
@@ -139,44 +111,37 @@ class Generation:
             [point for other in shapes if (point := self._point(other))]
             for shapes in (batches, prompts)
         )
-        report.page(self._view(), by_batch, by_length).write(path)
+        report.page(self._view, by_batch, by_length).write(path)
 
     def _point(self, shape: RequestShape) -> report.Point | None:
-        planner = self._planner
-        if not shape.can_be_recorded() or planner.workload.probe(self._shape, shape) is None:
+        if (found := self._engine.deploy(shape)) is None:
             return None
-        if (found := planner.best(shape)) is None:
-            return None
-        rate, peak = shape.batch * 1e9 / max(found.token_ns, 1), int(np.sum(found.memory))
+        rate, peak = (
+            shape.batch * 1e9 / max(found.token_ns, 1),
+            sum(sum(own) - own.reserved for own in found.memory),
+        )
         return report.Point(shape.batch, shape.prompt + shape.generate, rate, peak)
 
+    @cached_property
     def _view(self) -> report.GenerationView:
-        workload, cluster, may_shard = self._planner
-        model, name = workload.model, workload.model.config.name_or_path
-        options = [repr(name) if name else "name", f"dtype={model.dtype}"]
-        if workload.quantization:
-            options.append(f"quantization_config={_LOADERS[workload.quantization]}")
-        call = f"from_pretrained({', '.join(options)}, device_map={self.device_map!r})"
-        loading = [f"{type(model).__name__}.{call}"]
-        if self.device_map is None:
-            loading = exports.loading(model, self.decode, options)
-        sources = [plan.time_source for plan in (self.prefill, self.decode)]
-        longest = self.max_length - self._shape.generate + workload.added(self._shape)
-        memory = zip(cluster._hardware.devices, self._best.memory, strict=True)
+        checkpoint, shape, own = self._request.checkpoint, self._request.shape, self._deployment
+        model, prompt = (
+            checkpoint.model(checkpoint.dtype),
+            self._engine.largest_as_deployed("prompt"),
+        )
+        added = 0 if models.encodes_prompt(model) else shape.generate
         return report.GenerationView(
-            name=name or type(model).__name__,
-            load=self._shape,
-            runtime=workload.runtime,
-            figures=self._figures(),
-            devices=[(spec, own.weights, own.kv_cache, own.activations) for spec, own in memory],
-            is_at_limit=longest == models.length_limit(model),
-            is_quantized=bool(
-                workload.quantization or getattr(model.config, "quantization_config", None)
-            ),
-            time_source="inferred" if "inferred" in sources else sources[1],
-            time_error=max(self.prefill.time_error, self.decode.time_error),
-            loading=loading,
-            may_shard=may_shard,
+            name=checkpoint.name or checkpoint.model_class.__name__,
+            load=shape,
+            dtype=own.dtype,
+            first_token_ns=own.first_token_ns,
+            token_ns=own.token_ns,
+            largest_batch=self._engine.largest_as_deployed("batch"),
+            largest_length=prompt + shape.generate,
+            is_at_limit=prompt + added == models.length_limit(model),
+            devices=[*zip(self._request.cluster._hardware.devices, own.memory, strict=True)],
+            launch=own.launch,
+            notes=[*own.notes, *checkpoint.notes()],
             sharding=self.decode._sharding,
         )
 
@@ -192,20 +157,11 @@ class Generation:
             "device_map": self.device_map,
             "peak_bytes": self.peak_bytes.tolist(),
             "memory": self.memory,
+            "launch": self.launch,
         }
 
     def __repr__(self) -> str:
         return f"<Generation: {self.tokens_per_second:,.1f} tokens/s>"
-
-
-def _device_map(planner: Planner, devices: list[int]) -> dict[str, int | str]:
-    names: list[int | str] = [
-        device.id if device.type == "gpu" else "cpu" if device.type == "cpu" else str(device)
-        for device in planner.cluster.devices
-    ]
-    modules, block_of = planner.workload.place_of_module.items(), planner.workload.block_of
-    mapping = {path: names[devices[block_of[place]]] for path, place in modules}
-    return mapping if len(set(mapping.values())) > 1 else {"": names[devices[0]]}
 
 
 def _spread(least: int, most: int) -> list[int]:

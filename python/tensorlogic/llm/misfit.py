@@ -1,5 +1,6 @@
 """Why a request does not fit, and each least change that would."""
 
+from dataclasses import replace
 from typing import Any
 
 from tensorlogic import _core
@@ -7,63 +8,49 @@ from tensorlogic import _text as text
 from tensorlogic.devices import Cluster
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.errors import DoesNotFitError
-from tensorlogic.llm import limits
-from tensorlogic.llm.planner import MemoryUse, Planner
-from tensorlogic.llm.workload import RequestShape
+from tensorlogic.llm.engines import Engine
+from tensorlogic.llm.request import Request
 
 
-def misfit(planner: Planner, shape: RequestShape) -> DoesNotFitError:
+def misfit(engine: Engine, request: Request) -> DoesNotFitError:
     """Each remedy is confirmed by a plan."""
-    specs, sizes = planner.cluster._hardware.devices, planner.workload.block_sizes(shape)
-    short, needs, roomiest, more = sizes.native().shortfall(planner.cluster._native)
+    specs, shape, short = request.cluster._hardware.devices, request.shape, engine.shortfall()
     remedies: dict[str, dict[str, Any] | None] = {}
-
-    def fits(other: Planner) -> bool:
-        if not shape.can_be_recorded():
-            return other.workload.block_sizes(shape).native().fits(other.cluster._native)
-        return bool(other.by_layers(shape) or other.sharded(shape))
-
-    weights = sizes._replace(kv_cache=0 * sizes.kv_cache, activations=0 * sizes.activations)
-    if weights.native().fits_in_total(planner.cluster._native):
-        if batch := limits.largest(planner, shape, "batch"):
+    if short.weights_fit:
+        if batch := engine.largest("batch"):
             remedies[f"a batch of {batch:,}"] = {"batch": batch}
-        if prompt := limits.largest(planner, shape, "prompt"):
+        if prompt := engine.largest("prompt"):
             length = f"a length of {prompt + shape.generate:,} tokens"
             remedies[f"{length}, which is a prompt of {prompt:,}"] = {"prompt": prompt}
-    for name in ("int8", "int4"):
-        if fits(planner._replace(workload=planner.workload.quantized(name))):
+    for name in engine.QUANTIZATIONS if request.checkpoint.quantization is None else ():
+        found = type(engine)(replace(request, quantization=name)).deploy(shape)
+        if found and found.launch:
             remedies[f"quantization to {name}"] = {"quantization": name}
             break
-    if more is not None:
-        devices = _described([*specs, *[specs[roomiest]] * more])
-        is_enough = devices is not None and fits(planner._replace(cluster=Cluster(devices)))
-        words = f"{more} more {specs[roomiest].preset or specs[roomiest].type}"
-        remedies[words] = {"devices": devices} if is_enough else None
+    if more := short.more_devices:
+        card = specs[short.roomiest]
+        devices = _described([*(s for s in specs if s.machine == card.machine), *[card] * more])
+        words = f"{more} more {card.preset or card.type}"
+        if isinstance(devices, str) and any(spec.machine for spec in specs):
+            words = f"one machine with {devices}"
+        if devices is None:
+            remedies[words] = None
+        elif type(engine)(replace(request, cluster=Cluster(devices))).deploy(shape):
+            remedies[words] = {"devices": devices}
 
-    name, capacity = specs[short].name, specs[short].capacity_bytes
-    lines = [f"It does not fit. {name} needs {_spelled(needs)}, and has {text.size(capacity)}."]
-    if needs != (total := sizes.native().total()):
-        lines.append(
-            f"That is with the other devices filled first. In all it takes {_spelled(total)}."
-        )
-    if planner.may_shard:
-        lines.append("No sharded plan was found to fit either.")
-    lines.append(
+    name, has = specs[short.device].name, text.size(short.capacity_bytes)
+    ending = (
         "Any one of these would fit:"
         if remedies
         else "No single change would fit: use larger devices."
     )
+    lines = [f"It does not fit. {name} needs {short.needs.spelled()}, and has {has}.", *short.notes]
     return DoesNotFitError(
-        "\n".join([*lines, *(f"  {words}" for words in remedies)]),
-        needs=MemoryUse(*needs)._asdict(),
-        capacity_bytes=capacity,
+        "\n".join([*lines, ending, *(f"  {words}" for words in remedies)]),
+        needs=short.needs._asdict(),
+        capacity_bytes=short.capacity_bytes,
         remedies=[remedy for remedy in remedies.values() if remedy],
     )
-
-
-def _spelled(memory: tuple[int, int, int]) -> str:
-    weights, kv_cache, activations = map(text.size, memory)
-    return f"{weights} of weights, {kv_cache} of KV cache and {activations} of activations"
 
 
 def _described(specs: list[DeviceSpec]) -> str | dict[str, Any] | None:
@@ -86,6 +73,7 @@ def _described(specs: list[DeviceSpec]) -> str | dict[str, Any] | None:
                 "preset": own.preset,
                 "memory": own.memory_bytes or "unlimited",
                 "headroom": own.headroom_bytes,
+                **({"capability": "{}.{}".format(*own.capability)} if own.capability else {}),
             }
             for own in specs
         ]

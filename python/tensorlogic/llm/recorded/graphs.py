@@ -1,24 +1,24 @@
 """A recorded phase as a graph: a node for each kernel, with every skipped layer filled in."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping, MutableMapping
 from math import prod
 
 from torch.utils._pytree import tree_map_only
 
-from tensorlogic._records import Cost, Detail, Execution, Hold
+from tensorlogic._records import Cost, Detail, Execution, Hold, Kernel
 from tensorlogic.graph import Graph
-from tensorlogic.pytorch.blocks import tensors_in
+from tensorlogic.llm.recorded.holding import Holding
+from tensorlogic.llm.recorded.recording import Recording
+from tensorlogic.llm.request import RequestShape
 from tensorlogic.pytorch.importer.convert import dtype_name
 from tensorlogic.pytorch.importer.rules import OperatorRules
 from tensorlogic.pytorch.importer.work import Work, is_mutable, measure_call, name_of
 from tensorlogic.pytorch.phases import END, START, Phase, Visit
 from tensorlogic.pytorch.recorder import Call, Operand
 
-# Unpacking a quantized weight takes as long as reading this share of the plain one. It is fitted
-# to one published figure: Llama 2 7B with 8-bit weights on an A100, by gpt-fast.
-_UNPACKING = 0.15
-_COPIES = {"cat", "clone", "contiguous", "reshape", "repeat_interleave"}
+# The place of the node that holds offloaded weights.
+HOST = "(host)"
 
 
 def bytes_of(operand: Operand) -> int:
@@ -28,40 +28,35 @@ def bytes_of(operand: Operand) -> int:
 
 
 class PhaseGraph:
-    """`sizes` has each weight's bytes as it is loaded, and `cache_scale` shrinks the KV cache."""
+    """`offloaded` has each place whose weights are on the host, with the time to bring them."""
 
     def __init__(
         self,
         phase: Phase,
-        earlier_caches: set[int],
-        model: object,
-        sizes: Mapping[str, int],
-        cache_scale: float,
-        runtime: str,
-        works: dict[str, Work],
+        before: Phase,
+        recording: Recording,
+        holding: Holding,
+        shape: RequestShape,
+        offloaded: Mapping[str, list[Cost]],
     ) -> None:
-        self.graph, self._phase, self._works = Graph(), phase, works
-        self._is_compiled, self._cache_scale = runtime != "eager", cache_scale
+        self.graph, self._phase, self._is_prefill = Graph(), phase, not before.visits
+        self._recording, self._holding, self._offloaded = recording, holding, offloaded
         self._rules = OperatorRules(counts_expert_offsets=True)
-        # The KV cache's storages. A copy that an engine avoids maps to its source's bytes, else 0.
-        self._caches = dict.fromkeys(phase.cache_storages | earlier_caches, 0)
+        self._caches = phase.cache_storages | before.cache_storages
+        self._cache_scale, self._workspace = holding.cache.scale(shape), holding.workspace(phase)
         # Per node, its place. Per visit that has nodes, the first of them.
         self.places: list[str] = []
         self._firsts: list[tuple[Visit, int]] = []
-        tensors = tensors_in(model)  # type: ignore[arg-type]
-        self._packed = {
-            name: sizes[name] / max(1, tensors[name].nbytes) for name in phase.weights.values()
-        }
         # Each tensor is a whole storage, and so has one axis.
         self.weights = {
             name: self.graph._native.add_tensor(
                 name,
                 "weight",
-                dtype=dtype_name(tensors[name].dtype),
-                shape=[tensors[name].numel()],
-                nbytes=sizes[name],
+                dtype=dtype_name(recording.tensors[name].dtype),
+                shape=[recording.tensors[name].numel()],
+                nbytes=holding.sizes[name],
             )
-            for name in self._packed
+            for name in phase.weights.values()
         }
         self._details: dict[int, tuple[Detail, list[Operand]] | None] = {}
 
@@ -72,6 +67,8 @@ class PhaseGraph:
         phase, values = self._phase, dict[int, int]()
         for visit in phase.visits:
             first = len(self.places)
+            if costs := self._offloaded.get(visit.place):
+                self._add_plain_node(visit.place, f"copy_weights_{first}", [], Detail(), costs)
             if not visit.is_skipped:
                 self._add_steps(visit, visit.place, values)
             else:
@@ -105,6 +102,8 @@ class PhaseGraph:
         """The operand's tensor when the visit's steps run in this place, if it has one."""
         if not (name := self._phase.weights.get(operand.storage)):
             return values.get(operand.storage)
+        if place in self._offloaded:
+            return None
         is_own = name.startswith(f"{visit.place}.")
         own = place + name.removeprefix(visit.place) if is_own else name
         return self.weights.get(own, self.weights[name])
@@ -121,6 +120,14 @@ class PhaseGraph:
         self.graph._native.add_task(name, known, detail, results=results)
         return results
 
+    def _add_plain_node(
+        self, place: str, name: str, reads: list[int], detail: Detail, costs: list[Cost]
+    ) -> None:
+        """One that stands for no recorded call."""
+        detail = detail._replace(module=None if place in (START, END, HOST) else place)
+        self.graph._native.add_task(f"{place}.{name}", reads, detail, costs=costs)
+        self.places.append(place)
+
     def _add_tensor(
         self, name: str | None, kind: str, like: Operand, nbytes: float, base: int | None = None
     ) -> int:
@@ -130,17 +137,18 @@ class PhaseGraph:
         )
 
     def _work(self, step: Call) -> Work:
-        if step.key not in self._works:
+        works = self._recording.works
+        if step.key not in works:
             arguments = tree_map_only(Operand, Operand.empty, step.arguments)
-            self._works[step.key] = measure_call(step.operator, *arguments)
-        return self._works[step.key]
+            works[step.key] = measure_call(step.operator, *arguments)
+        return works[step.key]
 
     def _describe(self, step: Call) -> tuple[Detail, list[Operand]] | None:
         """`None` if it runs no kernel."""
         name, made = name_of(step.operator), step.results
         reads = step.operands
         is_view = {result.storage for result in made} <= {read.storage for read in reads}
-        if is_view and not (made and is_mutable(step.operator)):
+        if (is_view and not (made and is_mutable(step.operator))) or "empty" in name:
             return None
         work = self._work(step)
         flops, kernel, sizes, written, _ = self._rules.price(
@@ -148,60 +156,63 @@ class PhaseGraph:
             step.arguments,
             work,
             shapes=[read.shape for read in reads],
-            read_bytes=[self._read_bytes(read) for read in reads],
+            read_bytes=[self._read_bytes(read, step) for read in reads],
             written_bytes=sum(map(bytes_of, made)),
             in_place=is_view,
         )
-        cached = [read for read in reads if read.storage in self._caches]
-        if self._is_compiled and cached and name in _COPIES:
-            # An engine appends to its KV cache in place, and never repeats its heads.
-            sizes = [
-                size
-                for size, read in zip(sizes, reads, strict=True)
-                if read not in cached or (name == "cat" and read is reads[-1])
-            ]
-            written = int(sum(sizes))
-            if name != "cat":
-                self._caches[made[0].storage] = bytes_of(cached[0])
+        if kernel and self._holding.packed_weight(self._phase, step):
+            kernel = kernel._replace(extra_dispatches=self._holding.matmul.dispatches)
+        if kernel and step.unfused_bytes:
+            # Every score is computed, and each temporary is written and read.
+            kernel, written = kernel._replace(masked_flops=0), written + 2 * step.unfused_bytes
         traffic = round(sum(sizes)) + written
-        return Detail(
-            name, flops=flops, traffic_bytes=traffic, role=work.role, kernel=kernel
-        ), reads
+        detail = Detail(name, flops=flops, traffic_bytes=traffic, role=work.role, kernel=kernel)
+        return detail, reads
 
-    def _read_bytes(self, read: Operand) -> float:
-        if read.storage in self._caches:
-            return (self._caches[read.storage] or bytes_of(read)) * self._cache_scale
-        packed = self._packed.get(self._phase.weights.get(read.storage, ""), 1)
-        return bytes_of(read) * (packed + _UNPACKING if packed < 1 else packed)
+    def _read_bytes(self, read: Operand, step: Call) -> float:
+        holding, name = self._holding, self._phase.weights.get(read.storage, "")
+        if name not in holding.packed:
+            return bytes_of(read)
+        share = holding.sizes[name] / holding.packed[name]
+        return bytes_of(read) * (share + holding.matmul.traffic(step))
 
     def working_bytes(self) -> int:
         """The most that `generate()` held beside the weights and the KV cache."""
-        return max(visit.working_bytes for visit in self._phase.visits)
+        return max(
+            visit.working_bytes + self._workspace[visit.place] for visit in self._phase.visits
+        )
 
-    def finish(self, runtime: str, place_of_weight: Mapping[str, str], is_prefill: bool) -> None:
-        """Adds a node that reads what is resident in each place, and the memory of the pass."""
+    def finish(self, staging: Mapping[str, int]) -> None:
+        """Adds a node that reads what is resident in each place, and the memory of the pass.
+
+        An offloaded place also needs room for its `staging` bytes of weights.
+        """
         native, resident = self.graph._native, dict[str, list[int]]()
         for name, tensor in self.weights.items():
-            resident.setdefault(place_of_weight[name], []).append(tensor)
+            place = self._recording.place_of_weight[name]
+            resident.setdefault(HOST if place in self._offloaded else place, []).append(tensor)
         # A head that is tied to the embeddings runs on their device, and the logits stay there.
         early, has_returned = set(resident.get(START, ())), False
         for node in (node for node, place in enumerate(self.places) if place == END):
             has_returned = has_returned or not early.isdisjoint(native.node(node).operands)
             self.places[node] = START if has_returned else END
-        caches = {
-            place: round(size * self._cache_scale) for place, size in self._phase.held.items()
-        }
-        holds = [Hold(node, visit.working_bytes, node) for visit, node in self._firsts]
-        if is_prefill:
+        caches = {at: round(size * self._cache_scale) for at, size in self._phase.held.items()}
+        extra = self._workspace + Counter({at: staging[at] for at in self._offloaded})
+        holds = [Hold(at, own.working_bytes + extra[own.place], at) for own, at in self._firsts]
+        if self._is_prefill:
             # Each layer makes its KV cache as it runs, so an encoder before it has the room.
             firsts = {visit.place: node for visit, node in reversed(self._firsts)}
             holds += [Hold(firsts[at], caches.pop(at), None) for at in caches.keys() & firsts]
+        elif passes := self._holding.cache.traffic:
+            for place, nbytes in self._phase.held.items():
+                upkeep = Detail(
+                    "copy", traffic_bytes=round(passes * nbytes), kernel=Kernel("strided")
+                )
+                self._add_plain_node(place, "cache_upkeep", [], upkeep, [])
         for place, nbytes in caches.items():
             state = native.add_tensor(f"{place}.cache", "state", nbytes=nbytes)
             resident.setdefault(place, []).append(state)
         for place, tensors in resident.items():
-            detail = Detail(module=None if place in (START, END) else place)
-            native.add_task(f"{place}.resident", tensors, detail, costs=[Cost(0)])
-            self.places.append(place)
+            self._add_plain_node(place, "resident", tensors, Detail(), [Cost(0)])
         holds.sort(key=lambda hold: hold.node)
-        native.set_execution(Execution(runtime, holds=holds, holds_are_total=True))
+        native.set_execution(Execution("eager", holds=holds, holds_are_total=True))

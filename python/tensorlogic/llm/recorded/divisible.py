@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from tensorlogic._records import Cost, Detail, Execution, Factor, Place
-from tensorlogic.llm.graphs import PhaseGraph, bytes_of
+from tensorlogic.llm.recorded.graphs import PhaseGraph, bytes_of
 from tensorlogic.pytorch.phases import END, Visit
 from tensorlogic.pytorch.recorder import Call, Operand
 
@@ -69,10 +69,7 @@ class DivisibleGraph(PhaseGraph):
             if self._is_cache(result):
                 base = state = self._state(result, place)
                 known.append((state, at))
-            elif self._caches.get(result.storage):
-                # An engine would not make this copy of the cache.
-                base = next((tensor for tensor, _ in known), None)
-            nbytes = self._read_bytes(result) if base is not None else bytes_of(result)
+            nbytes = bytes_of(result) * (1 if base is None else self._cache_scale)
             results.append(self._add_tensor(None, "activation", result, nbytes, base))
             self._writes.extend([] if state is None else [(state, results[-1])])
             detail = detail._replace(in_place=detail.in_place or base is not None)
@@ -88,17 +85,12 @@ class DivisibleGraph(PhaseGraph):
         )
         return results
 
-    def close(self, runtime: str, cuts_cache: bool) -> None:
+    def close(self, cuts_cache: bool) -> None:
         """Every device ends with the logits. Weights that the phase never reads stay whole."""
         native = self.graph._native
         native.add_outputs(native.node(native.num_nodes() - 1).results)
         # An output is held whole.
         native.add_outputs([] if cuts_cache else [*self.states.values()])
         unread = [s.index for s in native.sources() if not s.is_used]
-        native.add_task("unread weights", unread, Detail(), costs=[Cost(0)])
-        self.places.append(END)
-        native.set_execution(Execution(runtime, self._writes))
-
-    def stored(self) -> dict[str, int]:
-        """The weights and the states, by name."""
-        return self.weights | {self.graph._native.tensor(t).name: t for t in self.states.values()}
+        self._add_plain_node(END, "unread_weights", unread, Detail(), [Cost(0)])
+        native.set_execution(Execution("eager", self._writes))

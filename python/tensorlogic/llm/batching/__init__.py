@@ -1,0 +1,1 @@
+"""A serving engine's view of a model: its kernels, its parallel sizes and its paged KV cache."""
