@@ -95,7 +95,10 @@ def analyze(
 @click.option("--json", "as_json", is_flag=True, help="Print the plan file, not the summary.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 @click.option("--trace", metavar="FILE.json", help="Write a trace for Perfetto.")
-@hub.load_options
+@click.option(
+    "--batch", type=click.IntRange(1), metavar="N", help="Sequences at once.  [default: 1]"
+)
+@hub.request_options
 def plan(
     model: str,
     loading: LoadOptions,
@@ -120,7 +123,7 @@ def plan(
 ) -> None:
     """Place MODEL on devices: an .onnx, .pt2, .json or .npz file, or hf://owner/repo/file.
 
-    For hf://owner/repo or a folder with a config, say whether the model fits, how fast it
+    For owner/repo on the hub, or a folder with a config, say whether the model fits, how fast it
     generates, and how to load it. The last six options are for that.
     """
     click.get_current_context().meta["as_json"] = as_json
@@ -131,11 +134,11 @@ def plan(
     if not hub.names_a_model(model):
         hub.refuse(set(workload), "is for a Transformers model, such as hf://owner/repo")
         graph, own_cluster, own = load_with_devices(model, loading)
-    elif (traced := hub.forward_pass(model, given)) is not None:
-        graph, own_cluster, own = traced, None, None
+    elif not (checkpoint := hub.read(model)).model_class.can_generate():
+        graph, own_cluster, own = hub.forward_pass(checkpoint, given), None, None
     else:
         given |= {"devices": cluster or "local", "runtime": runtime or "eager", "shard": shard}
-        hub.answer(model, given, output, as_json, report)
+        hub.answer(checkpoint, given, output, as_json, report)
         return
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
     chosen = cluster or own_cluster or "local"

@@ -1,40 +1,47 @@
 """`plan` for a Transformers model, which is named by a repository or a folder."""
 
+import gc
 import os
-import re
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
+from tensorlogic import _hub
 from tensorlogic._extras import needing
 from tensorlogic._files import write_whole
 from tensorlogic.cli.options import Command
 from tensorlogic.graph import Graph
 
+if TYPE_CHECKING:
+    from tensorlogic.llm.checkpoint import Checkpoint
+    from tensorlogic.llm.generation import Generation
+    from tensorlogic.llm.serving import Serving
+
 _OPTIONS: list[Callable[[Any], Any]] = [
     click.option(
-        "--batch", type=click.IntRange(1), metavar="N", help="Sequences at once.  [default: 1]"
-    ),
-    click.option(
-        "--prompt", type=click.IntRange(1), metavar="N", help="Tokens in each.  [default: 1024]"
+        "--prompt",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Tokens in each prompt.  [default: 1024]",
     ),
     click.option(
         "--generate", type=click.IntRange(1), metavar="N", help="Tokens to add.  [default: 256]"
     ),
     click.option(
-        "--dtype", metavar="D", help="float32, float16 or bfloat16.  [default: the config's]"
+        "--dtype", metavar="D", help="float32, float16 or bfloat16.  [default: as stored]"
     ),
     click.option(
-        "--quantization", metavar="Q", help="int8, fp8, int4 or nf4.  [default: the config's]"
+        "--quantization", metavar="Q", help="int8, fp8, int4, nf4 or nvfp4.  [default: as stored]"
     ),
     click.option("--cache-dtype", metavar="D", help="The type of the KV cache, such as fp8."),
 ]
 _FOR_GENERATING = {"model", "devices", "runtime", "output", "as_json", "report"}
 
 
-def load_options(command: Command) -> Command:
+def request_options(command: Command) -> Command:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
@@ -42,8 +49,12 @@ def load_options(command: Command) -> Command:
 
 def names_a_model(model: str) -> bool:
     """As opposed to a file."""
-    has_config = os.path.lexists(f"{model}/config.json")
-    return has_config or bool(re.fullmatch(r"hf://[^/]+/[^/]+/?", model))
+    if name := _hub.parse(model):
+        return name.file in (None, "config.json") or name.file.endswith((".safetensors", ".gguf"))
+    path = Path(model)
+    # `Path.is_dir` raises for a name that is too long.
+    is_folder = os.path.isdir(model)  # noqa: PTH112
+    return is_folder or path.name == "config.json" or path.suffix.lower() == ".gguf"
 
 
 def refuse(names: set[str], reason: str) -> None:
@@ -55,16 +66,27 @@ def refuse(names: set[str], reason: str) -> None:
             raise click.UsageError(f"{parameter.opts[-1]} {reason}. Leave it out.")
 
 
-def forward_pass(model: str, load: dict[str, Any]) -> Graph | None:
-    """`None` if the model generates."""
-    with needing("transformers"):
-        import torch  # noqa: F401
+def read(model: str) -> "Checkpoint":
+    # These imports make a million objects that live to the end, which are not worth collecting.
+    gc.disable()
+    try:
+        with needing("transformers"):
+            import torch  # noqa: F401
+        from tensorlogic import pytorch  # noqa: F401
+        from tensorlogic.llm.checkpoint import Checkpoint
+
+        return Checkpoint(model)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def forward_pass(checkpoint: "Checkpoint", load: dict[str, Any]) -> Graph:
+    """Of a model that does not generate."""
     from tensorlogic import pytorch
     from tensorlogic.llm import models
 
-    built = models.build(model, load.get("dtype"))
-    if built.can_generate():
-        return None
+    built = checkpoint.model(models.float_type(load.get("dtype", checkpoint.dtype)))
     refuse({"generate", "quantization", "cache_dtype"}, "is for a model that generates")
     refuse({"dims", "shapes", "profiles", "values"}, "is for an ONNX model")
     refuse({"time_unit", "fields"}, "is for a task graph")
@@ -75,16 +97,25 @@ def forward_pass(model: str, load: dict[str, Any]) -> Graph | None:
 
 
 def answer(
-    model: str, load: dict[str, Any], output: str | None, as_json: bool, report: str | None
+    model: "Checkpoint", load: dict[str, Any], output: str | None, as_json: bool, report: str | None
 ) -> None:
     from tensorlogic import pytorch
 
     given = set(click.get_current_context().params)
     refuse(given - _FOR_GENERATING - set(load), "is not for a model that generates")
-    result = pytorch.plan_generation(model, **load)
-    figures = msgspec.json.encode(
-        {"format": "tensorlogic-generation", "version": 1} | result._figures()
-    )
+    show(pytorch.plan_generation(model, **load), "tensorlogic-generation", output, as_json, report)
+
+
+def show(
+    result: "Generation | Serving",
+    format: str,
+    output: str | None,
+    as_json: bool,
+    report: str | None,
+) -> None:
+    figures = b""
+    if as_json or output is not None:
+        figures = msgspec.json.encode({"format": format, "version": 1} | result._figures())
     if output is not None:
         write_whole(output, figures + b"\n")
     if report is not None:

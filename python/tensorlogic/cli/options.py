@@ -59,6 +59,9 @@ values = click.option(
 )
 
 
+prices = _by_name(r"[0-9]*\.?[0-9]+", "H100=2.5", float)
+
+
 def _target(text: str) -> int | str:
     return int(text) if re.fullmatch(r"[0-9]{1,18}", text) else text
 

@@ -10,6 +10,11 @@ import click
 QUIET_SECONDS = 1.0
 
 
+def bar(done: int, total: int, width: int = 20) -> str:
+    filled = width * done // max(total, 1)
+    return f"[{'#' * filled:.<{width}}] {filled / width:.0%}"
+
+
 @contextmanager
 def showing_progress(activity: str = "Planning") -> Iterator[Callable[[str], None]]:
     """A terminal gets one line that is redrawn; a log gets a line per phase."""

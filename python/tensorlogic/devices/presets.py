@@ -52,6 +52,7 @@ class Preset(msgspec.Struct, forbid_unknown_fields=True):
     nvlink: float | None = None
     bridge: float | None = None
     network: float = 12.5
+    per_machine: int = 8
     like: str | None = None
     driver: str | None = None
     aliases: list[str] = []

@@ -1,7 +1,7 @@
 """Plans for PyTorch models, in the forms that accelerate and `torch.distributed.pipelining` take.
 
-`plan_generation` needs only a config. Each other function traces the model on example inputs with
-`torch.export`, so give it the batch and the length that you mean to run.
+`plan_generation` and `plan_serving` need only a config. Each other function traces the model on
+example inputs with `torch.export`, so give it the batch and the length that you mean to run.
 Only `split` and `shard` need real weights; the rest work on the meta device.
 """
 
@@ -9,6 +9,7 @@ from tensorlogic._extras import needing
 
 with needing("torch"):
     from tensorlogic.llm.generation import Generation, plan_generation
+    from tensorlogic.llm.serving import Serving, plan_serving
     from tensorlogic.pytorch.dispatch import DeviceMap, device_map
     from tensorlogic.pytorch.pipelining import SplitSpec, split_spec
     from tensorlogic.pytorch.sharding.part import shard
@@ -18,11 +19,13 @@ with needing("torch"):
 __all__ = [
     "DeviceMap",
     "Generation",
+    "Serving",
     "SplitModule",
     "SplitSpec",
     "device_map",
     "from_module",
     "plan_generation",
+    "plan_serving",
     "shard",
     "split",
     "split_spec",
