@@ -6,7 +6,7 @@ WHEEL := $$(ls target/wheel/*.whl)
 SOURCES := pyproject.toml Cargo.toml Cargo.lock \
 	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.html' -o -name Cargo.toml)
 
-.PHONY: demo test test-torch test-lowest lint bench
+.PHONY: demo test test-torch test-vllm test-lowest lint bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/transformer.py
@@ -16,7 +16,11 @@ test: $(VENV)/.built $(VENV)/.extra-test
 	$(BIN)/pytest $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test-torch
-	$(BIN)/pytest -m torch $(ARGS)
+	$(BIN)/pytest -m "torch and not vllm" $(ARGS)
+
+# vLLM runs in an environment of its own, which borrows PyTorch and Transformers from VENV.
+test-vllm: $(VENV)/.built $(VENV)/.extra-test-torch $(VENV)/vllm/.built
+	ORACLE_PYTHON=$(abspath $(VENV))/vllm/bin/python $(BIN)/pytest -m vllm $(ARGS)
 
 # It holds the dependencies to their lowest versions, so give it a VENV of its own. It leaves out
 # slow tests that only the native module decides.
@@ -54,4 +58,12 @@ $(VENV)/.built: target/wheel/.built | $(BIN)/python
 
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.built
 	$(BIN)/python -m pip install --quiet "$(WHEEL)[$*]"
+	touch $@
+
+$(VENV)/vllm/.built: tests/vllm-requirements.txt | $(VENV)/.extra-test-torch
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python -c "import site; print(*site.getsitepackages(), sep='\n')" \
+		> "$$($(@D)/bin/python -c "import site; print(site.getsitepackages()[0])")/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-deps vllm==0.36.0 compressed-tensors==0.20.1
 	touch $@
