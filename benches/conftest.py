@@ -13,6 +13,7 @@ SOURCES = {
     "workloads.results.json": "reference values for github.com/msr-fiddle/dnn-partitioning",
     "allocation": "from github.com/google/minimalloc and github.com/cappadokes/idealloc",
     "dags": "task graphs of circuits and sparse solvers",
+    "llm": "published runs of language models, and their configs",
     "ordering": "graphs with their optimal peaks",
 }
 

@@ -1,4 +1,4 @@
-"""`plan_generation` beside a real `generate()`, a published speed, and `torch.export`."""
+"""`plan_generation` beside a real `generate()`, and beside `torch.export`."""
 
 import runpy
 import time
@@ -29,36 +29,11 @@ def test_memory(row, kind):
     row(cells)
 
 
-@pytest.mark.parametrize(
-    ("cards", "quantization", "published"),
-    [
-        (1, None, 104.9),
-        (1, "int8", 155.58),
-        (2, None, 168.84),
-        (4, None, 254.02),
-        (8, None, 328.43),
-    ],
-)
-def test_speed(row, cards, quantization, published):
-    """As github.com/meta-pytorch/gpt-fast reports it."""
-    options = {"dtype": "bfloat16", "quantization": quantization, "runtime": "compiled"}
-    options |= {"devices": f"{cards}xA100-80GB", "shard": cards > 1}
-    said = pytorch.plan_generation(transformers.LlamaConfig(), prompt=5, generate=200, **options)
-    row(
-        {
-            "Llama 2 7B": quantization or "16-bit",
-            "Cards": len(said.decode.devices()),
-            "Predicted": f"{said.tokens_per_second:.1f}",
-            "Published": published,
-            "Ratio": f"{said.tokens_per_second / published:.2f}",
-        }
-    )
-
-
 def test_the_search_for_layouts(benchmark, row):
-    config, options = transformers.LlamaConfig(dtype="float16"), {"runtime": "compiled"}
-    graph = pytorch.plan_generation(config, devices="2xT4", shard=True, **options).decode.graph
-    plan = benchmark.pedantic(tl.plan, (graph, "2xT4"), options | {"shard": True}, rounds=5)
+    config = transformers.LlamaConfig(dtype="float16")
+    graph = pytorch.plan_generation(config, devices="2xT4", shard=True).decode.graph
+    options = {"runtime": "compiled", "shard": True}
+    plan = benchmark.pedantic(tl.plan, (graph, "2xT4"), options, rounds=5)
     row(
         {
             "Sharding on 2xT4": f"A step of Llama 7B, {graph.num_nodes:,} nodes",
@@ -96,4 +71,21 @@ def test_the_time_of_an_answer(row):
                 strict=True,
             )
         )
+    )
+
+
+@pytest.mark.parametrize("targets", [{"tpot": "33 ms"}, {"tpot": "100 ms", "ttft": "2 s"}])
+def test_the_search_for_a_way_to_serve(benchmark, row, targets):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    heads = {"num_attention_heads": 64, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(**sizes, **heads, vocab_size=128_256, dtype="bfloat16")
+    best = benchmark.pedantic(
+        pytorch.plan_serving, (config,), targets | {"cards": "all", "users": 50}
+    )
+    row(
+        {
+            "Serving Llama 70B to 50 users": targets,
+            "Best": best,
+            "Time": f"{benchmark.stats.stats.min:.1f} s",
+        }
     )
