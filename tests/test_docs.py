@@ -83,9 +83,10 @@ def follow(guide, cli, tolerance):
 
 
 @pytest.mark.torch
-def test_the_guide_to_pytorch_language_models(cli):
+@pytest.mark.parametrize("guide", ["language-model", "serving"])
+def test_the_guides_to_language_models(guide, cli):
     pytest.importorskip("transformers")
-    follow("language-model", cli, tolerance=0.1)
+    follow(guide, cli, tolerance=0.1)
 
 
 @pytest.mark.download
