@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import vllm_oracle
 
+pytest.importorskip("transformers")
 pytorch = pytest.importorskip("tensorlogic.pytorch")
 jobs = pytest.importorskip("serving_jobs")
 
