@@ -63,7 +63,7 @@ def test_a_name_cannot_drive_the_terminal(cli):
         ("notes.onnx", 2, "not an ONNX model"),
         ("list.json", 2, "not a valid graph file"),
         (".", 2, "directory"),
-        ("hf://only-an-owner", 2, "hf://owner/repo/file"),
+        ("hf://", 2, "hf://owner/repo/file"),
         ("mlp.onnx", 2, "--dim batch=N"),
         ("mlp.onnx --dim batch", 2, "batch_size=8"),
         ("mlp.onnx --dim batch=1 --dim batch=2", 2, "twice"),

@@ -38,6 +38,7 @@ _OPTIONS: list[Callable[[Any], Any]] = [
     ),
     click.option("--cache-dtype", metavar="D", help="The type of the KV cache, such as fp8."),
 ]
+_CHECKPOINT_FILES = ("*config.json", "model_index.json", "params.json", "*.safetensors", "*.gguf")
 _FOR_GENERATING = {"model", "devices", "runtime", "output", "as_json", "report"}
 
 
@@ -53,8 +54,9 @@ def names_a_model(model: str) -> bool:
         return name.file in (None, "config.json") or name.file.endswith((".safetensors", ".gguf"))
     path = Path(model)
     # `Path.is_dir` raises for a name that is too long.
-    is_folder = os.path.isdir(model)  # noqa: PTH112
-    return is_folder or path.name == "config.json" or path.suffix.lower() == ".gguf"
+    if os.path.isdir(model):  # noqa: PTH112
+        return any(any(path.glob(pattern)) for pattern in _CHECKPOINT_FILES)
+    return path.name == "config.json" or path.suffix.lower() == ".gguf"
 
 
 def refuse(names: set[str], reason: str) -> None:
