@@ -52,3 +52,9 @@ def cli(tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def idle_machine(monkeypatch):
+    """On a busy machine a second core gains nothing, and a profile rightly leads to one stage."""
+    monkeypatch.setattr("tensorlogic.onnx.profiling.measuring.contention", lambda *_: (2, 1.02))

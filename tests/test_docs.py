@@ -90,7 +90,7 @@ def test_the_guides_to_language_models(guide, cli):
 
 
 @pytest.mark.download
-def test_the_guide_to_onnx_models(cli):
+def test_the_guide_to_onnx_models(cli, idle_machine):
     """It shows measured times, which depend on the machine."""
     models.fetch("Xenova/all-MiniLM-L6-v2")
     follow("onnx-model", cli, tolerance=None)

@@ -230,4 +230,4 @@ def test_external_data_is_fetched_only_when_it_is_needed(hub):
     assert hub("plan", address, "--devices", "core", "-o", "plan.json")[::2] == (0, ["m.onnx"])
     assert hub("split", address, "--plan", "plan.json", "-o", "s")[::2] == (0, ["m.onnx_data"])
     status, message, _ = hub("analyze", "hf://me/gated/m.onnx")
-    assert (status, "gated repo" in message) == (2, True)
+    assert (status, "is gated" in message) == (2, True)

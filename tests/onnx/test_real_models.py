@@ -57,7 +57,7 @@ def batch_for(repo, length):
         (KOKORO, "onnx/model.onnx"),
     ],
 )
-def test_profiled_models_split_two_to_four_ways_bit_for_bit(repo, file, tmp_path):
+def test_profiled_models_split_two_to_four_ways_bit_for_bit(repo, file, tmp_path, idle_machine):
     path, batch = fetch(repo, file), batch_for(repo, 9)
     with warnings.catch_warnings(action="ignore"):
         graph = tl.load(path, profile=tl.profile(path, batch_for(repo, 12), device="core"))
