@@ -14,7 +14,7 @@ from tensorlogic._numbers import amount
 from tensorlogic.errors import GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.pytorch.attention import Backend
-from tensorlogic.pytorch.importer.convert import Converter, Program
+from tensorlogic.pytorch.importer.convert import Converter, Program, without_vmap
 from tensorlogic.pytorch.importer.work import tensors_of
 from tensorlogic.pytorch.lifetimes import hold_as_recorded, hold_until_modules_return
 from tensorlogic.pytorch.phases import real_caches
@@ -93,7 +93,7 @@ def _export_or_record(
     model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backend: Backend
 ) -> Program:
     try:
-        return export(model, args, kwargs)
+        return without_vmap(export(model, args, kwargs))
     except GraphError as error:
         if kwargs.get("use_cache"):
             raise

@@ -56,13 +56,19 @@ class RecordedProgram(NamedTuple):
 Program = ExportedProgram | RecordedProgram
 
 
-def _without_vmap(program: Program) -> Program:
+def without_vmap(program: Program) -> Program:
     """Within `torch.vmap` a trace has batched tensors, whose shapes lack the mapped axes."""
     is_mapped = any("vmap_increment_nesting" in operator_name(node) for node in program.graph.nodes)
     if not (is_mapped and isinstance(program, ExportedProgram)):
         return program
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        lowered: ExportedProgram = program.run_decompositions({})
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            lowered: ExportedProgram = program.run_decompositions({})
+    except RuntimeError as error:
+        raise GraphError(
+            "PyTorch cannot trace this program again without its vmap. Give the module itself to "
+            "pytorch.from_module."
+        ) from error
     return lowered
 
 
@@ -89,7 +95,7 @@ class Converter:
         widened: Mapping[str, int] | None = None,
         tied_by: Callable[[torch.Tensor], Hashable] = identity,
     ) -> None:
-        program, self._tied_by = _without_vmap(program), tied_by
+        program, self._tied_by = without_vmap(program), tied_by
         self._caches, self._widened = caches, widened or {}
         self._rules = OperatorRules(counts_expert_offsets=False)
         self._keepers: dict[str, Node] = {}
