@@ -1,8 +1,6 @@
 //! The native module `tensorlogic._core`: conversions and errors, and nothing else.
 
 mod advice;
-#[cfg(target_os = "linux")]
-mod allocator;
 mod cluster;
 mod convert;
 mod domains;
@@ -22,6 +20,11 @@ mod watch;
 mod workload;
 
 use pyo3::prelude::*;
+
+/// One pass over a large graph frees its tables for the next. The system's allocator gives such
+/// blocks back at once, and faulting them in again costs as much as the pass.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[pymodule]
 mod _core {
