@@ -8,6 +8,25 @@ use derive_more::{Deref, DerefMut, Into, IntoIterator};
 /// How many scattered loads to start before using the first, so that their misses overlap.
 pub const BLOCK: usize = 128;
 
+/// Brings these values into the cache. No branch waits for one, so their misses overlap.
+#[inline]
+pub fn warm<T>(values: impl Iterator<Item = T>) {
+    values.for_each(|value| _ = std::hint::black_box(value));
+}
+
+/// Asks for an item to be brought into the cache, and goes on without waiting for it.
+#[inline(always)]
+pub fn prefetch<T>(items: &[T], at: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing, so any address will do.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(items.as_ptr().wrapping_add(at).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (items, at);
+}
+
 /// Whatever can index a table.
 pub trait Key: Copy + Default + PartialEq {
     fn from_index(index: usize) -> Self;
@@ -15,20 +34,24 @@ pub trait Key: Copy + Default + PartialEq {
 }
 
 impl Key for usize {
+    #[inline]
     fn from_index(index: usize) -> Self {
         index
     }
 
+    #[inline]
     fn at(self) -> usize {
         self
     }
 }
 
 impl Key for u32 {
+    #[inline]
     fn from_index(index: usize) -> Self {
         index as u32
     }
 
+    #[inline]
     fn at(self) -> usize {
         self as usize
     }
@@ -46,6 +69,27 @@ pub fn sort_by_key<T, K: radsort::Key + Ord>(items: &mut [T], key: impl FnMut(&T
     if items.len() < 512 { items.sort_by_key(key) } else { radsort::sort_by_key(items, key) }
 }
 
+/// The ids by ascending key. Ties keep their order.
+pub fn sorted_by_key<K: Key>(
+    ids: impl Iterator<Item = K> + Clone,
+    key: impl Fn(K) -> u64,
+) -> Vec<K> {
+    fn sorted<K, Digits: radsort::Key + Ord>(keyed: impl Iterator<Item = (Digits, K)>) -> Vec<K> {
+        let mut keyed = Vec::from_iter(keyed);
+        sort_by_key(&mut keyed, |&(digits, _)| digits);
+        keyed.into_iter().map(|(_, id)| id).collect()
+    }
+    // Keys seldom differ in more than 32 bits, and then there is half as much to move.
+    let first = ids.clone().next().map_or(0, &key);
+    let varying = ids.clone().fold(0, |bits, id| bits | (key(id) ^ first));
+    let shift = varying.trailing_zeros().min(32);
+    if varying >> shift <= u32::MAX.into() {
+        sorted(ids.map(|id| ((key(id) >> shift) as u32, id)))
+    } else {
+        sorted(ids.map(|id| (key(id), id)))
+    }
+}
+
 /// Declares an id type, with any further attributes.
 #[macro_export]
 macro_rules! id {
@@ -56,10 +100,12 @@ macro_rules! id {
         pub struct $name(pub u32);
 
         impl $name {
+            #[inline]
             pub fn new(index: usize) -> Self {
                 Self(index as u32)
             }
 
+            #[inline]
             pub fn index(self) -> usize {
                 self.0 as usize
             }
@@ -73,10 +119,12 @@ macro_rules! id {
         }
 
         impl $crate::tables::Key for $name {
+            #[inline]
             fn from_index(index: usize) -> Self {
                 Self::new(index)
             }
 
+            #[inline]
             fn at(self) -> usize {
                 self.index()
             }
@@ -142,6 +190,11 @@ impl<K: Key, T> Table<K, T> {
 
     pub fn map<U>(&self, convert: impl FnMut(&T) -> U) -> Table<K, U> {
         self.0.iter().map(convert).collect()
+    }
+
+    /// See [`prefetch`]. The id need not have a value yet.
+    pub fn prefetch(&self, id: K) {
+        prefetch(&self.0, id.at());
     }
 
     pub fn as_slice(&self) -> &[T] {
@@ -287,6 +340,30 @@ impl<K: Key, T: Copy + Default> Lists<K, T> {
         std::hint::black_box(self.items.get(self.offsets[key.at()] as usize).copied());
     }
 
+    /// The first of two steps that bring a list into the cache. See [`prefetch`].
+    pub fn prefetch_span(&self, key: K) {
+        prefetch(&self.offsets, key.at());
+    }
+
+    pub fn prefetch_items(&self, key: K) {
+        prefetch(&self.items, self.offsets[key.at()] as usize);
+    }
+
+    /// Adds the other's lists after its own.
+    pub fn append(&mut self, other: &Self) {
+        let first = self.items.len() as u32;
+        self.offsets.extend(other.offsets[1..].iter().map(|offset| first + offset));
+        self.items.extend_from_slice(&other.items);
+    }
+
+    /// Puts the last list first.
+    pub fn reverse(&mut self) {
+        let total = self.items.len() as u32;
+        self.items.reverse();
+        self.offsets.reverse();
+        self.offsets.iter_mut().for_each(|offset| *offset = total - *offset);
+    }
+
     /// One list per item, holding just that item.
     pub fn singletons(items: Vec<T>) -> Self {
         Self { offsets: (0..=items.len() as u32).collect(), items, key: PhantomData }
@@ -310,8 +387,10 @@ impl<K: Key, T> Lists<K, T> {
         Lists { offsets: self.offsets, items: self.items, key: PhantomData }
     }
 
+    #[inline]
     pub fn push(&mut self, list: impl IntoIterator<Item = T>) {
-        self.items.extend(list);
+        // On a short list this is quicker than `extend`.
+        list.into_iter().for_each(|item| self.items.push(item));
         self.offsets.push(self.items.len() as u32);
     }
 
@@ -354,6 +433,35 @@ impl<T> Index<usize> for Lists<u32, T> {
     }
 }
 
+/// A list per key that takes no memory past the last list that has items.
+#[derive(Clone, Debug)]
+pub struct SparseLists<K, T>(Lists<K, T>);
+
+impl<K, T> Default for SparseLists<K, T> {
+    fn default() -> Self {
+        Self(Lists::default())
+    }
+}
+
+impl<K: Key, T: Copy + Default> SparseLists<K, T> {
+    /// As [`Lists::group`].
+    pub fn group(pairs: impl Iterator<Item = (K, T)> + Clone) -> Self {
+        let keys = pairs.clone().map(|(key, _)| key.at() + 1).max().unwrap_or(0);
+        Self(Lists::group(keys, pairs))
+    }
+
+    pub fn items(&self) -> &[T] {
+        self.0.items()
+    }
+}
+
+impl<T, K: Key> Index<K> for SparseLists<K, T> {
+    type Output = [T];
+    fn index(&self, key: K) -> &[T] {
+        if key.at() < self.0.len() { &self.0[key] } else { &[] }
+    }
+}
+
 /// A value per id that takes no memory past the last id whose value is not the default.
 #[derive(Clone, Debug, Default)]
 pub struct Column<K, T> {
@@ -367,6 +475,7 @@ impl<K: Key, T: Clone + PartialEq> Column<K, T> {
         Self { values, default, key: PhantomData }
     }
 
+    #[inline]
     pub fn set(&mut self, id: K, value: T) {
         let index = id.at();
         if index < self.values.len() {
@@ -375,6 +484,11 @@ impl<K: Key, T: Clone + PartialEq> Column<K, T> {
             self.values.resize(index, self.default.clone());
             self.values.push(value);
         }
+    }
+
+    /// The values up to the last that was set.
+    pub fn stored(&self) -> &[T] {
+        &self.values
     }
 
     /// Whether every id has the default value.
@@ -387,5 +501,38 @@ impl<T, K: Key> Index<K> for Column<K, T> {
     type Output = T;
     fn index(&self, id: K) -> &T {
         self.values.get(id.at()).unwrap_or(&self.default)
+    }
+}
+
+impl<T: Clone, K: Key> IndexMut<K> for Column<K, T> {
+    fn index_mut(&mut self, id: K) -> &mut T {
+        if id.at() >= self.values.len() {
+            self.values.resize(id.at() + 1, self.default.clone());
+        }
+        &mut self.values[id.at()]
+    }
+}
+
+impl<K: Key, T: Clone + Default + PartialEq> FromIterator<T> for Column<K, T> {
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        let mut column = Self::default();
+        values.into_iter().enumerate().for_each(|(at, value)| column.set(K::from_index(at), value));
+        column
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ids_are_sorted_stably_whichever_bits_their_keys_differ_in() {
+        for (shift, modulus) in [(0, 7), (0, 1 << 40), (20, 1 << 30), (45, 1 << 19), (63, 2)] {
+            let key = |id: u32| (u64::from(id).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 7) % modulus;
+            let key = |id| key(id) << shift | u64::from(shift > 0);
+            let mut expected = Vec::from_iter(0..3000u32);
+            expected.sort_by_key(|&id| key(id));
+            assert_eq!(sorted_by_key(0..3000u32, key), expected);
+        }
     }
 }
