@@ -81,7 +81,7 @@ def _tiles(plan: PlanView) -> list[Tile]:
         gain = Tile(
             gain.label, f"{alone[1] / own:.2f}×", f"{device} alone takes {text.duration(alone[1])}"
         )
-    gap = "Optimal" if plan.gap == 0 else "Unknown" if plan.gap == np.inf else f"{plan.gap:.2%}"
+    gap = "Optimal" if plan.gap == 0 else f"{plan.gap:.2%}" if plan.has_telling_bound else "Unknown"
     measure = "volume" if plan.objective == "min-transfer" else "time"
     capacities = np.array([spec.capacity_bytes or np.inf for spec in plan.specs])
     fullest = float((plan.usage.peak_bytes / capacities).max())

@@ -59,6 +59,7 @@ def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
 def _answer(plan: PlanView) -> list[str]:
     at_least = "at least " if plan.omits_work else ""
     gap = "the plan is optimal" if plan.gap == 0 else f"gap {plan.gap:.2%}"
+    gap = gap if plan.has_telling_bound else "too weak to judge the plan by"
     rows = [
         ("latency", at_least + text.duration(plan.latency_ns), "for one batch"),
         ("period", at_least + text.duration(plan.period_ns), "between batches"),
@@ -67,9 +68,7 @@ def _answer(plan: PlanView) -> list[str]:
         rows.insert(0, ("transfer volume", at_least + measure(plan, plan.value), ""))
     elif plan.objective == "throughput":
         rows.reverse()
-    rows.insert(
-        1, ("lower bound", measure(plan, plan.claims.lower_bound), gap if plan.gap < np.inf else "")
-    )
+    rows.insert(1, ("lower bound", measure(plan, plan.claims.lower_bound), gap))
     if plan.runtime != "dataflow":
         rows.append(("stages", f"{plan.stages:,}", f"for the {plan.runtime} runtime"))
     if alone := baselines(plan):

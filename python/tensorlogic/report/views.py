@@ -43,6 +43,8 @@ class PlanView:
         self.volume_unit = native.volume_unit()
         self.value = plan.value
         self.gap = plan.gap
+        # A greater gap says more about the bound than about the plan.
+        self.has_telling_bound = plan.gap <= 3
         self.claims = native.claims()
         self.latency_ns, self.period_ns = plan.latency_ns, plan.period_ns
         self.fits = plan.fits
