@@ -84,3 +84,46 @@ def test_every_strategy_finds_the_one_order_that_fits(strategy):
     devices = {"device": [{"preset": "T4", "count": 2, "memory": 28}]}
     rules = tl.Constraints(pins={"x": "gpu:1"}, together=[[0, 1, 2]])
     assert tl.plan(g, devices, strategy, constraints=rules).order.tolist() == [0, 2, 1]
+
+
+def grid(rows, columns):
+    ids = np.arange(rows * columns).reshape(rows, columns)
+    src = np.r_[ids[:-1].ravel(), ids[:, :-1].ravel()]
+    dst = np.r_[ids[1:].ravel(), ids[:, 1:].ravel()]
+    return tl.Graph.from_edges(src, dst, nbytes=np.ones(ids.size, int))
+
+
+def test_chains_that_can_be_packed_are_not_cut():
+    rng = np.random.default_rng(0)
+    firsts = rng.integers(30, 50, 32)
+    # Each of 32 devices can take one chain of each kind, 100 tasks in all.
+    lengths = rng.permutation(np.r_[firsts, 90 - firsts, np.full(32, 10)])
+    dst = np.setdiff1d(np.arange(3200), np.cumsum(lengths) - lengths)
+    g = tl.Graph.from_edges(dst - 1, dst, nbytes=rng.integers(1, 10**6, 3200))
+    assert tl.plan(g, 32, "min-transfer").value == 0
+
+
+def test_the_bound_on_volume_grows_with_the_width_of_the_graph():
+    # Three straight cuts send 8 tensors each. Counting components would give only 3.
+    plan = tl.plan(grid(64, 8), 4, "min-transfer")
+    assert 8 <= plan.lower_bound <= plan.value <= 24
+
+
+def test_a_bound_that_says_nothing_gives_no_gap():
+    plan = tl.plan(grid(64, 64), 4, "min-transfer", effort=0)
+    assert plan.lower_bound == 3
+    assert "gap" not in plan.summary()
+
+
+def test_a_large_mesh_is_not_cut_across_its_order():
+    # Seven cuts across either order send over 4,000 tensors. Four by two blocks send 2,800.
+    assert tl.plan(grid(700, 700), 8, "min-transfer", effort=0.1).value < 3_800
+
+
+@pytest.mark.parametrize("strategy", ["latency", "min-transfer"])
+def test_a_large_plan_is_the_same_on_any_number_of_threads(strategy):
+    g = butterfly(13)
+    one, three = (tl.plan(g, "4xT4", strategy, effort=0, threads=n) for n in (1, 3))
+    assert np.array_equal(one.assignment, three.assignment)
+    assert np.array_equal(one.start_ns, three.start_ns)
+    assert np.array_equal(one.peak_bytes, three.peak_bytes)

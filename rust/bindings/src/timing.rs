@@ -14,10 +14,9 @@ use crate::graph::Graph;
 pub struct Timing(timing::Timing);
 
 impl Timing {
-    fn per_node(&self, py: Python, per_step: &[impl Copy + Into<u64>]) -> Column {
-        let mut slots = Table::filled(per_step.len(), 0);
-        let steps = self.0.graph.order().iter().zip(per_step);
-        steps.for_each(|(&node, &value)| slots[node] = value.into() as i64);
+    fn per_node<T: Into<u64>>(&self, py: Python, of_step: impl Fn(u32) -> T) -> Column {
+        let mut slots = Table::filled(self.0.cost.len(), 0);
+        self.0.cost.ids().for_each(|step| slots[self.0.node(step)] = of_step(step).into() as i64);
         PyArray1::from_vec(py, slots.into()).unbind()
     }
 }
@@ -36,11 +35,11 @@ impl Timing {
     }
 
     fn order(&self, py: Python) -> Column {
-        column(py, self.0.graph.order(), |node| node.0)
+        column(py, py.detach(|| self.0.graph.order()), |node| node.0)
     }
 
     fn level(&self, py: Python) -> Column {
-        self.per_node(py, &self.0.level)
+        self.per_node(py, |step| self.0.level[step])
     }
 
     fn level_widths(&self, py: Python) -> Column {
@@ -48,15 +47,15 @@ impl Timing {
     }
 
     fn cost(&self, py: Python) -> Column {
-        self.per_node(py, &self.0.cost)
+        self.per_node(py, |step| self.0.cost[step])
     }
 
     fn asap(&self, py: Python) -> Column {
-        self.per_node(py, &self.0.asap)
+        self.per_node(py, |step| self.0.asap(step))
     }
 
     fn alap(&self, py: Python) -> Column {
-        self.per_node(py, &self.0.alap)
+        self.per_node(py, |step| self.0.alap(step))
     }
 
     fn critical_path(&self, py: Python) -> Column {

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 use crate::check::{Checker, check_arenas, check_mapping, check_stages};
 use crate::constraints::{Constraints, Requirements};
-use crate::control::Control;
+use crate::control::{Control, join};
 use crate::graph::{Graph, NodeId, Snapshot, TensorId};
 use crate::memory::arena::{self, Arena};
 use crate::model::{
-    Cluster, DeviceId, Exchange, Groups, Mapping, MemoryPolicy, PerDevice, Placement, Problem,
-    TimeSource, weight_holders,
+    Block, Cluster, DeviceId, Exchange, Groups, Mapping, MemoryPolicy, PerDevice, Placement,
+    Problem, TimeSource, weight_holders,
 };
 use crate::plan::{Claims, Objective, Plan, Transfer};
 use crate::runtime::Runtime;
@@ -173,10 +173,10 @@ impl<'a> Job<'a> {
     ) -> Result<Plan> {
         let policy = problem.memory_policy(placement);
         let draft = problem.draft(objective, placement, &policy, claims);
-        let mut checker = Checker::new(self, &draft)?;
-        let figures = problem.figures(objective, placement, &policy, |action, start| {
-            checker.replay(action, start).and_then(|()| control.check())
-        })?;
+        let (checker, loads) = join(|| Checker::new(self, &draft), || problem.loads(placement));
+        let mut checker = checker?;
+        let replay = &mut |block: &Block| checker.replay(block).and_then(|()| control.check());
+        let figures = problem.figures(objective, placement, &policy, loads, replay)?;
         checker.finish(needs, &figures)?;
         self.check_stage_limit(problem, placement, &draft)?;
         Ok(Plan { figures, ..draft })
@@ -212,8 +212,7 @@ fn replay<'a>(
 ) -> Result<Checker<'a>> {
     // The checker keeps a timeline of its own, so the simulation needs one only to wait for room.
     let policy = if policy.room.is_some() { policy } else { &MemoryPolicy::default() };
-    problem.try_simulate(placement, policy, |action, start| {
-        checker.replay(action, start).and_then(|()| control.check())
-    })?;
+    let pass_on = &mut |block: &Block| checker.replay(block).and_then(|()| control.check());
+    problem.try_simulate(placement, policy, pass_on)?;
     Ok(checker)
 }

@@ -163,16 +163,14 @@ impl Job<'_> {
     }
 
     fn search(self, strategy: &Strategy, budget: Budget, control: &Control) -> Result<Plan> {
-        let (needs, problem) = self.prepare()?;
-        let search = Search::new(&problem, control, budget);
-        let find = || match search::run(&search, strategy)? {
-            Ok(found) => Ok(found),
-            Err(failure) => Err(explain::misfit(*failure, strategy)),
-        };
-        let (placement, claims) = with_threads(budget.threads, search::MOST_THREADS, find)??;
-        drop(search);
-        control.enter("checking the plan")?;
-        self.checked(&needs, &problem, &placement, strategy.objective(), claims, control)
+        with_threads(budget.threads, search::MOST_THREADS, || {
+            let (needs, problem) = self.prepare()?;
+            let (placement, claims) =
+                search::run(&Search::new(&problem, control, budget), strategy)?
+                    .map_err(|failure| explain::misfit(*failure, strategy))?;
+            control.enter("checking the plan")?;
+            self.checked(&needs, &problem, &placement, strategy.objective(), claims, control)
+        })?
     }
 
     /// The best mapping whose stages have replicas, if there is one.

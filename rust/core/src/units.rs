@@ -86,6 +86,7 @@ impl fmt::Display for Bytes {
 }
 
 /// `value`, or an overflow error about `what`.
+#[inline]
 pub fn narrow(value: u128, what: &str) -> Result<u64> {
     u64::try_from(value)
         .ok()

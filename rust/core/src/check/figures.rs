@@ -5,6 +5,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Checker;
 use crate::Result;
 use crate::constraints::Requirements;
+use crate::graph::NodeId;
 use crate::model::{DeviceId, PerDevice, Resource};
 use crate::plan::{Figures, Objective};
 use crate::units::Nanos;
@@ -36,7 +37,7 @@ impl Checker<'_> {
         let returned: FxHashSet<_> = writes.map(|&(state, new)| (new, self.home(state))).collect();
         let mut left = FxHashSet::default();
         for held in self.buffers.iter().flatten() {
-            let place = (held.buffer.tensor, Some(held.buffer.device));
+            let place = (held.tensor, Some(held.device()));
             require!(
                 !held.is_unread_copy || returned.contains(&place),
                 "'{}' is sent where no node needs it.",
@@ -56,8 +57,20 @@ impl Checker<'_> {
         Ok(())
     }
 
+    /// As the replay has found it to be.
+    fn time(&self, node: NodeId) -> Result<Nanos> {
+        let device = self.plan.mapping.assignment[node];
+        match self.groups.sharded_at(device) {
+            Some(group) => {
+                self.cost_model.shared_time(node, &group.layouts(self.graph, node), group.ranks())
+            }
+            None => self.cost_model.time(node, device),
+        }
+    }
+
     fn check_times(&self, stated: &Figures) -> Result<()> {
-        for (node, &(start, finish)) in self.spans.entries() {
+        for (node, &finish) in self.finishes.entries() {
+            let start = finish - self.time(node)?;
             require!(
                 (stated.start_ns[node], stated.finish_ns[node]) == (start, finish),
                 "'{}' runs from {start} to {finish}, not as stated.",

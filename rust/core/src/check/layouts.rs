@@ -1,6 +1,7 @@
 //! The layouts of a sharded program: what each node needs and makes, and what each collective does.
 
 use super::Checker;
+use super::replay::Held;
 use crate::graph::{Layout, NodeId, TensorId};
 use crate::model::{Action, Buffer, BufferId, Collective, DeviceId, Group};
 use crate::units::{Bytes, Nanos};
@@ -23,12 +24,12 @@ impl Checker<'_> {
     /// Returns the leader's part.
     pub(super) fn lay_out(
         &mut self,
-        action: &Action,
+        stated: &[(BufferId, Layout)],
         buffer: Buffer,
         size: Bytes,
         start: Nanos,
     ) -> Bytes {
-        let stated = action.layouts.iter().find(|(id, _)| *id == buffer.id);
+        let stated = stated.iter().find(|(id, _)| *id == buffer.id);
         let layout = stated.map_or(Layout::Replicate, |(_, layout)| layout.clone());
         for (rank, &device) in self.groups.ranks(&buffer.device).iter().enumerate().skip(1) {
             self.tallies[device].take(start, layout.part_of(size, rank));
@@ -39,10 +40,10 @@ impl Checker<'_> {
     }
 
     /// The other ranks free their parts of the buffer.
-    pub(super) fn free_parts(&mut self, buffer: Buffer, time: Nanos) {
-        let Some((layout, size)) = self.layouts.remove(&buffer.id) else { return };
-        for (rank, &device) in self.groups.ranks(&buffer.device).iter().enumerate().skip(1) {
-            self.tallies[device].give_back(time, layout.part_of(size, rank));
+    pub(super) fn free_parts(&mut self, id: BufferId, held: Held) {
+        let Some((layout, size)) = self.layouts.remove(&id) else { return };
+        for (rank, &device) in self.groups.ranks(&held.device()).iter().enumerate().skip(1) {
+            self.tallies[device].give_back(held.last_use, layout.part_of(size, rank));
         }
     }
 
@@ -82,15 +83,15 @@ impl Checker<'_> {
     /// Checks the layouts of what the node reads and writes, and returns the group's time for it.
     pub(super) fn compute_sharded(
         &self,
-        action: &Action,
+        reads: &[BufferId],
+        writes: &[BufferId],
         node: NodeId,
         group: &Group,
     ) -> Result<Nanos> {
         let (graph, layouts) = (self.graph, group.layouts(self.graph, node));
         let (needed, made) = layouts.split_at(graph.operands(node).len());
         let holding = |buffers: &[BufferId], tensor: TensorId| -> Vec<BufferId> {
-            let holds =
-                |id: &BufferId| self.buffers[*id].is_some_and(|h| h.buffer.tensor == tensor);
+            let holds = |id: &BufferId| self.buffers[*id].is_some_and(|h| h.tensor == tensor);
             buffers.iter().copied().filter(holds).collect()
         };
         for (&tensor, need) in graph.operands(node).iter().zip(needed) {
@@ -100,12 +101,12 @@ impl Checker<'_> {
                 require!(is_here, "'{}' stays in another group.", graph.tensor_name(tensor));
                 self.require_serves(tensor, group.held(tensor), need)?;
             }
-            let buffers = holding(&action.reads, tensor).into_iter();
+            let buffers = holding(reads, tensor).into_iter();
             let outcomes = buffers.map(|id| self.require_serves(tensor, self.layout(id), need));
             outcomes.reduce(Result::or).transpose()?;
         }
         for (&tensor, layout) in graph.results(node).iter().zip(made) {
-            match holding(&action.writes, tensor)[..] {
+            match holding(writes, tensor)[..] {
                 [buffer] => self.require_made(tensor, buffer, layout)?,
                 _ => self.require_serves(tensor, layout, group.held(tensor))?,
             }
@@ -115,20 +116,20 @@ impl Checker<'_> {
 
     pub(super) fn exchange(
         &mut self,
-        action: &Action,
+        action: Action,
         start: Nanos,
         (kind, tensor, leader): (Collective, TensorId, DeviceId),
     ) -> Result<()> {
         let (graph, cluster) = (self.graph, self.cluster);
         let name = || graph.tensor_name(tensor);
         let (Some(group), &[from], &[into]) =
-            (self.groups.sharded_at(leader), &action.reads[..], &action.writes[..])
+            (self.groups.sharded_at(leader), action.reads, action.writes)
         else {
             bail!(InvalidPlan, "A collective on '{}' needs a group and two buffers.", name());
         };
-        let (source, result) = (self.read(from, leader, start)?, self.held(into)?.buffer);
+        let (source, result) = (self.read(from, leader, start)?, *self.held(into)?);
         require!(
-            (source, result.tensor, result.device) == (tensor, tensor, leader),
+            (source, result.tensor, result.device()) == (tensor, tensor, leader),
             "A collective on '{}' is not between buffers for it.",
             name()
         );
@@ -162,7 +163,9 @@ impl Checker<'_> {
     /// Outputs must be left replicated, and what is written into a state must be laid out like it.
     pub(super) fn check_final_layouts(&self) -> Result<()> {
         let graph = self.graph;
-        for Buffer { id, tensor, .. } in self.buffers.iter().flatten().map(|held| held.buffer) {
+        for (id, tensor) in
+            self.buffers.entries().filter_map(|(id, &held)| Some((id, held?.tensor)))
+        {
             if graph.is_output(tensor) {
                 self.require_serves(tensor, self.layout(id), &Layout::Replicate)?;
             }

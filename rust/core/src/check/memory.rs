@@ -1,11 +1,13 @@
 //! What each device holds: the weights, and the buffers by step and on the timeline.
 
+use std::ops::Range;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Checker;
 use crate::Result;
 use crate::graph::{Layout, NodeId, TensorId};
-use crate::model::{Action, DeviceId, Group, PerDevice, Role};
+use crate::model::{DeviceId, Group, PerDevice, Role};
 use crate::plan::Figures;
 use crate::tables::sort_by_key;
 use crate::units::{Bytes, Nanos};
@@ -27,6 +29,7 @@ impl Tally {
         Self { changes: follows_time.then(Vec::new), ..Self::default() }
     }
 
+    #[inline]
     pub fn take(&mut self, time: Nanos, bytes: Bytes) {
         self.used += bytes;
         self.peak = self.peak.max(self.used + self.idle);
@@ -36,6 +39,7 @@ impl Tally {
         }
     }
 
+    #[inline]
     pub fn give_back(&mut self, time: Nanos, bytes: Bytes) {
         self.used = self.used.saturating_sub(bytes);
         if let Some(changes) = self.changes.as_mut().filter(|_| !bytes.is_zero()) {
@@ -72,16 +76,21 @@ impl Checker<'_> {
     }
 
     /// The memory that the node's pass held, which the action must take too.
-    pub(super) fn hold(&mut self, action: &Action, start: Nanos, node: NodeId) -> Result<()> {
+    pub(super) fn hold(
+        &mut self,
+        takes: &[(DeviceId, Bytes)],
+        span: Range<Nanos>,
+        node: NodeId,
+    ) -> Result<()> {
         let (taken, ending) = self.holds.remove(&node).unwrap_or_default();
         require!(
-            action.takes.iter().map(|&(_, bytes)| bytes).sum::<Bytes>() == taken,
+            takes.iter().map(|&(_, bytes)| bytes).sum::<Bytes>() == taken,
             "'{}' does not take the memory that it was seen to.",
             self.graph.node_name(node)
         );
-        self.tallies[self.plan.mapping.assignment[node]].take(start, taken);
+        self.tallies[self.plan.mapping.assignment[node]].take(span.start, taken);
         for (device, bytes) in ending {
-            self.tallies[device].give_back(start + action.time, bytes);
+            self.tallies[device].give_back(span.end, bytes);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@
 //! It reads the graph and the user's constraints, not the planner's tables or the unifier's answer.
 //! All that it takes on trust is the cost of one node, tensor or stage, and which nodes a name matches.
 
-use crate::graph::{NodeId, PerNode, Snapshot};
+use crate::graph::{NodeId, PerNode, PerTensor, Snapshot};
 use crate::model::{Cluster, DeviceId};
 use crate::tables::Table;
 use crate::{Result, bail};
@@ -72,15 +72,23 @@ pub fn check_steps(graph: &Snapshot, order: &[NodeId]) -> Result<()> {
         require!(step[node] == u32::MAX, "The order lists '{}' twice.", graph.node_name(node));
         step[node] = at as u32;
     }
-    for (before, after) in graph.edges() {
+    // One flat pass settles the usual case. Each step counts from 1 here, and 0 is for no producer.
+    let made: PerTensor<u32> =
+        graph.producers().map(|own| own.map_or(0, |n| step[n] + 1)).collect();
+    let mut are_made = true;
+    graph.each_read(&step, |tensor, step| are_made &= made[tensor] <= step);
+    if are_made && graph.dependencies().is_empty() {
+        return Ok(());
+    }
+    graph.edges().try_for_each(|(before, after)| {
         require!(
             step[before] < step[after],
             "The order runs '{}' before '{}', which it depends on.",
             graph.node_name(after),
             graph.node_name(before)
         );
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 /// Checks that these stages can run one after another, each on one device, and are few enough.

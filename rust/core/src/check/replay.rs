@@ -8,30 +8,36 @@ use super::resources::OpenStage;
 use crate::graph::{Layout, NodeId, PerNode, Snapshot, TensorId};
 use crate::job::Job;
 use crate::model::{
-    Action, Buffer, BufferId, Cluster, CostModel, DeviceId, Groups, PerDevice, Resource, Work,
-    transfer_time,
+    Action, Block, Buffer, BufferId, Cluster, CostModel, DeviceId, Groups, PerDevice, Resource,
+    Work, transfer_time,
 };
 use crate::plan::{Plan, Transfer};
 use crate::runtime::Runtime;
-use crate::tables::{BLOCK, Column, Table};
+use crate::tables::{Column, Table, prefetch};
 use crate::units::{Bytes, LIMIT, Nanos};
 use crate::{Result, error};
 
-/// A buffer that is live.
+/// A buffer that is live. Two fit in a line of the cache.
 #[derive(Clone, Copy)]
+#[repr(align(32))]
 pub(super) struct Held {
-    pub buffer: Buffer,
-    /// When it came to hold its tensor, or `NEVER`.
-    written: Nanos,
+    pub tensor: TensorId,
+    device: u16,
     /// Whether it was sent here, and no node has read it yet.
     pub is_unread_copy: bool,
-    pub views: u32,
+    bytes: Bytes,
+    /// When it came to hold its tensor, or `NEVER`.
+    written: Nanos,
     pub last_use: Nanos,
 }
 
 const NEVER: Nanos = Nanos::MAX;
 
 impl Held {
+    pub fn device(&self) -> DeviceId {
+        DeviceId(self.device.into())
+    }
+
     pub fn written(&self) -> Option<Nanos> {
         Some(self.written).filter(|&time| time != NEVER)
     }
@@ -61,7 +67,7 @@ pub(super) struct Totals {
     pub has_stage: bool,
 }
 
-/// Give it a plan's decisions, then every action with [`Self::replay`], and at last the plan's
+/// Give it a plan's decisions, then every block of its program with [`Self::replay`], and at last the plan's
 /// figures with [`Self::finish`].
 pub struct Checker<'a> {
     pub(super) graph: &'a Snapshot,
@@ -72,6 +78,9 @@ pub struct Checker<'a> {
     pub(super) is_sharded: bool,
     pub(super) cost_model: CostModel<'a>,
     pub(super) buffers: Table<BufferId, Option<Held>>,
+    /// The buffer that each view lies within, and how many views each buffer has.
+    within: Column<BufferId, Option<BufferId>>,
+    views: Column<BufferId, u32>,
     /// In a sharded plan, each live buffer's layout, and its size if it were replicated.
     pub(super) layouts: FxHashMap<BufferId, (Layout, Bytes)>,
     pub(super) totals: PerDevice<Totals>,
@@ -87,8 +96,8 @@ pub struct Checker<'a> {
     /// How many nodes have run, and when the last action ends.
     pub(super) step: usize,
     pub(super) end: Nanos,
-    /// When each node ran, and what was sent: in bytes, in explicit times, and in number.
-    pub(super) spans: PerNode<(Nanos, Nanos)>,
+    /// When each node ended, and what was sent: in bytes, in explicit times, and in number.
+    pub(super) finishes: PerNode<Nanos>,
     pub(super) sent: (u128, u128, u128),
     /// If they are being recorded, all buffers, and where among those each live one is.
     pub(super) lives: Option<(Vec<Life>, Table<BufferId, usize>)>,
@@ -120,7 +129,9 @@ impl<'a> Checker<'a> {
             is_sharded: groups.is_sharded(),
             layouts: FxHashMap::default(),
             cost_model: CostModel::new(graph, cluster, runtime)?,
-            buffers: Table::with_capacity(graph.num_tensors()),
+            buffers: Table::with_capacity(graph.num_tensors() / 3),
+            within: Column::default(),
+            views: Column::default(),
             totals: cluster.per_device(Totals::default()),
             tallies: cluster.ids().map(tally).collect(),
             holds: FxHashMap::default(),
@@ -131,7 +142,7 @@ impl<'a> Checker<'a> {
             stage_ends: Vec::new(),
             step: 0,
             end: Nanos::ZERO,
-            spans: Table::filled(graph.num_nodes(), (Nanos::MAX, Nanos::MAX)),
+            finishes: Table::filled(graph.num_nodes(), NEVER),
             sent: (0, 0, 0),
             lives: None,
             sending: None,
@@ -145,10 +156,23 @@ impl<'a> Checker<'a> {
         Self { lives: Some(Default::default()), ..self }
     }
 
-    pub fn replay(&mut self, action: &Action, start: Nanos) -> Result<()> {
+    pub fn replay(&mut self, block: &Block) -> Result<()> {
+        block.try_for_each(
+            #[inline(always)]
+            |action, at| {
+                block.look_ahead(at, |id| self.buffers.prefetch(id));
+                self.replay_one(action, block.starts[at])
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn replay_one(&mut self, action: Action, start: Nanos) -> Result<()> {
         let finish = start + action.time;
         self.end = self.end.max(finish);
-        action.makes.iter().try_for_each(|&buffer| self.make(action, buffer, start))?;
+        for &buffer in action.makes {
+            self.make(action, buffer, start)?;
+        }
         match action.work {
             Work::Start => self.arrive(action)?,
             Work::Collective(kind, tensor, at) => {
@@ -163,16 +187,17 @@ impl<'a> Checker<'a> {
                 self.send(action, transfer)?;
             }
         }
-        for &buffer in &action.writes {
+        for &buffer in action.writes {
             self.held(buffer)?.write(finish);
         }
-        for list in [&action.reads, &action.keeps] {
-            for &buffer in list {
-                let held = self.held(buffer)?;
-                held.last_use = held.last_use.max(finish);
-            }
+        for &buffer in action.reads.iter().chain(action.keeps) {
+            let held = self.held(buffer)?;
+            held.last_use = held.last_use.max(finish);
         }
-        action.frees.iter().try_for_each(|&buffer| self.free(buffer))
+        for &buffer in action.frees {
+            self.free(buffer)?;
+        }
+        Ok(())
     }
 
     /// Where the tensor is made, or arrives from outside.
@@ -184,12 +209,14 @@ impl<'a> Checker<'a> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn held(&mut self, id: BufferId) -> Result<&mut Held> {
         let held = self.buffers.get_mut(id.index()).and_then(Option::as_mut);
         held.ok_or_else(|| error!(InvalidPlan, "The program uses a buffer that has been freed."))
     }
 
-    fn make(&mut self, action: &Action, buffer: Buffer, made: Nanos) -> Result<()> {
+    #[inline(always)]
+    fn make(&mut self, action: Action, buffer: Buffer, made: Nanos) -> Result<()> {
         let last_use = made + action.time;
         let Buffer { id, tensor, device, bytes, within } = buffer;
         let graph = self.graph;
@@ -198,10 +225,10 @@ impl<'a> Checker<'a> {
         require!(is_vacant, "The buffer for '{}' is still in use.", name());
         let mut size = Bytes::ZERO;
         if let Some(base) = within {
+            self.views.set(base, self.views[base] + 1);
             let base = self.held(base)?;
-            base.views += 1;
             require!(
-                (Some(base.buffer.tensor), base.buffer.device) == (graph.base(tensor), device),
+                (Some(base.tensor), base.device()) == (graph.base(tensor), device),
                 "'{}' lies within a buffer that does not hold its base.",
                 name()
             );
@@ -211,7 +238,7 @@ impl<'a> Checker<'a> {
             size = self.cost_model.copy_bytes(tensor);
         }
         if self.is_sharded {
-            size = self.lay_out(action, buffer, size, made);
+            size = self.lay_out(action.layouts, buffer, size, made);
         }
         require!(bytes == size, "'{}' does not fill its buffer.", name());
         if let Some((lives, places)) = &mut self.lives {
@@ -222,26 +249,32 @@ impl<'a> Checker<'a> {
                 times: (made, Nanos(LIMIT)),
             });
         }
-        let held = Held { buffer, written: NEVER, is_unread_copy: false, views: 0, last_use };
-        self.buffers.put(id, Some(held));
         self.tallies[device].take(made, bytes);
+        let (device, written) = (device.0 as u16, NEVER);
+        self.buffers.put(
+            id,
+            Some(Held { tensor, device, is_unread_copy: false, bytes, written, last_use }),
+        );
+        self.within.set(id, within);
         Ok(())
     }
 
+    #[inline(always)]
     fn free(&mut self, id: BufferId) -> Result<()> {
         let held = *self.held(id)?;
-        let name = || self.graph.tensor_name(held.buffer.tensor);
-        require!(held.views == 0, "'{}' is freed while a view of it lives.", name());
+        let name = || self.graph.tensor_name(held.tensor);
+        require!(self.views[id] == 0, "'{}' is freed while a view of it lives.", name());
         require!(!held.is_unread_copy, "'{}' is sent where no node needs it.", name());
-        if let Some(base) = held.buffer.within {
+        if let Some(base) = self.within[id] {
+            self.views.set(base, self.views[base] - 1);
             let base = self.held(base)?;
-            (base.views, base.last_use) = (base.views - 1, base.last_use.max(held.last_use));
+            base.last_use = base.last_use.max(held.last_use);
         }
         self.buffers[id] = None;
         if self.is_sharded {
-            self.free_parts(held.buffer, held.last_use);
+            self.free_parts(id, held);
         }
-        self.tallies[held.buffer.device].give_back(held.last_use, held.buffer.bytes);
+        self.tallies[held.device()].give_back(held.last_use, held.bytes);
         if let Some((lives, places)) = &mut self.lives {
             (lives[places[id]].steps.1, lives[places[id]].times.1) = (self.step, held.last_use);
         }
@@ -249,6 +282,7 @@ impl<'a> Checker<'a> {
     }
 
     /// The tensor that a buffer holds on `device` at `start`.
+    #[inline(always)]
     pub(super) fn read(
         &mut self,
         id: BufferId,
@@ -258,23 +292,23 @@ impl<'a> Checker<'a> {
         let Self { graph, cluster, .. } = *self;
         let held = self.held(id)?;
         held.is_unread_copy = false;
-        let (name, reader) = (|| graph.tensor_name(held.buffer.tensor), &cluster.devices[device]);
+        let (name, reader) = (|| graph.tensor_name(held.tensor), &cluster.devices[device]);
         require!(
-            held.buffer.device == device,
+            held.device() == device,
             "'{}' is read on {reader}, but is on {}.",
             name(),
-            cluster.devices[held.buffer.device]
+            cluster.devices[held.device()]
         );
         let written = held.written().ok_or_else(|| {
             error!(InvalidPlan, "'{}' is read on {reader}, which it never reached.", name())
         })?;
         require!(written <= start, "'{}' is read at {start}, but is ready at {written}.", name());
-        Ok(held.buffer.tensor)
+        Ok(held.tensor)
     }
 
-    fn arrive(&mut self, action: &Action) -> Result<()> {
-        for &id in &action.writes {
-            let Buffer { tensor, device, .. } = self.held(id)?.buffer;
+    fn arrive(&mut self, action: Action) -> Result<()> {
+        for &id in action.writes {
+            let (tensor, device) = (self.held(id)?.tensor, self.held(id)?.device());
             // Every rank of a sharded plan is called with the inputs.
             let is_given = self.is_sharded && self.graph.is_input(tensor);
             let group = self.groups.led_by(device).filter(|_| !is_given);
@@ -294,9 +328,10 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
+    #[inline(always)]
     fn compute(
         &mut self,
-        action: &Action,
+        action: Action,
         start: Nanos,
         node: NodeId,
         device: DeviceId,
@@ -309,47 +344,40 @@ impl<'a> Checker<'a> {
             "'{}' does not run where the plan says, or in its turn.",
             name()
         );
-        if self.step.is_multiple_of(BLOCK) {
-            self.warm(
-                &plan.mapping.order[self.step..plan.mapping.order.len().min(self.step + BLOCK)],
-            );
-        }
+        self.look_ahead();
         self.step += 1;
         self.check_operands(action, start, node, device)?;
         self.check_results(action, node, device)?;
 
         for &rank in self.groups.ranks(&device) {
-            let (place, can_run) =
-                (&cluster.devices[rank], self.cost_model.timers[rank].can_run(graph, node));
+            let (place, can_run) = (&cluster.devices[rank], self.cost_model.can_run(node, rank));
             require!(can_run, "'{}' is on {place}, for which it has no cost.", name());
         }
         let time = match self.groups.sharded_at(device) {
-            Some(group) => self.compute_sharded(action, node, group)?,
+            Some(group) => self.compute_sharded(action.reads, action.writes, node, group)?,
             None => self.cost_model.time(node, device)?,
         };
         require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
         self.take_turn(action, start, node, device)?;
-        self.spans[node] = (start, finish);
+        self.finishes[node] = finish;
         self.totals[device].busy += time;
-        if self.holds.is_empty() { Ok(()) } else { self.hold(action, start, node) }
+        if self.holds.is_empty() { Ok(()) } else { self.hold(action.takes, start..finish, node) }
     }
 
-    /// A plan's order jumps about in the graph's tables, so the misses of a block are made to overlap.
-    fn warm(&self, nodes: &[NodeId]) {
-        let Self { graph, plan, .. } = self;
-        for &node in nodes {
-            graph.warm(node);
-            std::hint::black_box((
-                self.spans[node],
-                graph.costs().least(node),
-                plan.mapping.assignment[node],
-            ));
-        }
+    /// A plan's order jumps about in the graph's tables.
+    #[inline(always)]
+    fn look_ahead(&self) {
+        let Some(coming) = self.plan.mapping.order[self.step..].first_chunk() else { return };
+        self.graph.look_ahead(coming);
+        self.finishes.prefetch(coming[4]);
+        self.plan.mapping.assignment.prefetch(coming[4]);
+        prefetch(self.cost_model.uniform_times().unwrap_or_default(), coming[4].index());
     }
 
+    #[inline(always)]
     fn check_operands(
         &mut self,
-        action: &Action,
+        action: Action,
         start: Nanos,
         node: NodeId,
         device: DeviceId,
@@ -357,34 +385,42 @@ impl<'a> Checker<'a> {
         let graph = self.graph;
         let name = || graph.node_name(node);
         self.found.clear();
-        for &buffer in &action.reads {
+        for &buffer in action.reads {
             let tensor = self.read(buffer, device, start)?;
             self.found.push(tensor);
         }
-        self.found.sort_unstable();
+        let is_many = self.found.len() > 8;
+        if is_many {
+            self.found.sort_unstable();
+        }
         // A constant or a shape needs no buffer, but it must have been worked out.
         let computes = !graph.is_folded(node) && !self.cost_model.is_skipped(node);
         let is_data =
             |tensor| computes && !graph.is_static(tensor) && !self.cost_model.is_unmade(tensor);
         for &tensor in graph.operands(node).iter().filter(|&&tensor| is_data(tensor)) {
-            let is_read = self.found.binary_search(&tensor).is_ok();
+            let is_read = match is_many {
+                true => self.found.binary_search(&tensor).is_ok(),
+                // Stopping early would take a branch that cannot be predicted.
+                false => self.found.iter().filter(|&&found| found == tensor).count() > 0,
+            };
             require!(is_read, "'{}' does not get '{}'.", name(), graph.tensor_name(tensor));
         }
         let others = graph.operands(node).iter().filter(|&&tensor| !is_data(tensor));
         let makers = others.filter_map(|&tensor| graph.producer(tensor));
         for before in makers.chain(graph.ordered_after(node).iter().copied()) {
-            let ready = self.spans[before].1;
+            let ready = self.finishes[before];
             require!(start >= ready, "'{}' starts at {start}, but is ready at {ready}.", name());
         }
         Ok(())
     }
 
-    fn check_results(&mut self, action: &Action, node: NodeId, device: DeviceId) -> Result<()> {
+    #[inline(always)]
+    fn check_results(&mut self, action: Action, node: NodeId, device: DeviceId) -> Result<()> {
         let graph = self.graph;
         self.found.clear();
-        for &id in &action.writes {
-            let buffer = self.held(id)?.buffer;
-            self.found.extend((buffer.device == device).then_some(buffer.tensor));
+        for &id in action.writes {
+            let held = *self.held(id)?;
+            self.found.extend((held.device() == device).then_some(held.tensor));
         }
         let results = graph.results(node).iter().filter(|&&tensor| !graph.is_static(tensor));
         require!(
@@ -395,17 +431,18 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    fn send(&mut self, action: &Action, transfer: Transfer) -> Result<()> {
+    #[inline(always)]
+    fn send(&mut self, action: Action, transfer: Transfer) -> Result<()> {
         let Self { graph, cluster, .. } = *self;
         let Transfer { tensor, source, destination, start_ns, time_ns } = transfer;
         let (name, to) = (|| graph.tensor_name(tensor), &cluster.devices[destination]);
-        let (&[from], &[into]) = (&action.reads[..], &action.writes[..]) else {
+        let (&[from], &[into]) = (action.reads, action.writes) else {
             return Err(error!(InvalidPlan, "A send of '{}' needs two buffers.", name()));
         };
         let is_there = self.read(from, source, start_ns)? == tensor;
         let copy = self.held(into)?;
         require!(
-            is_there && (copy.buffer.tensor, copy.buffer.device) == (tensor, destination),
+            is_there && (copy.tensor, copy.device()) == (tensor, destination),
             "'{}' is sent to {to}, but not between buffers for it.",
             name()
         );
@@ -435,6 +472,6 @@ impl<'a> Checker<'a> {
         self.sending = Some((tensor, slowest.max(time)));
         self.totals[source].moving += time.saturating_sub(slowest);
         self.totals[destination].moving += time;
-        self.carry(transfer)
+        if self.runtime.is_dataflow() { Ok(()) } else { self.carry(transfer) }
     }
 }

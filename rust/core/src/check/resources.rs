@@ -24,6 +24,7 @@ pub(super) struct OpenStage {
 
 impl Checker<'_> {
     /// The device, and the host if that is the same thing, do nothing else for this time.
+    #[inline]
     fn occupy(&mut self, device: DeviceId, start: Nanos, time: Nanos) -> bool {
         let is_host = self.runtime.is_eager
             && self.groups.ranks(&device).iter().any(|&rank| self.cluster.devices[rank].is_host());
@@ -33,7 +34,7 @@ impl Checker<'_> {
         was_free
     }
 
-    pub(super) fn open(&mut self, action: &Action, start: Nanos, device: DeviceId) -> Result<()> {
+    pub(super) fn open(&mut self, action: Action, start: Nanos, device: DeviceId) -> Result<()> {
         let (overhead, name) = (action.time, &self.cluster.devices[device]);
         let can_open = self.runtime.runs_stages() && self.stage.is_none();
         require!(can_open, "A stage on {name} opens where its runtime would open none.");
@@ -47,12 +48,12 @@ impl Checker<'_> {
     }
 
     /// Only now can anything outside the stage have its results.
-    pub(super) fn close(&mut self, action: &Action, device: DeviceId) -> Result<()> {
+    pub(super) fn close(&mut self, action: Action, device: DeviceId) -> Result<()> {
         let Some(mut stage) = self.stage.take().filter(|stage| stage.device == device) else {
             bail!(InvalidPlan, "A stage ends that never began.");
         };
         let given = action.writes.iter().filter_map(|&id| self.buffers[id]);
-        stage.handed.extend(given.map(|held| held.buffer.tensor));
+        stage.handed.extend(given.map(|held| held.tensor));
         let handovers = stage.handed.iter().map(|&tensor| self.cost_model.handover(tensor, device));
         let overhead = self.cost_model.overhead(device) + handovers.sum::<Nanos>();
         require!(stage.overhead == overhead, "A stage does not take its overhead of {overhead}.");
@@ -66,9 +67,10 @@ impl Checker<'_> {
     }
 
     /// Checks that the node's turn has come, on its device, on the host and in its stage.
+    #[inline(always)]
     pub(super) fn take_turn(
         &mut self,
-        action: &Action,
+        action: Action,
         start: Nanos,
         node: NodeId,
         device: DeviceId,
@@ -82,7 +84,7 @@ impl Checker<'_> {
             self.runtime.name
         );
         if self.is_sharded && self.step > 1 {
-            let (_, ready) = self.spans[graph.order()[self.step - 2]];
+            let ready = self.finishes[graph.order()[self.step - 2]];
             require!(start >= ready, "'{}' starts before the node before it has ended.", name());
         }
         // Such a node is worked out wherever it is needed.
@@ -91,19 +93,32 @@ impl Checker<'_> {
             return Ok(());
         }
         self.launch(start, action.time, device, self.cost_model.dispatches(node), name)?;
-        if !self.runtime.runs_stages() {
-            return Ok(());
+        if self.runtime.runs_stages() {
+            self.join_stage(action.reads, action.writes, node, device)
+        } else {
+            Ok(())
         }
+    }
+
+    fn join_stage(
+        &mut self,
+        reads: &[BufferId],
+        writes: &[BufferId],
+        node: NodeId,
+        device: DeviceId,
+    ) -> Result<()> {
+        let graph = self.graph;
+        let name = || graph.node_name(node);
         let Some(stage) = self.stage.as_mut().filter(|stage| stage.device == device) else {
             bail!(InvalidPlan, "'{}' runs outside any stage of its device.", name());
         };
         let number = self.stage_ends.len();
         self.stage_of.set(node, number);
         let is_own = |before: Option<NodeId>| before.is_some_and(|n| self.stage_of[n] == number);
-        let operands = action.reads.iter().filter_map(|&id| self.buffers[id]);
-        let arrivals = operands.filter(|held| !is_own(graph.producer(held.buffer.tensor)));
-        stage.results.extend(&action.writes);
-        stage.handed.extend(arrivals.clone().map(|held| held.buffer.tensor));
+        let operands = reads.iter().filter_map(|&id| self.buffers[id]);
+        let arrivals = operands.filter(|held| !is_own(graph.producer(held.tensor)));
+        stage.results.extend(writes);
+        stage.handed.extend(arrivals.clone().map(|held| held.tensor));
         let earlier = graph.predecessors(node).map(|before| self.stage_of[before]);
         let ends = earlier.filter(|&n| 0 < n && n < number).map(|n| self.stage_ends[n - 1]);
         require!(
@@ -118,6 +133,7 @@ impl Checker<'_> {
     }
 
     /// A kernel must have been issued, and its device must be free.
+    #[inline(always)]
     pub(super) fn launch<Name: Display>(
         &mut self,
         start: Nanos,
@@ -126,10 +142,13 @@ impl Checker<'_> {
         dispatches: u64,
         name: impl Fn() -> Name,
     ) -> Result<()> {
-        let issue = self.cost_model.shared_issue(time, self.groups.ranks(&device)) * dispatches;
-        self.host += issue;
-        self.totals[device].issuing += issue;
-        require!(issue.is_zero() || start >= self.host, "'{}' starts before it is issued.", name());
+        if self.runtime.is_eager {
+            let issue = self.cost_model.shared_issue(time, self.groups.ranks(&device)) * dispatches;
+            self.host += issue;
+            self.totals[device].issuing += issue;
+            let is_issued = issue.is_zero() || start >= self.host;
+            require!(is_issued, "'{}' starts before it is issued.", name());
+        }
         require!(self.occupy(device, start, time), "'{}' starts on a busy device.", name());
         Ok(())
     }
@@ -151,9 +170,6 @@ impl Checker<'_> {
     /// Checks that the link is free, and in program order both its ends too.
     pub(super) fn carry(&mut self, transfer: Transfer) -> Result<()> {
         let Transfer { tensor, source, destination, start_ns, time_ns } = transfer;
-        if self.runtime.is_dataflow() {
-            return Ok(());
-        }
         let name = self.graph.tensor_name(tensor);
         require!(self.stage.is_none(), "'{name}' is sent in the middle of a stage.");
         let Self { cluster, groups, .. } = *self;

@@ -11,8 +11,8 @@ use crate::constraints::{Constraints, Pin, Target};
 use crate::control::Control;
 use crate::graph::{EdgeData, EdgeList, Graph, NodeId, Snapshot};
 use crate::graph::{Layout, Split, TensorId};
-use crate::model::{Action, Cluster, Device, DeviceId, Link, Work};
 use crate::model::{BufferId, Collective, Group, Groups, OpSharding};
+use crate::model::{Cluster, Device, DeviceId, Draft, Link, Work};
 use crate::plan::{Claims, Objective, Plan};
 use crate::runtime::Runtime;
 use crate::search::shard::tests::{odd_plan, random_case, square_graph};
@@ -20,7 +20,7 @@ use crate::testing::{Case, device, for_runs, random_placement};
 use crate::units::{Bytes, Nanos};
 use crate::{ErrorKind, Result};
 
-type Program = Vec<(Action, Nanos)>;
+type Program = Vec<(Draft, Nanos)>;
 
 struct Run {
     case: Case,
@@ -31,14 +31,14 @@ struct Run {
 fn program_of(case: &Case, plan: &Plan) -> Program {
     let ((problem, placement), mut program) = (case.job().placed(plan).unwrap(), Vec::new());
     problem.follow(&placement, &problem.memory_policy(&placement), |action, start| {
-        program.push((action.clone(), start))
+        program.push((Draft::of(action), start))
     });
     program
 }
 
 fn replay(case: &Case, plan: &Plan, program: &Program) -> Result<()> {
     let mut checker = Checker::new(case.job(), plan)?;
-    program.iter().try_for_each(|(action, start)| checker.replay(action, *start))?;
+    program.iter().try_for_each(|(action, start)| checker.replay(&action.starting_at(*start)))?;
     checker.finish(&case.constraints.match_to(&case.graph)?, &plan.figures)
 }
 
@@ -164,7 +164,7 @@ fn a_program_that_outruns_its_runtime_is_refused_by_name() {
     );
 }
 
-fn redirect(send: &mut Action, to: DeviceId) {
+fn redirect(send: &mut Draft, to: DeviceId) {
     if let Work::Send { destination, .. } = &mut send.work {
         *destination = to;
     }
@@ -390,7 +390,7 @@ fn no_collective_of_a_random_sharded_program_can_be_dropped() {
             let Work::Collective(kind, ..) = dropped.work else { continue };
             // Its first reader gets what the collective has read.
             let mut damaged = program.clone();
-            let is_reader = |own: &&mut (Action, Nanos)| own.0.reads.contains(&dropped.writes[0]);
+            let is_reader = |own: &&mut (Draft, Nanos)| own.0.reads.contains(&dropped.writes[0]);
             let Some((reader, _)) = damaged[at + 1..].iter_mut().find(is_reader) else { continue };
             let reads = reader.reads.iter_mut().filter(|id| **id == dropped.writes[0]);
             reads.for_each(|id| *id = dropped.reads[0]);

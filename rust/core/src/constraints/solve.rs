@@ -40,6 +40,11 @@ impl Sets {
         &self.0[id.index()]
     }
 
+    /// Whether the only set is that of all devices.
+    pub fn is_trivial(&self) -> bool {
+        self.0.len() == 1
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &DeviceSet> {
         self.0.iter()
     }

@@ -114,8 +114,8 @@ fn live_at_peak(
     placement: &Placement,
     device: DeviceId,
 ) -> Vec<(Bytes, TensorId)> {
-    let used_after = |live: &mut Table<_, _>, used: &mut Bytes, action: &crate::model::Action| {
-        for buffer in &action.makes {
+    let used_after = |live: &mut Table<_, _>, used: &mut Bytes, action: crate::model::Action| {
+        for buffer in action.makes {
             let bytes = if buffer.device == device { buffer.bytes } else { Bytes::ZERO };
             live.put(buffer.id, (bytes, buffer.tensor));
             *used += bytes;
@@ -129,13 +129,14 @@ fn live_at_peak(
         peak = peak.max(used_after(&mut live, &mut used, action))
     });
     (live, used) = (Table::default(), Bytes::ZERO);
-    _ = problem.lower(placement, |action| {
+    let mut until_peak = |action: crate::model::Action, _| {
         if used_after(&mut live, &mut used, action) == peak {
             return Err(());
         }
         action.frees.iter().for_each(|&buffer| live[buffer].0 = Bytes::ZERO);
         Ok(())
-    });
+    };
+    _ = problem.lower(placement, |block| block.try_for_each(&mut until_peak));
     live.to_vec()
 }
 

@@ -27,15 +27,17 @@ pub struct EdgeList<'a> {
     pub data: EdgeData<'a>,
 }
 
-/// Checks that no value is negative, and returns the greatest.
-fn greatest(name: &str, values: &[i64]) -> Result<Option<usize>> {
-    // As unsigned numbers the negative values are the greatest, so one pass finds both.
-    let greatest = values.iter().map(|&value| value as u64).max();
-    if greatest.is_some_and(|value| (value as i64) < 0) {
+/// Checks that each value is at least 0, and returns whether all are below `limit`.
+fn are_below(limit: usize, name: &str, values: &[i64]) -> Result<bool> {
+    // Unlike comparisons, these take several values in one instruction.
+    let (signs, margins) = values.iter().fold((0, 0), |(signs, margins), &value| {
+        (signs | value, margins | (limit as i64).wrapping_sub(1).wrapping_sub(value))
+    });
+    if signs < 0 {
         let at = values.iter().position(|&value| value < 0).unwrap_or(0);
         bail!(Graph, "{name} must not be negative, but entry {at} is {}.", values[at]);
     }
-    Ok(greatest.map(|value| value as usize))
+    Ok(margins >= 0)
 }
 
 fn check_amounts(
@@ -48,7 +50,7 @@ fn check_amounts(
     if rows != expected {
         bail!(Graph, "{name} has {rows} entries, but needs one per {per}: {expected}.");
     }
-    greatest(name, values).map(drop)
+    are_below(0, name, values).map(drop)
 }
 
 impl EdgeList<'_> {
@@ -86,8 +88,13 @@ impl EdgeList<'_> {
         let rows = self.cost.map(|(cost, _)| cost.len() / width);
         let sizes =
             if let EdgeData::NodeBytes(sizes) = self.data { Some(sizes.len()) } else { None };
-        let implied = greatest("src", src)?.max(greatest("dst", dst)?).map_or(0, |last| last + 1);
-        let nodes = self.num_nodes.or(rows).or(sizes).unwrap_or(implied);
+        let given = self.num_nodes.or(rows).or(sizes);
+        let limit = given.unwrap_or(0).min(MAX_NODES);
+        let implied = match are_below(limit, "src", src)? & are_below(limit, "dst", dst)? {
+            true => limit,
+            false => src.iter().chain(dst).max().map_or(0, |&last| last as usize + 1),
+        };
+        let nodes = given.unwrap_or(implied);
         if implied > nodes {
             let last = implied as i64 - 1;
             let at = src.iter().zip(dst).position(|(&a, &b)| a.max(b) == last).unwrap_or(0);
@@ -108,7 +115,7 @@ impl EdgeList<'_> {
                 src.len()
             );
         }
-        if self.num_nodes.or(rows).or(sizes).is_none() {
+        if given.is_none() {
             self.require_dense_numbers(nodes)?;
         }
         // The graph and its timing analysis, which is the least that anyone does with one.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::NodeId;
 use crate::tables::Column;
-use crate::units::Nanos;
+use crate::units::{LIMIT, Nanos};
 
 const UNKNOWN: Nanos = Nanos::MAX;
 
@@ -41,6 +41,13 @@ impl Costs {
 
     pub fn least(&self, node: NodeId) -> Option<Nanos> {
         self.columns.iter().map(|column| column[node]).min().filter(|&cost| cost != UNKNOWN)
+    }
+
+    /// The costs of all `nodes`, if each has just one, for any device.
+    pub fn uniform(&self, nodes: usize) -> Option<&[Nanos]> {
+        let ([CostKey::Any], [column]) = (&self.keys[..], &self.columns[..]) else { return None };
+        let has_gaps = |costs: &[Nanos]| costs.iter().fold(0, |bits, cost| bits | cost.0) > LIMIT;
+        Some(column.stored()).filter(|costs| costs.len() == nodes && !has_gaps(costs))
     }
 
     pub(super) fn push_column(&mut self, key: CostKey, costs: Vec<Nanos>) {

@@ -37,12 +37,12 @@ pub use execution::{EagerPass, Execution, Hold};
 pub use kernel::{Kernel, KernelKind};
 pub use names::NameIndex;
 pub use op::{BinaryOp, Detail, Inner, Op, ReduceOp, Role, UnaryOp};
-pub use order::{depths, lowest_first, on_demand};
+pub use order::{Sorted, depths, lowest_first, on_demand};
 pub use snapshot::Snapshot;
 pub use work::Work;
 
 use crate::named;
-use crate::tables::{Column, Lists, Table, id};
+use crate::tables::{Column, Lists, Table, id, prefetch, warm};
 use crate::units::{Bytes, Nanos};
 
 id!(
@@ -149,6 +149,11 @@ impl Graph {
         self.operands.len()
     }
 
+    /// The operands of all nodes together.
+    pub fn num_reads(&self) -> usize {
+        self.operands.items().len()
+    }
+
     pub fn num_tensors(&self) -> usize {
         self.producers.len()
     }
@@ -177,11 +182,26 @@ impl Graph {
         &self.results[node]
     }
 
-    /// Brings the node's operands and its first result into the cache.
-    pub fn warm(&self, node: NodeId) {
-        self.operands.warm(node);
-        let result = self.results.items().get(self.results.span(node).start);
-        std::hint::black_box(result.map(|&tensor| self.sizes[tensor]));
+    /// For a pass that is at the first of these nodes: the nearer one is, the more of its operands,
+    /// its results and their sizes is brought into the cache.
+    #[inline(always)]
+    pub fn look_ahead(&self, coming: &[NodeId; 13]) {
+        for lists in [&self.operands, &self.results] {
+            lists.prefetch_span(coming[12]);
+            lists.prefetch_items(coming[8]);
+        }
+        self.results(coming[4]).iter().for_each(|t| prefetch(self.sizes.stored(), t.index()));
+    }
+
+    /// Brings the nodes' operands into the cache.
+    pub fn warm_operands(&self, nodes: &[NodeId]) {
+        nodes.iter().for_each(|&node| self.operands.warm(node));
+    }
+
+    /// Brings each node's first result, and its size, into the cache.
+    pub fn warm_results(&self, nodes: &[NodeId]) {
+        nodes.iter().for_each(|&node| self.results.warm(node));
+        warm(nodes.iter().map(|&node| self.results(node).first().map(|&t| self.sizes[t])));
     }
 
     pub fn op(&self, node: NodeId) -> &Op {
@@ -340,10 +360,15 @@ impl Graph {
         if self.is_folded(node) { &[] } else { self.operands(node) }
     }
 
-    /// Calls `visit` with every data operand, and the label of the node that reads it.
+    /// Calls `visit` with every operand, and the label of the node that reads it.
+    pub fn each_read<L: Copy>(&self, labels: &PerNode<L>, visit: impl FnMut(TensorId, L)) {
+        self.operands.each_labelled(labels, visit);
+    }
+
+    /// As [`Self::each_read`], for the data operands.
     pub fn each_data_read<L: Copy>(&self, labels: &PerNode<L>, mut visit: impl FnMut(TensorId, L)) {
         if self.kinds.is_blank() {
-            return self.operands.each_labelled(labels, visit);
+            return self.each_read(labels, visit);
         }
         for (node, &label) in self.nodes().zip(labels) {
             self.data_operands(node).iter().for_each(|&tensor| visit(tensor, label));

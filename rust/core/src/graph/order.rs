@@ -12,25 +12,33 @@ use crate::tables::{BLOCK, Lists, inverse};
 
 type Edges = Lists<u32, u32>;
 
-/// The canonical order, and per step the steps that it waits for.
-///
-/// If there is a cycle, the error lists the nodes that are neither on one nor ahead of one.
-pub fn sort(mut before: Edges) -> Result<(Vec<NodeId>, Edges), Vec<u32>> {
-    let count = before.len();
-    if (0..).zip(before.iter()).all(|(node, list)| list.iter().all(|&other| other < node)) {
-        return Ok((NodeId::range(count).collect(), before));
+/// The nodes in breadth-first order from the sinks, reversed.
+#[derive(Debug)]
+pub struct Sorted {
+    pub nodes: Vec<NodeId>,
+    /// Per step, the earlier steps that it waits for, repeats included.
+    pub earlier: Edges,
+}
+
+impl Sorted {
+    /// If there is a cycle, the error lists the nodes that are neither on one nor ahead of one.
+    pub fn new(before: &Edges) -> Result<Self, Vec<u32>> {
+        let (mut nodes, mut earlier) = from_the_sinks(before);
+        if nodes.len() < before.len() {
+            return Err(nodes);
+        }
+        nodes.reverse();
+        earlier.reverse();
+        earlier.rename(&inverse(&nodes));
+        Ok(Self { nodes: nodes.into_iter().map(NodeId).collect(), earlier })
     }
-    let nodes;
-    (nodes, before) = from_the_sinks(&before);
-    if nodes.len() < count {
-        return Err(nodes);
+
+    /// The order that always takes the lowest-numbered node whose producers are done.
+    pub fn lowest_first(&self) -> Vec<NodeId> {
+        let Self { nodes, earlier } = self;
+        let order = lowest_by(&earlier.transpose(nodes.len()), |at| nodes[at as usize].0);
+        order.into_iter().map(|at| nodes[at as usize]).collect()
     }
-    before.rename(&inverse(&nodes));
-    let order = lowest_by(&before.transpose(count), |at| nodes[at as usize]);
-    let mut earlier = Lists::with_capacity(count, before.items().len());
-    order.iter().for_each(|&at| earlier.push(before[at].iter().copied()));
-    earlier.rename(&inverse(&order));
-    Ok((order.into_iter().map(|at| NodeId(nodes[at as usize])).collect(), earlier))
 }
 
 /// The vertices, each after all of its successors, and their lists in that order.

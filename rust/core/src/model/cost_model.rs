@@ -23,6 +23,7 @@ pub struct CostModel<'a> {
     pub timers: PerDevice<Timer<'a>>,
     /// The graph as a compiler would fuse it.
     kernels: Option<Arc<Snapshot>>,
+    uniform_times: Option<&'a [Nanos]>,
 }
 
 impl<'a> CostModel<'a> {
@@ -35,12 +36,28 @@ impl<'a> CostModel<'a> {
         let kernels = runtime.fuses.then(fuse).transpose()?;
         let mut timers = Timer::all(graph, cluster)?;
         timers.iter_mut().for_each(|timer| timer.is_eager = runtime.is_eager);
-        Ok(Self { graph, cluster, runtime, timers, kernels })
+        let is_as_given = kernels.is_none() && graph.execution().pass.is_none();
+        let uniform_times = graph.costs().uniform(graph.num_nodes()).filter(|_| is_as_given);
+        Ok(Self { graph, cluster, runtime, timers, kernels, uniform_times })
+    }
+
+    /// Each node's time, if that is an explicit cost that holds on every device.
+    pub fn uniform_times(&self) -> Option<&'a [Nanos]> {
+        self.uniform_times
     }
 
     #[inline]
     pub fn time(&self, node: NodeId, device: DeviceId) -> Result<Nanos> {
-        self.time_of(node, device, Portion::ALL)
+        match self.uniform_times {
+            Some(times) => Ok(times[node.index()]),
+            None => self.time_of(node, device, Portion::ALL),
+        }
+    }
+
+    /// False if the node has explicit costs, but none for this device.
+    #[inline]
+    pub fn can_run(&self, node: NodeId, device: DeviceId) -> bool {
+        self.uniform_times.is_some() || self.timers[device].can_run(self.graph, node)
     }
 
     /// The member that makes a fused kernel's result takes all of its time.
@@ -189,6 +206,7 @@ impl<'a> CostModel<'a> {
     }
 
     /// Whether only the trace runs the node, as with a mask that fused attention never builds.
+    #[inline]
     pub fn is_skipped(&self, node: NodeId) -> bool {
         let skips = |pass: &EagerPass| pass.skipped.binary_search(&self.graph.root(node)).is_ok();
         self.runtime.keeps_program_order()
@@ -208,6 +226,7 @@ impl<'a> CostModel<'a> {
     }
 
     /// Whether the tensor's memory at home is counted in another way: as resident, or by a hold.
+    #[inline]
     pub fn is_counted_apart(&self, tensor: TensorId) -> bool {
         let covers =
             |pass: &EagerPass| self.graph.producer(tensor).is_some_and(|n| n.0 < pass.nodes);
@@ -226,6 +245,7 @@ impl<'a> CostModel<'a> {
     }
 
     /// The pass, if it stands for memory. It says nothing about a graph that has since been fused.
+    #[inline]
     fn pass(&self) -> Option<&'a EagerPass> {
         let is_whole = || self.graph.unfused().num_nodes() == self.graph.num_nodes();
         let pass = self.graph.execution().pass.as_ref().filter(|pass| !pass.holds.is_empty());

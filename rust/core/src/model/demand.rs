@@ -2,7 +2,7 @@
 
 use super::{DeviceId, PerDevice};
 use crate::constraints::{SetId, Sets};
-use crate::tables::{Key, Table};
+use crate::tables::{Column, Key, Table};
 use crate::unify::Lattice;
 use crate::units::{Bytes, Nanos};
 
@@ -11,20 +11,21 @@ pub struct Demand<K> {
     /// Equally fast devices share a class, and so a column of `time`.
     pub class_of: PerDevice<usize>,
     pub classes: usize,
+    pub count: usize,
     pub time: Vec<Nanos>,
     /// Resident bytes that no other item shares.
-    pub bytes: Table<K, Bytes>,
-    pub allowed: Table<K, SetId>,
+    pub bytes: Column<K, Bytes>,
+    pub allowed: Column<K, SetId>,
     pub sets: Sets,
 }
 
 impl<K: Key> Demand<K> {
     pub fn count(&self) -> usize {
-        self.allowed.len()
+        self.count
     }
 
     pub fn items(&self) -> impl DoubleEndedIterator<Item = K> + Clone + use<K> {
-        self.allowed.ids()
+        (0..self.count).map(K::from_index)
     }
 
     /// The item's time in each class.
@@ -73,17 +74,22 @@ impl<K: Key> Demand<K> {
         let mut merged = Demand {
             class_of: self.class_of.clone(),
             classes: self.classes,
+            count,
             time: vec![Nanos::ZERO; count * self.classes],
-            bytes: Table::filled(count, Bytes::ZERO),
-            allowed: Table::filled(count, SetId::ALL),
+            bytes: Column::default(),
+            allowed: Column::default(),
             sets: self.sets.clone(),
         };
         for (item, &cluster) in cluster_of.entries() {
             let sums = &mut merged.time[cluster.at() * self.classes..];
             sums.iter_mut().zip(self.times(item)).for_each(|(sum, &time)| *sum += time);
-            merged.bytes[cluster] += self.bytes[item];
-            let allowed = merged.sets.merge(merged.allowed[cluster], self.allowed[item]);
-            merged.allowed[cluster] = allowed.ok_or(item)?;
+            if !self.bytes[item].is_zero() {
+                merged.bytes[cluster] += self.bytes[item];
+            }
+            if self.allowed[item] != SetId::ALL {
+                let allowed = merged.sets.merge(merged.allowed[cluster], self.allowed[item]);
+                merged.allowed[cluster] = allowed.ok_or(item)?;
+            }
         }
         Ok(merged)
     }

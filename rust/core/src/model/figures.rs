@@ -8,7 +8,7 @@ use crate::Result;
 use crate::graph::TensorId;
 use crate::memory::arena;
 use crate::plan::{Claims, Figures, Objective, Plan, Transfer, Usage};
-use crate::tables::{Table, sort_by_key};
+use crate::tables::sort_by_key;
 use crate::units::{Bytes, Nanos};
 
 /// A collective that a plan runs.
@@ -36,7 +36,7 @@ impl Problem<'_> {
     /// The greatest load. But for `dataflow`, batches can always run one after another instead.
     fn period(
         &self,
-        (devices, link): &(PerDevice<Nanos>, Nanos),
+        Loads { devices, link, .. }: &Loads,
         latency: impl FnOnce() -> Nanos,
     ) -> Nanos {
         let load = devices.iter().copied().fold(*link, Nanos::max);
@@ -142,48 +142,38 @@ impl Problem<'_> {
         }
     }
 
-    /// All the figures, from one simulation that `watch` sees too.
+    /// All the figures, from one simulation whose blocks go to `pass_on`.
     pub fn figures(
         &self,
         objective: Objective,
         placement: &Placement,
         policy: &MemoryPolicy,
-        mut watch: impl FnMut(&Action, Nanos) -> Result<()>,
+        loads: Loads,
+        pass_on: &mut (dyn FnMut(&Block) -> Result<()> + Send),
     ) -> Result<Figures> {
-        let mut start_ns = Table::filled(self.len(), Nanos::ZERO);
-        let (mut finish_ns, mut transfer_bytes) = (start_ns.clone(), 0);
-        let run = self.try_simulate(placement, policy, |action, start| {
-            match action.work {
-                Work::Compute(node, _) => {
-                    (start_ns[node], finish_ns[node]) = (start, start + action.time)
-                }
-                Work::Send { tensor, destination, .. } => {
-                    let copies = self.groups.ranks(&destination).len() as u128;
-                    transfer_bytes += copies * u128::from(self.graph.known_bytes(tensor))
-                }
-                Work::Collective(_, tensor, _) => {
-                    transfer_bytes += u128::from(self.graph.known_bytes(tensor))
-                }
-                Work::Start | Work::Open(_) | Work::Close(_) => {}
-            }
-            watch(action, start)
-        })?;
-        let (busy, loads) = (self.busy(&placement.devices), self.loads(placement));
+        let run = self.try_simulate(placement, policy, pass_on)?;
+        let time = |&task: &TaskId| self.demand.time(task, placement.devices[task]);
+        let starts =
+            run.finish.iter().zip(&self.task_of).map(|(&finish, task)| finish - time(task));
+        let start_ns = starts.collect();
+        let busy = self.busy(&placement.devices);
         let period_ns = self.period(&loads, || run.latency);
         let usage = |device| {
             let Role { leader, original, data_parallel } = self.groups.role(device);
             Usage {
                 busy_ns: Nanos(busy[leader].0.div_ceil(data_parallel)),
-                load_ns: loads.0[original],
+                load_ns: loads.devices[original],
                 resident_bytes: run.footprints[original].resident,
                 peak_bytes: run.footprints[original].peak(),
             }
         };
         let value = match objective {
+            Objective::Latency => run.latency.0,
             Objective::Throughput => period_ns.0,
-            _ => self.value_of(objective, placement, &run),
+            Objective::MinTransfer => loads.volume,
         };
         let (latency_ns, usage) = (run.latency, self.cluster.ids().map(usage).collect());
+        let (finish_ns, transfer_bytes) = (run.finish, loads.bytes_sent);
         Ok(Figures { value, latency_ns, period_ns, transfer_bytes, start_ns, finish_ns, usage })
     }
 

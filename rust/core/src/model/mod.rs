@@ -17,6 +17,7 @@
 //! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
 //! the decisions about it, which are lowered to a program of [`Action`]s and simulated.
 
+mod block;
 mod collectives;
 mod cost_model;
 mod demand;
@@ -34,6 +35,7 @@ mod stages;
 mod times;
 mod weights;
 
+pub use block::{Block, Draft};
 pub use collectives::{Collective, hops};
 pub use cost_model::{CostModel, MAX_ARENA_FACTOR};
 pub use demand::Demand;
@@ -44,6 +46,7 @@ pub use memory::{Footprint, Ledger};
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
 pub use roofline::{Efficiency, Portion, Roofline};
+pub use sends::Loads;
 pub use simulate::{MemoryPolicy, Simulation};
 pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};

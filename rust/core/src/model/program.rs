@@ -4,8 +4,9 @@
 //! makes, reads, writes and frees, so the simulator needs to know nothing about graphs or runtimes,
 //! and the checker can follow each value from where it is made to where it is read.
 //!
-//! The stream is in an order that can run: whatever an action waits for comes before it. It is never
-//! stored, and a freed buffer's id is used again, so a pass over it keeps only what is live.
+//! The stream is in an order that can run: whatever an action waits for comes before it. It is made
+//! a [`Block`](super::Block) at a time and never stored, and a freed buffer's id is used again, so a
+//! pass over it keeps only what is live.
 
 use super::{Cluster, Collective, DeviceId};
 use crate::graph::{Layout, NodeId, TensorId};
@@ -64,42 +65,25 @@ impl Resource {
 }
 
 /// It starts once it is issued, its resources are free, its `reads` are written, and the nodes `after` are done.
-#[derive(Clone, Debug, Default)]
-pub struct Action {
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Action<'a> {
     pub work: Work,
     pub time: Nanos,
     /// The host's time to issue it. The host then goes on to the next action without waiting.
     pub issue: Nanos,
-    pub resources: Vec<Resource>,
-    pub after: Vec<NodeId>,
+    pub resources: &'a [Resource],
+    pub after: &'a [NodeId],
     /// Allocated as it starts.
-    pub makes: Vec<Buffer>,
+    pub makes: &'a [Buffer],
     /// The layouts of those that are not replicated.
-    pub layouts: Vec<(BufferId, Layout)>,
-    pub reads: Vec<BufferId>,
-    pub writes: Vec<BufferId>,
+    pub layouts: &'a [(BufferId, Layout)],
+    pub reads: &'a [BufferId],
+    pub writes: &'a [BufferId],
     /// Not read, but kept until it ends.
-    pub keeps: Vec<BufferId>,
+    pub keeps: &'a [BufferId],
     /// Released as it ends.
-    pub frees: Vec<BufferId>,
+    pub frees: &'a [BufferId],
     /// Memory that no one tensor stands for: taken as it starts, and given back as it ends.
-    pub takes: Vec<(DeviceId, Bytes)>,
-    pub returns: Vec<(DeviceId, Bytes)>,
-}
-
-impl Action {
-    /// Starts afresh, but keeps the lists' storage.
-    pub(super) fn reset(&mut self, work: Work, time: Nanos) {
-        (self.work, self.time, self.issue) = (work, time, Nanos::ZERO);
-        self.resources.clear();
-        self.after.clear();
-        self.makes.clear();
-        self.layouts.clear();
-        self.reads.clear();
-        self.writes.clear();
-        self.keeps.clear();
-        self.frees.clear();
-        self.takes.clear();
-        self.returns.clear();
-    }
+    pub takes: &'a [(DeviceId, Bytes)],
+    pub returns: &'a [(DeviceId, Bytes)],
 }

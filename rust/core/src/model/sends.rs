@@ -3,41 +3,65 @@
 //! A flow goes from its home to each other device that reads it, once. What is written into a
 //! state also goes to the home of that. O(flows + reads).
 
-use std::convert::Infallible;
+use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use super::*;
+use crate::control::map_stretches;
 use crate::units::Nanos;
+
+/// What one batch asks of the cluster.
+pub struct Loads {
+    pub devices: PerDevice<Nanos>,
+    /// The most that any one link spends on it.
+    pub link: Nanos,
+    pub bytes_sent: u128,
+    /// As [`Problem::volume`].
+    pub volume: u64,
+}
 
 /// Finds where one flow after another goes.
 pub(super) struct Router {
-    /// Of the latest flow.
-    pub destinations: Vec<DeviceId>,
+    /// The first `count` are the destinations of the latest flow.
+    found: Vec<DeviceId>,
+    count: usize,
     pub readers: PerDevice<u32>,
 }
 
 impl Router {
     pub fn new(problem: &Problem) -> Self {
-        Self { destinations: Vec::new(), readers: problem.cluster.per_device(0) }
+        Self {
+            found: problem.cluster.ids().collect(),
+            count: 0,
+            readers: problem.cluster.per_device(0),
+        }
+    }
+
+    #[inline]
+    pub fn destinations(&self) -> &[DeviceId] {
+        &self.found[..self.count]
     }
 
     /// Returns the flow's home.
-    #[inline]
+    #[inline(always)]
     pub fn route(&mut self, problem: &Problem, flow: FlowId, on: &PerTask<DeviceId>) -> DeviceId {
-        self.destinations.drain(..).for_each(|device| self.readers[device] = 0);
+        self.found[..self.count].iter().for_each(|&device| self.readers[device] = 0);
+        self.count = 0;
         let home = problem.home(flow, on);
-        for device in problem.readers[flow].iter().map(|&task| on[task]).filter(|&d| d != home) {
-            if self.readers[device] == 0 {
-                self.destinations.push(device);
-            }
+        self.readers[home] = 1;
+        for device in problem.readers[flow].iter().map(|&task| on[task]) {
+            // A branch on whether the device is new could not be predicted.
+            self.found[self.count] = device;
+            self.count += usize::from(self.readers[device] == 0);
             self.readers[device] += 1;
         }
         if let Some(state) = problem.written_into[flow] {
             let device = problem.home(state, on);
-            self.destinations
-                .extend((device != home && self.readers[device] == 0).then_some(device));
+            self.found[self.count] = device;
+            self.count += usize::from(self.readers[device] == 0);
         }
+        self.readers[home] = 0;
         home
     }
 }
@@ -52,7 +76,7 @@ impl Problem<'_> {
     /// The flow's home if its source is on `device`.
     #[inline]
     pub fn home_beside(&self, flow: FlowId, device: DeviceId) -> DeviceId {
-        self.demand.sets.nearest(self.flows[flow].origin, device)
+        self.demand.sets.nearest(self.origin[flow], device)
     }
 
     /// Each device's node time.
@@ -62,30 +86,32 @@ impl Problem<'_> {
         busy
     }
 
-    /// What each device spends on a batch, and the most that any one link does.
-    ///
-    /// That is its node time and its stages' overheads. Unless it overlaps them, each flow that it
+    /// A device's load is its node time and its stages' overheads. Unless it overlaps them, each flow that it
     /// receives is added, and each that it sends, once, at its slowest link. In program order every
     /// copy holds up both ends, and a device is no faster than its own host can issue kernels.
     /// Collectives load their group and its links. Replicas of a stage divide its load, and that of
     /// their links unless those share a bus. The load stands with the first replica.
-    pub fn loads(&self, placement: &Placement) -> (PerDevice<Nanos>, Nanos) {
+    pub fn loads(&self, placement: &Placement) -> Loads {
         let (devices, holds_up) = (&placement.devices, self.runtime.keeps_program_order());
         let (mut loads, mut router) = (self.busy(devices), Router::new(self));
         let pays =
             self.cluster.devices.map(|device| u64::from(holds_up || !device.overlaps_transfers));
         let mut links = FxHashMap::<Resource, Nanos>::default();
+        let (mut bytes_sent, mut volume) = (0, 0);
         for flow in self.flows.ids().filter(|&flow| !self.is_given_to_all(flow)) {
             let (home, mut sending) = (router.route(self, flow, devices), Nanos::ZERO);
-            for &device in &router.destinations {
+            for &device in router.destinations() {
                 let price = self.send_time(flow, home, device);
                 loads[device] += price * pays[device];
+                bytes_sent +=
+                    u128::from(self.flows[flow].bytes) * self.groups.ranks(&device).len() as u128;
                 sending = if holds_up { sending + price } else { sending.max(price) };
                 if !self.runtime.is_dataflow() {
                     self.wires(home, device, |wire| *links.entry(wire).or_default() += price);
                 }
             }
             loads[home] += sending * pays[home];
+            volume += self.volume_of(&self.flows[flow]) * router.destinations().len() as u64;
         }
         for (link, load) in &mut links {
             if let Resource::Link(a, b) = *link {
@@ -103,13 +129,14 @@ impl Problem<'_> {
         }
         let mut exchanging = self.cluster.per_device(Nanos::ZERO);
         if self.groups.is_sharded() {
-            let Ok(()) = self.lower::<Infallible>(placement, |action| {
-                if let Work::Collective(_, _, leader) = action.work {
+            let mut add = |action: Action, _| {
+                if let Work::Collective(_, tensor, leader) = action.work {
                     exchanging[leader] += action.time;
                     issuing[leader] += action.issue;
+                    bytes_sent += u128::from(self.graph.known_bytes(tensor));
                 }
-                Ok(())
-            });
+            };
+            self.follow(placement, &MemoryPolicy::default(), &mut add);
         }
         // Each replica's collectives occupy its own links, for its share of the batches.
         for group in self.groups.0.iter().filter(|group| group.ranks().len() > 1) {
@@ -124,7 +151,8 @@ impl Problem<'_> {
             if original == id { Nanos(load.0.div_ceil(data_parallel)) } else { Nanos::ZERO }
         };
         let loads = self.cluster.devices.entries().map(load).collect();
-        (self.contended(loads), links.into_values().max().unwrap_or_default())
+        let link = links.into_values().max().unwrap_or_default();
+        Loads { devices: self.contended(loads), link, bytes_sent, volume }
     }
 
     /// Two cores slow each other for as long as both are busy, which is the lesser of their loads.
@@ -141,11 +169,14 @@ impl Problem<'_> {
 
     /// In the graph's [`VolumeUnit`].
     pub fn volume(&self, devices: &PerTask<DeviceId>) -> u64 {
-        let mut router = Router::new(self);
-        let volume = |flow| {
-            router.route(self, flow, devices);
-            self.flows[flow].volume * router.destinations.len() as u64
+        let of_stretch = |flows: Range<usize>| {
+            let mut router = Router::new(self);
+            let volume = |flow| {
+                router.route(self, flow, devices);
+                self.volume_of(&self.flows[flow]) * router.destinations().len() as u64
+            };
+            flows.map(FlowId::new).map(volume).sum::<u64>()
         };
-        self.flows.ids().map(volume).sum()
+        map_stretches(self.flows.len(), 1 << 14, of_stretch).into_iter().sum()
     }
 }

@@ -9,12 +9,15 @@ use std::convert::Infallible;
 use rustc_hash::FxHashMap;
 
 use super::*;
-use crate::graph::PerNode;
-use crate::tables::Table;
+use crate::Result;
+use crate::control::pipe;
+use crate::graph::{PerNode, TensorId};
+use crate::tables::{Column, Table};
 use crate::units::{Bytes, Nanos};
 
 pub struct Simulation {
     pub latency: Nanos,
+    pub finish: PerNode<Nanos>,
     pub footprints: PerDevice<Footprint>,
     pub ledgers: PerDevice<Ledger>,
 }
@@ -32,8 +35,11 @@ pub struct MemoryPolicy {
 
 /// What is known of a live buffer.
 #[derive(Clone, Copy)]
+#[repr(align(32))]
 struct Live {
-    buffer: Buffer,
+    tensor: TensorId,
+    device: DeviceId,
+    bytes: Bytes,
     written: Nanos,
     last_use: Nanos,
 }
@@ -44,6 +50,7 @@ struct Simulator {
     others: FxHashMap<Resource, Nanos>,
     finish: PerNode<Nanos>,
     buffers: Table<BufferId, Live>,
+    within: Column<BufferId, Option<BufferId>>,
     ledgers: PerDevice<Ledger>,
     has_stage: PerDevice<bool>,
     latency: Nanos,
@@ -59,7 +66,8 @@ impl Simulator {
             devices: problem.cluster.per_device(Nanos::ZERO),
             others: FxHashMap::default(),
             finish: Table::filled(problem.len(), Nanos::ZERO),
-            buffers: Table::with_capacity(problem.flows.len()),
+            buffers: Table::with_capacity(problem.flows.len() / 3),
+            within: Column::default(),
             ledgers: problem.cluster.ids().map(ledger).collect(),
             has_stage: problem.cluster.per_device(false),
             latency: Nanos::ZERO,
@@ -72,7 +80,7 @@ impl Simulator {
         policy: &MemoryPolicy,
         resident: &PerDevice<Bytes>,
     ) -> Simulation {
-        let Self { mut ledgers, has_stage, latency, .. } = self;
+        let Self { mut ledgers, has_stage, latency, finish, .. } = self;
         let copies = &problem.copies;
         let staged = has_stage.iter().zip(copies).map(|(&has, &count)| u64::from(has) * count);
         let batches = batches_in_flight(staged.sum::<u64>() as usize);
@@ -85,7 +93,7 @@ impl Simulator {
             Footprint { resident: resident[device], activations }
         };
         let footprints = problem.cluster.ids().map(footprint).collect();
-        Simulation { latency, footprints, ledgers }
+        Simulation { latency, finish, footprints, ledgers }
     }
 
     #[inline]
@@ -96,8 +104,22 @@ impl Simulator {
         }
     }
 
+    /// Gives each action of the block its start.
+    fn run_block(&mut self, block: &mut Block) {
+        let mut starts = std::mem::take(&mut block.starts);
+        block.for_each(
+            #[inline(always)]
+            |action, at| {
+                block.look_ahead(at, |id| self.buffers.prefetch(id));
+                starts.push(self.run(action));
+            },
+        );
+        block.starts = starts;
+    }
+
     /// Returns the action's start.
-    fn run(&mut self, action: &Action) -> Nanos {
+    #[inline(always)]
+    fn run(&mut self, action: Action) -> Nanos {
         let nodes = action.after.iter().map(|&node| self.finish[node]);
         let operands = action.reads.iter().map(|&buffer| self.buffers[buffer].written);
         let mut start = nodes.chain(operands).fold(Nanos::ZERO, Nanos::max);
@@ -122,23 +144,25 @@ impl Simulator {
         start
     }
 
-    fn account(&mut self, action: &Action, start: Nanos, finish: Nanos) {
-        let Self { buffers, ledgers, .. } = self;
-        for &buffer in &action.makes {
-            buffers.put(buffer.id, Live { buffer, written: Nanos::ZERO, last_use: finish });
-            ledgers[buffer.device].given(start, buffer.bytes, Some(buffer.tensor));
+    #[inline(always)]
+    fn account(&mut self, action: Action, start: Nanos, finish: Nanos) {
+        let Self { buffers, within, ledgers, .. } = self;
+        for &Buffer { id, tensor, device, bytes, within: base } in action.makes {
+            buffers.put(id, Live { tensor, device, bytes, written: Nanos::ZERO, last_use: finish });
+            within.set(id, base);
+            ledgers[device].given(start, bytes, Some(tensor));
         }
         action.takes.iter().for_each(|&(device, bytes)| ledgers[device].given(start, bytes, None));
         action.writes.iter().for_each(|&id| buffers[id].written = finish);
-        for list in [&action.reads, &action.keeps] {
-            list.iter().for_each(|&id| buffers[id].last_use = buffers[id].last_use.max(finish));
+        for &id in action.reads.iter().chain(action.keeps) {
+            buffers[id].last_use = buffers[id].last_use.max(finish);
         }
-        for &id in &action.frees {
-            let Live { buffer, last_use, .. } = buffers[id];
-            if let Some(base) = buffer.within {
+        for &id in action.frees {
+            let Live { tensor, device, bytes, last_use, .. } = buffers[id];
+            if let Some(base) = within[id] {
                 buffers[base].last_use = buffers[base].last_use.max(last_use);
             }
-            ledgers[buffer.device].release(last_use, buffer.bytes, Some(buffer.tensor));
+            ledgers[device].release(last_use, bytes, Some(tensor));
         }
         action
             .returns
@@ -148,30 +172,39 @@ impl Simulator {
 }
 
 impl Problem<'_> {
-    /// Calls `visit` with each action of the placement's program and its start, until it fails.
-    pub fn try_simulate<E>(
+    /// Calls `pass_on` with each block of the placement's program once it has its starts, until that
+    /// fails. A large program is lowered on another thread, if there is one.
+    pub fn try_simulate(
         &self,
         placement: &Placement,
         policy: &MemoryPolicy,
-        mut visit: impl FnMut(&Action, Nanos) -> Result<(), E>,
-    ) -> Result<Simulation, E> {
+        pass_on: &mut (dyn FnMut(&Block) -> Result<()> + Send),
+    ) -> Result<Simulation> {
         let mut simulator = Simulator::new(self, policy);
-        self.lower(placement, |action| visit(action, simulator.run(action)))?;
+        let run = |block: &mut Block| {
+            simulator.run_block(block);
+            pass_on(block)
+        };
+        pipe(!self.fits_cache(), |emit| self.lower(placement, emit), run)?;
         Ok(simulator.finish(self, policy, &self.resident(placement)))
     }
 
-    /// As [`Self::try_simulate`], for a visitor that cannot fail.
+    /// Calls `visit` with each action of the placement's program and its start.
     pub fn follow(
         &self,
         placement: &Placement,
         policy: &MemoryPolicy,
-        mut visit: impl FnMut(&Action, Nanos),
+        mut visit: impl FnMut(Action, Nanos),
     ) -> Simulation {
-        let Ok(simulation) = self.try_simulate::<Infallible>(placement, policy, |action, start| {
-            visit(action, start);
+        let mut simulator = Simulator::new(self, policy);
+        // One copy of the lowering serves every caller.
+        let emit: &mut dyn FnMut(&mut Block) -> std::result::Result<(), Infallible> = &mut |block| {
+            simulator.run_block(block);
+            block.for_each(|action, at| visit(action, block.starts[at]));
             Ok(())
-        });
-        simulation
+        };
+        let Ok(()) = self.lower(placement, emit);
+        simulator.finish(self, policy, &self.resident(placement))
     }
 
     /// The least memory in which the placement can run, however long its producers wait.

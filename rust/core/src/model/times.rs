@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::roofline::part;
 use super::{Cluster, DeviceId, Link, PerDevice, Portion, Roofline};
-use crate::graph::{CostKey, Graph, NodeId, PerNode, TensorId};
+use crate::graph::{CostKey, Graph, NodeId, PerNode};
 use crate::units::{Bytes, Nanos};
 use crate::{Result, bail};
 
@@ -34,10 +34,12 @@ pub struct Timer<'a> {
     pub is_eager: bool,
 }
 
+#[inline]
 pub(super) fn duration(amount: u64, per_second: f64) -> u128 {
-    // Rounding up by hand avoids two library calls. The cast saturates, which is an overflow.
+    // Rounding up by hand avoids two library calls, and signed casts take one instruction.
     let exact = amount as f64 * 1e9 / per_second;
-    u128::from(exact as u64) + u128::from((exact as u64 as f64) < exact)
+    // The cast saturates, and what is then added makes it an overflow.
+    u128::from(exact as i64 as u64) + u128::from((exact as i64 as f64) < exact)
 }
 
 impl<'a> Timer<'a> {
@@ -135,6 +137,9 @@ impl<'a> Timer<'a> {
 
 /// Every node's time on the cluster's first device, or its abstract cost without a cluster.
 pub fn node_times(graph: &Graph, cluster: Option<&Cluster>) -> Result<PerNode<Nanos>> {
+    if let Some(costs) = graph.costs().uniform(graph.num_nodes()) {
+        return Ok(costs.to_vec().into());
+    }
     let timer = cluster.map(|cluster| Timer::all(graph, cluster)).transpose()?;
     let mut times = PerNode::with_capacity(graph.num_nodes());
     for node in graph.nodes() {
@@ -154,6 +159,7 @@ pub fn node_times(graph: &Graph, cluster: Option<&Cluster>) -> Result<PerNode<Na
 }
 
 /// The time of a tensor of this size, unless it has an explicit one.
+#[inline]
 pub fn transfer_time(explicit: Option<Nanos>, nbytes: Bytes, link: Link) -> Result<Nanos> {
     match explicit {
         Some(explicit) => Ok(explicit),
@@ -183,15 +189,6 @@ impl VolumeUnit {
             Self::Nanos
         } else {
             Self::Transfers
-        }
-    }
-
-    /// What one transfer of the tensor adds to the volume.
-    pub fn volume(self, graph: &Graph, tensor: TensorId) -> u64 {
-        match self {
-            Self::Bytes => graph.known_bytes(tensor).0,
-            Self::Nanos => graph.transfer_cost(tensor).map_or(0, u64::from),
-            Self::Transfers => 1,
         }
     }
 }

@@ -57,7 +57,7 @@ impl Annealer<'_> {
         const STAGES: usize = 100;
         let graph = self.graph;
         let bond = |net: NetId| match self.objective {
-            Objective::MinTransfer => graph.nets[net].volume as f32,
+            Objective::MinTransfer => graph.nets.volume[net] as f32,
             _ => graph.least_price(net).0 as f32,
         };
         let bonds = graph.nets.ids().map(bond).collect();

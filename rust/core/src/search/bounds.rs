@@ -1,6 +1,5 @@
 //! Lower bounds that need no search. Each relaxes the problem, so no placement can beat it.
 
-use crate::constraints::SetId;
 use crate::model::{Demand, DeviceId, PerTask, Problem, TaskId};
 use crate::search::budgets;
 use crate::tables::{Key, Table};
@@ -9,6 +8,7 @@ use itertools::Itertools;
 
 use super::hypergraph::{Hypergraph, Vertex};
 use super::mincut::Network;
+use super::partition::bound;
 use crate::plan::Objective;
 use crate::search::Search;
 
@@ -124,7 +124,7 @@ pub fn quick_bound(problem: &Problem, objective: Objective) -> u64 {
     let relaxed = match objective {
         Objective::Latency => latency(problem, &Tails::new(problem)).0,
         Objective::Throughput => work(problem, &Hypergraph::of_groups(problem).1.demand).0,
-        Objective::MinTransfer => volume(&Hypergraph::of_groups(problem).1, None),
+        Objective::MinTransfer => bound::volume(&Hypergraph::of_groups(problem).1, None),
     };
     under_runtime(problem, objective, relaxed)
 }
@@ -160,8 +160,7 @@ pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64
         return shortest.0.max(bound + overhead.0);
     }
     // A device that only sends a pinned input has a load, but no stage.
-    let is_pinned = problem.inputs().any(|input| problem.flows[input].origin != SetId::ALL);
-    let load = bound + if is_pinned { 0 } else { overhead.0 };
+    let load = bound + if problem.has_pinned_input() { 0 } else { overhead.0 };
     let load = load.max(issuing.0.div_ceil(problem.cluster.len() as u64));
     with_contention(problem, load).min(shortest.0)
 }
@@ -191,6 +190,15 @@ impl Tails {
         let width = problem.device_classes.len();
         let mut table = vec![Nanos::ZERO; problem.len() * width];
         for task in problem.tasks().rev() {
+            // Among equal devices, staying is never slower than going away.
+            if width == 1 {
+                let own = table[task.index()] + problem.demand.time(task, DeviceId(0));
+                table[task.index()] = own;
+                problem.predecessors(task).for_each(|(before, _)| {
+                    table[before.index()] = table[before.index()].max(own);
+                });
+                continue;
+            }
             let (earlier, own) = table.split_at_mut(task.index() * width);
             let own = &mut own[..width];
             for (tail, alike) in own.iter_mut().zip(&problem.device_classes) {
@@ -284,44 +292,6 @@ pub fn heaviest_stage(search: &Search, graph: &Hypergraph, mut bound: Nanos) -> 
             Nanos(network.cut().0)
         };
         bound = bound.max(usable(vertex).map(on).min().unwrap_or_default());
-    }
-    bound
-}
-
-/// Transfers that the load cap and the pins force.
-///
-/// Take the nets of at least some volume. A component of them that needs `m` devices has at least
-/// `m - 1` of them cut. Summing that over every threshold, heaviest first, bounds the volume.
-pub fn volume(graph: &Hypergraph, cap: Option<Nanos>) -> u64 {
-    let demand = &graph.demand;
-    // Per component: its time, and the devices that its pinned vertices force.
-    let forced = |vertex| demand.devices(vertex).exactly_one().ok().into_iter().collect();
-    let mut parts: Vec<(Nanos, Vec<DeviceId>)> =
-        graph.vertices().map(|vertex| (demand.least_time(vertex), forced(vertex))).collect();
-    let cuts = |(time, forced): &(Nanos, Vec<DeviceId>)| {
-        cap.map_or(0, |cap| time.0.div_ceil(cap.0.max(1))).max(forced.len() as u64).max(1) - 1
-    };
-    let mut components = petgraph::unionfind::UnionFind::<u32>::new(graph.len());
-    let (mut needed, mut counted, mut bound) = (0, 0, 0);
-    // Rounding down to powers of two at worst halves the bound, and keeps a large graph in cache.
-    let weight = |volume: u64| match volume.checked_ilog2() {
-        Some(power) if graph.len() > 100_000 => 1 << power,
-        _ => volume,
-    };
-    let heaviest_first =
-        graph.nets.ids().map(|net| (weight(graph.nets[net].volume), net)).sorted_unstable().rev();
-    for (volume, net) in heaviest_first {
-        for (a, b) in graph.pins[net].iter().tuple_windows() {
-            let (a, b) = (components.find_mut(a.0), components.find_mut(b.0));
-            if components.union(a, b) {
-                let [x, y] = [a, b].map(|root| std::mem::take(&mut parts[root as usize]));
-                let joined = (x.0 + y.0, x.1.iter().merge(&y.1).dedup().copied().collect());
-                needed = needed + cuts(&joined) - cuts(&x) - cuts(&y);
-                parts[components.find_mut(a) as usize] = joined;
-            }
-        }
-        bound += needed.saturating_sub(counted) * volume;
-        counted = counted.max(needed);
     }
     bound
 }

@@ -33,11 +33,20 @@ pub const FEW_CUTS: usize = 2_000;
 pub const MOST_CUTS: usize = 4_000_000;
 
 /// All multilevel runs together: this many passes over the graph, and twice as many again for each
-/// halving of the devices, up to a limit. One run is made however large the graph.
+/// halving of the devices, up to a limit. Two runs are made however large the graph.
 pub const PARTITION_PASSES: usize = 30;
 pub const PARTITIONS: usize = 150_000_000;
-/// The fewest passes in a budget for which a second run is started.
-pub const PAIR_OF_RUNS: usize = 60;
+/// Refining one level of one run; that on a large graph, whose steps miss the cache; and at any effort.
+pub const REFINEMENT: usize = 4_000_000;
+pub const LARGE_REFINEMENT: usize = 700_000;
+pub const LEAST_REFINEMENT: usize = 100_000;
+/// From this size on, a graph gets no communities, and only an order that promises a thin cut is cut.
+pub const LARGE_PARTITION: usize = 1_500_000;
+/// The flows that bound a partition's volume, for each step of a pass over the graph and in all.
+pub const FLOW_PASSES: usize = 400;
+pub const FLOWS: usize = 2_000_000;
+/// The fewest passes in a budget for which runs are combined in a tournament.
+pub const TOURNAMENT: usize = 60;
 /// Below this size, runs are so cheap and differ so much that several times as many are made.
 pub const SMALL_PARTITION: usize = 10_000;
 /// Beyond this many, further runs only find the same few partitions again. The second holds at any effort.

@@ -3,7 +3,7 @@
 //! It is never above the simulation, so the judge may drop an offer whose estimate is too slow.
 
 use crate::model::{DeviceId, PerTask, Placement, Problem, TaskId};
-use crate::tables::{Table, sort_by_key};
+use crate::tables::{Table, sorted_by_key};
 use crate::units::Nanos;
 
 /// Whether nothing that the estimate leaves out can matter.
@@ -50,15 +50,13 @@ pub fn latest(times: &[Nanos]) -> Nanos {
 pub fn order_by_start(
     problem: &Problem,
     devices: &PerTask<DeviceId>,
-    finish: &PerTask<Nanos>,
+    finish: impl Fn(TaskId) -> Nanos,
 ) -> Vec<TaskId> {
     let key = |task: TaskId| {
         let time = problem.demand.time(task, devices[task]);
-        ((finish[task] - time).0 << 1 | u64::from(!time.is_zero()), task)
+        (finish(task) - time).0 << 1 | u64::from(!time.is_zero())
     };
-    let mut keys: Vec<_> = problem.tasks().map(key).collect();
-    sort_by_key(&mut keys, |&(key, _)| key);
-    keys.into_iter().map(|(_, task)| task).collect()
+    sorted_by_key(problem.tasks(), key)
 }
 
 #[cfg(test)]

@@ -53,10 +53,9 @@ pub fn obstacle(problem: &Problem) -> Option<Obstacle> {
     }
     // Whatever the order, a task's operands and results are live together.
     let working_set = |&task: &TaskId| -> Bytes {
-        let flows =
-            problem.reads[task].iter().chain(&problem.makes[task]).map(|&f| problem.flows[f]);
-        let holds = problem.holds(task).iter().map(|&(bytes, _)| bytes);
-        flows.map(|flow| flow.bytes_at_home()).chain(holds).sum()
+        let flows = problem.reads[task].iter().copied().chain(problem.makes(task));
+        let holds = problem.holds[task].iter().map(|&(bytes, _)| bytes);
+        flows.map(|flow| problem.bytes_at_home(flow)).chain(holds).sum()
     };
     let empty = Residency::new(problem);
     problem.members().iter().find_map(|tasks| {

@@ -65,19 +65,28 @@ impl<'a> Best<'a> {
     /// Keeps the placement, in an order that suits the runtime, if it is better. Returns false if
     /// it would be, but does not fit.
     pub fn offer(&mut self, placement: Placement) -> bool {
-        self.offer_as_it_is(self.search.problem.arranged(placement))
+        self.offer_timed(placement, None)
+    }
+
+    /// As [`Self::offer`], from a search that may know the [`estimate`] of its latency already.
+    pub fn offer_timed(&mut self, placement: Placement, latency: Option<Nanos>) -> bool {
+        self.judge(self.search.problem.arranged(placement), latency)
     }
 
     /// For a placement whose order suits the runtime already.
     pub fn offer_as_it_is(&mut self, placement: Placement) -> bool {
+        self.judge(placement, None)
+    }
+
+    fn judge(&mut self, placement: Placement, latency: Option<Nanos>) -> bool {
         let problem = self.search.problem;
         let exceeds = |cap| problem.busy(&placement.devices).iter().any(|&busy| busy > cap);
         if self.load_cap.is_some_and(exceeds) {
             return true;
         }
         let is_estimable = self.objective == Objective::Latency && problem.runtime.is_dataflow();
-        let estimate =
-            is_estimable.then(|| estimate::latest(&estimate::finishes(problem, &placement)).0);
+        let estimate = || estimate::latest(&estimate::finishes(problem, &placement));
+        let estimate = is_estimable.then(|| latency.unwrap_or_else(estimate).0);
         let score = match estimate {
             Some(value) if value >= self.value() => None,
             Some(value) if estimate::is_exact(problem) => Some((value, Bytes::ZERO)),

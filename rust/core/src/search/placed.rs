@@ -28,8 +28,18 @@ impl<'a> Spans<'a> {
         let (spans, reach) =
             (vec![Span::default(); graph.pins.items().len()], Table::filled(graph.nets.len(), 0));
         let mut spans = Self { pins: &graph.pins, spans, reach };
+        // Looking all pins up first lets their misses of the cache overlap.
+        for (span, &pin) in spans.spans.iter_mut().zip(graph.pins.items()) {
+            span.device = devices[pin];
+        }
         for net in graph.nets.ids() {
-            graph.pins[net].iter().for_each(|&pin| _ = spans.add(net, devices[pin]));
+            let own = &mut spans.spans[graph.pins.span(net)];
+            if own.iter().all(|span| span.device == own[0].device) {
+                (own[0].pins, spans.reach[net]) = (own.len() as u32, 1);
+            } else {
+                // A net's spans never overtake the pins that are still to be read.
+                graph.pins.span(net).for_each(|at| _ = spans.add(net, spans.spans[at].device));
+            }
         }
         spans
     }
@@ -121,7 +131,7 @@ impl<'a> Placed<'a> {
     /// Adds what the net costs when its source is on `source`, or with a sign of -1 takes it away.
     #[inline]
     fn charge(&mut self, id: NetId, source: DeviceId, sign: i64) {
-        let (graph, net) = (self.graph, self.graph.nets[id]);
+        let (graph, net) = (self.graph, self.graph.nets.get(id));
         let (home, mut slowest) = (graph.demand.sets.nearest(net.origin, source), Nanos::ZERO);
         for span in self.spans.of(id) {
             self.resident[span.device].add_signed(sign, net.resident);
@@ -195,7 +205,7 @@ mod tests {
             let loads: PerDevice<_> = graph.cluster.ids().map(|d| placed.load(d)).collect();
             assert_eq!(placed.volume, problem.volume(&last));
             let last = crate::model::Placement::in_canonical_order(last);
-            assert_eq!(loads, problem.loads(&last).0);
+            assert_eq!(loads, problem.loads(&last).devices);
             assert_eq!(placed.resident, problem.resident(&last));
         });
     }

@@ -43,7 +43,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernod
         let is_over = problem.busy(&placement.devices).iter().any(|&busy| busy > load_cap);
         // Several devices may share the greatest load, so a gain on one of them counts too.
         let spread = (objective == Objective::Throughput).then(|| {
-            problem.loads(placement).0.iter().map(|load| load.as_f64().powi(2)).sum::<f64>()
+            problem.loads(placement).devices.iter().map(|load| load.as_f64().powi(2)).sum::<f64>()
         });
         let value = problem.value_of(objective, placement, &run);
         (is_over, problem.excess(&run.footprints), search.spare_stages(placement), value, spread)

@@ -34,7 +34,7 @@ pub fn free(best: &mut Best) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
     let (groups, mut graph) = Hypergraph::of_groups(problem);
     // Partitioning then minimises the time of the transfers.
-    graph.nets.ids().for_each(|net| graph.nets[net].volume = graph.least_price(net).0);
+    graph.nets.ids().for_each(|net| graph.nets.volume[net] = graph.least_price(net).0);
     let is_small = graph.size() < search.steps(budgets::MOST_WALKED);
     if let Ok(supernodes) = Supernodes::new(problem) {
         pipeline::search(best, &supernodes, false)?;

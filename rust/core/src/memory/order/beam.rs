@@ -21,7 +21,7 @@ pub enum Outcome {
 }
 
 pub struct Window<'a> {
-    pub pebbles: &'a Pebbles<'a>,
+    pub pebbles: &'a Pebbles,
     pub nodes: &'a [u32],
     /// Of every node, in the whole order. The window begins at `start`, with `live` bytes.
     pub positions: &'a [u32],

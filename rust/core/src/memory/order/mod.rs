@@ -33,7 +33,8 @@ pub struct Frugal {
 pub fn search(graph: &Snapshot, steps: usize, control: &Control) -> Result<Frugal> {
     let liveness = Liveness::new(graph, graph.order())?;
     let pebbles = Pebbles::new(graph, &liveness);
-    let starts = [(0..pebbles.len() as u32).collect(), greedy(&pebbles), on_demand(pebbles.before)];
+    let starts =
+        [(0..pebbles.len() as u32).collect(), greedy(&pebbles), on_demand(&pebbles.before)];
     let scored = starts.into_iter().map(|order| (pebbles.curve(&order), order));
     let (curve, order) = scored.min_by_key(|(curve, _)| peak(curve)).unwrap_or_default();
     let bound = pebbles.bound(&order, &curve, steps / 8);
@@ -87,7 +88,7 @@ fn greedy(pebbles: &Pebbles) -> Vec<u32> {
 }
 
 struct Search<'a> {
-    pebbles: &'a Pebbles<'a>,
+    pebbles: &'a Pebbles,
     control: &'a Control,
     order: Vec<u32>,
     curve: Vec<Bytes>,
@@ -161,7 +162,7 @@ impl Search<'_> {
     }
 }
 
-impl Pebbles<'_> {
+impl Pebbles {
     /// The most that must be live at one node, whatever the order. Nodes near the peak go first.
     fn bound(&self, order: &[u32], curve: &[Bytes], steps: usize) -> Bytes {
         let own = |uses: &[u32]| uses.iter().map(|&buffer| self.bytes[buffer as usize]).sum();

@@ -8,8 +8,8 @@ use crate::tables::{Lists, Table};
 use crate::units::Bytes;
 
 /// Nodes are steps of the canonical order. What is always live is left out.
-pub struct Pebbles<'a> {
-    pub before: &'a Lists<u32, u32>,
+pub struct Pebbles {
+    pub before: Lists<u32, u32>,
     pub after: Lists<u32, u32>,
     /// Per node, the bytes that it allocates, and the buffers that it makes, reads or views.
     pub takes: Vec<Bytes>,
@@ -20,8 +20,8 @@ pub struct Pebbles<'a> {
     pub freed: Vec<Bytes>,
 }
 
-impl<'a> Pebbles<'a> {
-    pub fn new(graph: &'a Snapshot, liveness: &Liveness) -> Self {
+impl Pebbles {
+    pub fn new(graph: &Snapshot, liveness: &Liveness) -> Self {
         let (mut buffer_of, owners) =
             (Table::filled(graph.num_tensors(), None), graph.storage_owners());
         let (mut takes, mut uses, mut bytes) = (Vec::new(), Lists::default(), Vec::new());

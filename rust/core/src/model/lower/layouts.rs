@@ -22,12 +22,12 @@ impl Sharded {
         self.operands.iter().find(|operand| operand.0 == flow).map(|operand| operand.1)
     }
 
-    pub fn free(&mut self, buffer: BufferId, action: &mut Action) {
+    pub fn free(&mut self, buffer: BufferId, action: &mut Draft) {
         action.returns.append(&mut self.live[buffer].1);
     }
 }
 
-impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
+impl<E, F: FnMut(&mut Block) -> Result<(), E>> Lowering<'_, F> {
     fn sharded(&mut self) -> &mut Sharded {
         self.sharded.get_or_insert_default()
     }
@@ -55,11 +55,12 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         self.sharded().results = graph.results(node).iter().copied().zip(made).collect();
         self.compute(task);
         let previous = self.sharded().previous.replace(node);
-        self.action.after.extend(previous);
+        self.block.draft.after.extend(previous);
+        let is_live = |&flow: &FlowId| !self.block.frees().contains(&self.originals[flow]);
+        let live = problem.makes(task).filter(is_live).collect_vec();
         self.emit()?;
         self.sharded().results.clear();
-        let is_live = |flow: &&FlowId| !self.action.frees.contains(&self.originals[**flow]);
-        for &flow in problem.makes[task].iter().filter(is_live).collect_vec() {
+        for flow in live {
             let (result, held) = (self.originals[flow], group.held(problem.flows[flow].tensor));
             let uses = std::mem::replace(&mut self.slots[result].uses, 1);
             self.originals[flow] = self.convert(flow, result, held, uses)?;
@@ -69,7 +70,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
 
     pub(super) fn read_converted(&mut self) {
         for (_, operand) in std::mem::take(&mut self.sharded().operands) {
-            self.action.reads.push(operand);
+            self.block.draft.reads.push(operand);
             self.release(operand);
         }
     }
@@ -92,15 +93,15 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         };
         let nbytes = problem.cost_model.padded(tensor, [before, &after], ranks.len());
         let time = problem.cluster.collective_time(kind, ranks, nbytes);
-        self.action.reset(Work::Collective(kind, tensor, device), time);
-        self.action.issue = problem.cost_model.shared_issue(time, ranks);
+        self.block.begin(Work::Collective(kind, tensor, device), time);
+        self.block.draft.issue = problem.cost_model.shared_issue(time, ranks);
         self.occupy(device);
-        self.action.resources.extend(problem.cluster.ring(ranks));
+        self.block.draft.resources.extend(problem.cluster.ring(ranks));
         self.sharded().results.push((tensor, after));
         let converted = self.make(flow, device, bytes, None, uses);
         self.sharded().results.clear();
-        self.action.reads.push(from);
-        self.action.writes.push(converted);
+        self.block.draft.reads.push(from);
+        self.block.draft.writes.push(converted);
         self.release(from);
         self.emit().map(|()| converted)
     }
@@ -108,18 +109,18 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     /// Divides the buffer that has just been made among the ranks of its group.
     pub(super) fn lay_out(&mut self) {
         let (problem, Some(sharded)) = (self.problem, &mut self.sharded) else { return };
-        let Some(buffer) = self.action.makes.last_mut() else { return };
+        let Some(buffer) = self.block.draft.makes.last_mut() else { return };
         let Buffer { id, tensor, device, bytes, .. } = *buffer;
         let made = sharded.results.iter().find(|result| result.0 == tensor).map(|result| &result.1);
         // A state arrives as it is held. Inputs, and what another group sends, are replicated.
-        let group = problem.groups.led_by(device).filter(|_| self.action.work == Work::Start);
+        let group = problem.groups.led_by(device).filter(|_| self.block.draft.work == Work::Start);
         let layout = made.or(group.map(|group| group.held(tensor))).cloned().unwrap_or_default();
         let others = problem.groups.ranks(&device).iter().enumerate().skip(1);
         let parts = others.map(|(rank, &other)| (other, layout.part_of(bytes, rank))).collect_vec();
         buffer.bytes = layout.part_of(bytes, 0);
-        self.action.takes.extend(&parts);
+        self.block.draft.takes.extend(&parts);
         if layout != Layout::Replicate {
-            self.action.layouts.push((id, layout.clone()));
+            self.block.draft.layouts.push((id, layout.clone()));
         }
         sharded.live.put(id, (layout, parts));
     }

@@ -15,17 +15,17 @@ mod layouts;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::block::PlainSend;
 use super::sends::Router;
 use super::*;
 use crate::runtime::Schedule;
-use crate::tables::Table;
+use crate::tables::{Column, Table};
 use crate::units::{Bytes, Nanos};
 
 /// A buffer that is live, and how many reads and views it still has to serve.
 #[derive(Clone, Copy)]
 struct Slot {
     device: DeviceId,
-    within: Option<BufferId>,
     uses: u32,
     /// The live buffers of one flow form a ring.
     next: BufferId,
@@ -36,11 +36,15 @@ struct Lowering<'a, F> {
     devices: &'a PerTask<DeviceId>,
     emit: F,
     router: Router,
-    action: Action,
+    block: Block,
     slots: Table<BufferId, Slot>,
+    /// The buffer that a view lies within.
+    within: Column<BufferId, Option<BufferId>>,
     vacant: Vec<BufferId>,
     originals: PerFlow<BufferId>,
-    /// The copies that are still to be sent, with how many readers each has.
+    /// Under `dataflow`, the sends that follow the current action.
+    leaving: Vec<PlainSend>,
+    /// Otherwise the copies that are still to be sent, with how many readers each has.
     unsent: Vec<(FlowId, DeviceId, u32)>,
     /// The same for those that wait for their first reader.
     unasked: FxHashMap<(FlowId, DeviceId), u32>,
@@ -51,21 +55,23 @@ struct Lowering<'a, F> {
 }
 
 impl Problem<'_> {
-    /// Calls `emit` with each action of the placement's program, until it fails.
+    /// Calls `emit` with each block of the placement's program, until it fails.
     pub fn lower<E>(
         &self,
         placement: &Placement,
-        emit: impl FnMut(&Action) -> Result<(), E>,
+        emit: impl FnMut(&mut Block) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut lowering = Lowering {
             problem: self,
             devices: &placement.devices,
             emit,
             router: Router::new(self),
-            action: Action::default(),
-            slots: Table::with_capacity(self.flows.len()),
+            block: Block::default(),
+            slots: Table::with_capacity(self.flows.len() / 3),
+            within: Column::default(),
             vacant: Vec::new(),
             originals: Table::filled(self.flows.len(), BufferId(0)),
+            leaving: Vec::new(),
             unsent: Vec::new(),
             unasked: FxHashMap::default(),
             due: FxHashMap::default(),
@@ -74,35 +80,80 @@ impl Problem<'_> {
         self.inputs().for_each(|input| lowering.write(input));
         lowering.emit()?;
         lowering.send_all()?;
-        if self.runtime.is_dataflow() {
-            return self.walk(placement).try_for_each(|task| {
-                lowering.compute(task);
-                lowering.emit()?;
-                lowering.send_all()
-            });
+        match self.runtime.schedule {
+            Schedule::Dataflow => lowering.task_by_task(&placement.order)?,
+            _ => lowering.stage_by_stage(placement)?,
         }
-        let stages = self.stages(placement);
-        let stage_of = self.stage_of(&placement.order, &stages);
-        let tasks = |stage: &Stage| &placement.order[stage.steps.clone()];
-        if self.runtime.keeps_program_order() {
-            return stages
-                .iter()
-                .try_for_each(|s| lowering.kernel_by_kernel(s.device, tasks(s), &stage_of));
-        }
-        let is_active = |task: &TaskId| !self.skeleton().is_passive[*task];
-        let lasts: Vec<_> =
-            stages.iter().map(|s| tasks(s).iter().copied().rfind(is_active)).collect();
-        stages.iter().zip(self.overheads(&stages, &stage_of)).try_for_each(|(stage, overhead)| {
-            lowering.open(stage.device, overhead, tasks(stage), &stage_of, &lasts)?;
-            lowering.run_and_close(stage.device, tasks(stage), &stage_of)
-        })
+        (lowering.emit)(&mut lowering.block)
     }
 }
 
-impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
-    #[inline]
+impl<E, F: FnMut(&mut Block) -> Result<(), E>> Lowering<'_, F> {
+    /// Ends the action.
+    #[inline(always)]
     fn emit(&mut self) -> Result<(), E> {
-        (self.emit)(&self.action)
+        self.block.end();
+        self.leaving.drain(..).for_each(|send| self.block.push_send(send));
+        if self.block.is_full() {
+            (self.emit)(&mut self.block)?;
+            self.block.clear();
+        }
+        Ok(())
+    }
+
+    fn task_by_task(&mut self, order: &[TaskId]) -> Result<(), E> {
+        for (step, &task) in order.iter().enumerate() {
+            if !self.problem.fits_cache() {
+                self.look_ahead(&order[step..]);
+            }
+            self.compute(task);
+            self.emit()?;
+        }
+        Ok(())
+    }
+
+    /// A plan's order jumps about in the tables. The nearer a task is, the further its chain of
+    /// lookups has been brought into the cache.
+    #[inline(always)]
+    fn look_ahead(&self, coming: &[TaskId]) {
+        let Self { problem, devices, originals, slots, .. } = self;
+        let Some(coming) = coming.first_chunk::<13>() else { return };
+        problem.prefetch_task(coming[12]);
+        devices.prefetch(coming[12]);
+        problem.reads.prefetch_items(coming[9]);
+        for flow in problem.makes(coming[9]) {
+            problem.prefetch_flow(flow);
+            originals.prefetch(flow);
+        }
+        problem.makes(coming[6]).for_each(|flow| problem.readers.prefetch_items(flow));
+        problem.reads[coming[6]].iter().for_each(|&flow| originals.prefetch(flow));
+        problem.reads[coming[4]].iter().for_each(|&flow| slots.prefetch(originals[flow]));
+        for flow in problem.makes(coming[3]) {
+            problem.readers[flow].iter().for_each(|&reader| devices.prefetch(reader));
+        }
+        for &flow in &problem.reads[coming[2]] {
+            slots.get(originals[flow].index()).into_iter().for_each(|own| slots.prefetch(own.next));
+        }
+    }
+
+    fn stage_by_stage(&mut self, placement: &Placement) -> Result<(), E> {
+        let (problem, stages) = (self.problem, self.problem.stages(placement));
+        let stage_of = problem.stage_of(&placement.order, &stages);
+        let tasks = |stage: &Stage| &placement.order[stage.steps.clone()];
+        if problem.runtime.keeps_program_order() {
+            return stages
+                .iter()
+                .try_for_each(|s| self.kernel_by_kernel(s.device, tasks(s), &stage_of));
+        }
+        let is_active = |task: &TaskId| !problem.skeleton().is_passive[*task];
+        let lasts: Vec<_> =
+            stages.iter().map(|s| tasks(s).iter().copied().rfind(is_active)).collect();
+        stages.iter().zip(problem.overheads(&stages, &stage_of)).try_for_each(
+            |(stage, overhead)| {
+                self.open(stage.device, overhead, tasks(stage), &stage_of, &lasts)?;
+                self.run_and_close(stage.device, tasks(stage), &stage_of)
+            },
+        )
     }
 
     /// Whether the task reads the flow from outside its own stage.
@@ -120,19 +171,19 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         lasts: &[Option<TaskId>],
     ) -> Result<(), E> {
         let (problem, skeleton) = (self.problem, self.problem.skeleton());
-        self.action.reset(Work::Open(device), overhead);
-        self.action.resources.push(Resource::Device(device));
+        self.block.begin(Work::Open(device), overhead);
+        self.block.draft.resources.push(Resource::Device(device));
         for &task in tasks.iter().filter(|&&task| !skeleton.is_passive[task]) {
             for &flow in &problem.reads[task] {
                 if self.is_handed(flow, task, stage_of) {
                     let buffer = self.buffer_on(flow, device);
-                    self.action.reads.push(buffer);
+                    self.block.draft.reads.push(buffer);
                     self.slots[buffer].uses += 1;
                 }
             }
             let earlier = skeleton.before[task].iter().filter(|&&t| stage_of[t] != stage_of[task]);
             let ends = earlier.filter_map(|&before| lasts[stage_of[before]]);
-            self.action.after.extend(ends.map(|last| problem.node(last)));
+            self.block.draft.after.extend(ends.map(|last| problem.node(last)));
         }
         self.emit()
     }
@@ -146,7 +197,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         let (problem, mut outputs) = (self.problem, Vec::new());
         for &task in tasks {
             self.compute(task);
-            for &flow in &problem.makes[task] {
+            for flow in problem.makes(task) {
                 if problem.leaves(flow, stage_of) {
                     self.slots[self.originals[flow]].uses += 1;
                     outputs.push(self.originals[flow]);
@@ -154,9 +205,9 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
             }
             self.emit()?;
         }
-        self.action.reset(Work::Close(device), Nanos::ZERO);
-        self.action.resources.push(Resource::Device(device));
-        self.action.writes.extend(outputs);
+        self.block.begin(Work::Close(device), Nanos::ZERO);
+        self.block.draft.resources.push(Resource::Device(device));
+        self.block.draft.writes.extend(outputs);
         self.emit()?;
         self.send_all()
     }
@@ -196,95 +247,112 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     }
 
     /// Prepares the task's action.
-    #[inline]
+    #[inline(always)]
     fn compute(&mut self, task: TaskId) {
         let (problem, device) = (self.problem, self.devices[task]);
         let (time, is_dataflow) =
             (problem.demand.time(task, device), problem.runtime.is_dataflow());
-        self.action.reset(Work::Compute(problem.node(task), device), time);
+        self.block.begin(Work::Compute(problem.node(task), device), time);
         if is_dataflow {
             self.occupy(device);
         } else if !problem.skeleton().is_passive[task] {
-            self.action.issue = problem.issue(task, device);
+            self.block.draft.issue = problem.issue(task, device);
             self.occupy(device);
         }
-        self.action.after.extend(problem.after[task].iter().map(|&before| problem.node(before)));
-        problem.makes[task].iter().for_each(|&flow| self.write(flow));
+        self.block
+            .draft
+            .after
+            .extend(problem.after[task].iter().map(|&before| problem.node(before)));
+        problem.makes(task).for_each(|flow| self.write(flow));
         if self.sharded.is_some() {
             self.read_converted();
         } else {
             for &flow in &problem.reads[task] {
                 let (original, local) = (self.originals[flow], self.buffer_on(flow, device));
-                self.action.reads.push(local);
+                self.block.draft.reads.push(local);
                 self.release(original);
                 if local != original {
-                    self.action.keeps.extend(is_dataflow.then_some(original));
+                    self.block.draft.keeps.extend(is_dataflow.then_some(original));
                     self.release(local);
                 }
             }
         }
         for &flow in &problem.shape_reads[task] {
-            self.action.keeps.push(self.originals[flow]);
+            self.block.draft.keeps.push(self.originals[flow]);
             self.release(self.originals[flow]);
         }
-        for &flow in problem.makes[task].iter().filter(|&&flow| !problem.flows[flow].is_kept) {
+        for flow in problem.makes(task).filter(|&flow| !problem.is_kept[flow]) {
             self.release(self.originals[flow]);
         }
-        for &(bytes, until) in problem.holds(task) {
-            self.action.takes.push((device, bytes));
+        for &(bytes, until) in &problem.holds[task] {
+            self.block.draft.takes.push((device, bytes));
             until
                 .into_iter()
                 .for_each(|last| self.due.entry(last).or_default().push((device, bytes)));
         }
         if !self.due.is_empty() {
-            self.action.returns.extend(self.due.remove(&task).into_iter().flatten());
+            self.block.draft.returns.extend(self.due.remove(&task).into_iter().flatten());
         }
     }
 
     /// A leader's resource stands for those of its group.
+    #[inline]
     fn occupy(&mut self, device: DeviceId) {
         let problem = self.problem;
         let is_host = |&rank: &DeviceId| problem.cluster.devices[rank].is_host();
-        self.action.resources.push(Resource::Device(device));
+        self.block.draft.resources.push(Resource::Device(device));
         if problem.runtime.is_eager && problem.groups.ranks(&device).iter().any(is_host) {
-            self.action.resources.push(Resource::Host);
+            self.block.draft.resources.push(Resource::Host);
         }
     }
 
     /// Makes and writes the flow's original, and sees to its copies.
+    #[inline(always)]
     fn write(&mut self, id: FlowId) {
         let (problem, flow) = (self.problem, &self.problem.flows[id]);
         let home = self.router.route(problem, id, self.devices);
         let converted = |base| self.sharded.as_ref()?.operand(base);
-        let within =
-            flow.base.map(|base| converted(base).unwrap_or_else(|| self.buffer_on(base, home)));
+        let within = problem.base[id]
+            .map(|base| converted(base).unwrap_or_else(|| self.buffer_on(base, home)));
         // Its writer holds it too, and never lets go of one that is kept. What is written into a
         // state lasts as the state does.
         let uses = 1 + problem.readers[id].len() as u32 + problem.shape_read_counts[id];
         let uses = uses + u32::from(problem.written_into[id].is_some());
-        self.originals[id] = self.make(id, home, flow.bytes_at_home(), within, uses);
-        self.action.writes.push(self.originals[id]);
-        for at in 0..self.router.destinations.len() {
-            let device = self.router.destinations[at];
+        self.originals[id] = self.make(id, home, problem.bytes_at_home(id), within, uses);
+        self.block.draft.writes.push(self.originals[id]);
+        for at in 0..self.router.destinations().len() {
+            let device = self.router.destinations()[at];
             let readers = self.router.readers[device];
             if problem.is_given_to_all(id) {
                 let copy = self.make_copy(id, device, readers);
-                self.action.writes.push(copy);
+                self.block.draft.writes.push(copy);
                 continue;
             }
             if problem.runtime.keeps_program_order() && readers > 0 {
                 self.unasked.insert((id, device), readers);
                 continue;
             }
-            if problem.runtime.is_dataflow() {
-                self.make_copy(id, device, readers);
+            if !problem.runtime.is_dataflow() {
+                self.unsent.push((id, device, readers));
+                continue;
             }
-            self.unsent.push((id, device, readers));
+            let (from, into) = (self.originals[id], self.make_copy(id, device, readers));
+            let (tensor, time) = (flow.tensor, problem.price(id, home, device));
+            self.leaving.push(PlainSend {
+                tensor,
+                source: home,
+                destination: device,
+                from,
+                into,
+                time,
+            });
         }
     }
 
+    #[inline(always)]
     fn make_copy(&mut self, flow: FlowId, device: DeviceId, readers: u32) -> BufferId {
-        let Flow { tensor, bytes, is_counted_apart, .. } = self.problem.flows[flow];
+        let Flow { tensor, bytes, .. } = self.problem.flows[flow];
+        let is_counted_apart = self.problem.is_counted_apart[flow];
         let bytes =
             if is_counted_apart { self.problem.cost_model.copy_bytes(tensor) } else { bytes };
         let copy = self.make(flow, device, bytes, None, readers);
@@ -306,20 +374,15 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         let (problem, original) = (self.problem, self.originals[flow]);
         let (tensor, source) = (problem.flows[flow].tensor, self.slots[original].device);
         let time = problem.send_time(flow, source, destination);
-        self.action.reset(Work::Send { tensor, source, destination }, time);
-        let copy = match problem.runtime.schedule {
-            Schedule::Dataflow => self.buffer_on(flow, destination),
-            _ => {
-                problem.wires(source, destination, |wire| self.action.resources.push(wire));
-                self.make_copy(flow, destination, readers)
-            }
-        };
+        self.block.begin(Work::Send { tensor, source, destination }, time);
+        problem.wires(source, destination, |wire| self.block.draft.resources.push(wire));
+        let copy = self.make_copy(flow, destination, readers);
         if problem.runtime.keeps_program_order() {
             self.occupy(source);
             self.occupy(destination);
         }
-        self.action.reads.push(original);
-        self.action.writes.push(copy);
+        self.block.draft.reads.push(original);
+        self.block.draft.writes.push(copy);
         self.emit()
     }
 
@@ -332,7 +395,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
         buffer
     }
 
-    #[inline]
+    #[inline(always)]
     fn make(
         &mut self,
         flow: FlowId,
@@ -343,9 +406,10 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     ) -> BufferId {
         let id = self.vacant.pop().unwrap_or(BufferId::new(self.slots.len()));
         let buffer = Buffer { id, tensor: self.problem.flows[flow].tensor, device, bytes, within };
-        self.slots.put(id, Slot { device, within, uses, next: id });
+        self.slots.put(id, Slot { device, uses, next: id });
+        self.within.set(id, within);
         within.into_iter().for_each(|base| self.slots[base].uses += 1);
-        self.action.makes.push(buffer);
+        self.block.draft.makes.push(buffer);
         if self.sharded.is_some() {
             self.lay_out();
         }
@@ -353,7 +417,7 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
     }
 
     /// Ends one use of the buffer. The last one frees it, which ends a use of its base.
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, buffer: BufferId) {
         let mut next = Some(buffer);
         while let Some(id) = next {
@@ -363,15 +427,15 @@ impl<E, F: FnMut(&Action) -> Result<(), E>> Lowering<'_, F> {
                 return;
             }
             let (after, mut before) = (slot.next, slot.next);
-            next = slot.within;
+            next = self.within[id];
             while self.slots[before].next != id {
                 before = self.slots[before].next;
             }
             self.slots[before].next = after;
-            self.action.frees.push(id);
+            self.block.draft.frees.push(id);
             self.vacant.push(id);
             if let Some(sharded) = &mut self.sharded {
-                sharded.free(id, &mut self.action);
+                sharded.free(id, &mut self.block.draft);
             }
         }
     }

@@ -1,16 +1,38 @@
 //! Making a problem's tables. It checks that all times together, and all sizes together, fit in
 //! 63 bits, so no search needs checked arithmetic.
 
+use std::ops::Range;
+
 use itertools::Itertools;
 
 use super::*;
 use crate::constraints::Rules;
+use crate::control::{join, map_stretches};
 use crate::graph::PerTensor;
 use crate::limits::unaffordable;
 use crate::runtime::Runtime;
-use crate::tables::inverse;
+use crate::tables::{BLOCK, inverse, warm};
 use crate::units::narrow;
 use crate::{Result, bail};
+
+/// A tensor that cannot travel has none.
+const NO_FLOW: FlowId = FlowId(u32::MAX);
+
+/// What the tasks wait for, sorted into reads, reads of a shape, and mere order.
+struct Waits {
+    reads: Lists<TaskId, FlowId>,
+    readers: Lists<FlowId, TaskId>,
+    shape_reads: SparseLists<TaskId, FlowId>,
+    after: SparseLists<TaskId, TaskId>,
+}
+
+/// Those of a stretch of the tasks.
+#[derive(Default)]
+struct SomeWaits {
+    reads: Lists<TaskId, FlowId>,
+    shape_reads: Vec<(TaskId, FlowId)>,
+    after: Vec<(TaskId, TaskId)>,
+}
 
 impl<'a> Problem<'a> {
     pub fn new(
@@ -21,14 +43,10 @@ impl<'a> Problem<'a> {
         max_stages: Option<usize>,
     ) -> Result<Self> {
         let cost_model = CostModel::new(graph, cluster, runtime)?;
-        let task_of = inverse(graph.order()).map(|&step| TaskId(step));
-        let mut first_of_group =
-            vec![TaskId(0); rules.group.iter().max().map_or(0, |&group| group as usize + 1)];
-        let groups: PerTask<u32> = graph.per_step(&rules.group);
-        for (task, &group) in groups.entries().rev() {
-            first_of_group[group as usize] = task;
-        }
-        let leader = groups.map(|&group| first_of_group[group as usize]);
+        let (task_of, demand) = join(
+            || inverse(graph.order()).map(|&step| TaskId(step)),
+            || task_demand(graph, cluster, &cost_model, &rules),
+        );
         let mut problem = Self {
             graph,
             cluster,
@@ -38,59 +56,76 @@ impl<'a> Problem<'a> {
             device_classes: Vec::new(),
             device_class_of: Table::default(),
             task_of,
-            demand: task_demand(graph, cluster, &cost_model, &rules)?,
+            nodes: graph.order(),
+            demand: demand?,
             contention: cluster.ids().map(|device| cost_model.contention(device)).collect(),
             cost_model,
-            leader,
-            after: Lists::with_capacity(graph.num_nodes(), 0),
+            leader: Table::default(),
+            after: SparseLists::default(),
             flows: Table::with_capacity(graph.num_tensors()),
             num_inputs: 0,
-            makes: Lists::with_capacity(graph.num_nodes(), graph.num_tensors()),
-            reads: Lists::with_capacity(graph.num_nodes(), graph.earlier().items().len()),
+            first_made: Table::with_capacity(graph.num_nodes() + 1),
+            origin: Column::default(),
+            is_kept: Column::default(),
+            is_counted_apart: Column::default(),
+            base: Column::default(),
+            volume_unit: VolumeUnit::of(graph),
+            reads: Lists::default(),
             readers: Lists::default(),
-            shape_reads: Lists::with_capacity(graph.num_nodes(), 0),
+            shape_reads: SparseLists::default(),
             shape_read_counts: Column::default(),
             prices: Vec::new(),
             written_into: Column::default(),
-            holds: Lists::default(),
+            holds: SparseLists::default(),
             least_kept: Column::default(),
             groups: Groups::default(),
             copies: cluster.per_device(1),
             shared_bytes: Table::default(),
             sharers: Lists::default(),
-            shares: Lists::default(),
+            shares: SparseLists::default(),
             total_resident: Bytes::ZERO,
             memory_may_bind: false,
             times_are_given: true,
             skeleton: OnceLock::new(),
         };
         let flow_of = problem.add_flows(&rules)?;
-        problem.add_reads(&flow_of);
+        let (waits, (prices, leader)) =
+            join(|| problem.waits(&flow_of), || (problem.all_prices(), problem.leaders(&rules)));
+        drop((flow_of, rules));
+        for &flow in waits.shape_reads.items() {
+            problem.shape_read_counts.set(flow, problem.shape_read_counts[flow] + 1);
+        }
+        let Waits { reads, readers, shape_reads, after } = waits;
+        problem = Self { reads, readers, shape_reads, after, prices: prices?, leader, ..problem };
         problem.find_device_classes();
         let most_kept = problem.add_kept()?;
         problem.add_weights()?;
         problem.add_holds();
         problem.check_totals(most_kept)?;
-        problem.times_are_given = problem.device_classes.iter().all(|alike| {
-            let timer = &problem.cost_model.timers[alike[0]];
-            graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
-        });
+        problem.times_are_given = graph.costs().uniform(graph.num_nodes()).is_some()
+            || problem.device_classes.iter().all(|alike| {
+                let timer = &problem.cost_model.timers[alike[0]];
+                graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
+            });
         Ok(problem)
     }
 
-    fn add_flows(&mut self, rules: &Rules) -> Result<PerTensor<Option<FlowId>>> {
-        let (graph, unit) = (self.graph, VolumeUnit::of(self.graph));
-        let cost_model = &self.cost_model;
-        let flow = |tensor, source, origin| Flow {
-            tensor,
-            source,
-            origin,
-            base: None,
-            is_kept: graph.producer(tensor).is_none() || graph.is_output(tensor),
-            is_counted_apart: cost_model.is_counted_apart(tensor),
-            bytes: cost_model.bytes(tensor),
-            volume: unit.volume(graph, tensor),
-        };
+    fn leaders(&self, rules: &Rules) -> PerTask<TaskId> {
+        if rules.group.iter().zip(0..).all(|(&group, node)| group == node) {
+            return self.tasks().collect();
+        }
+        let mut first_of_group =
+            vec![TaskId(0); rules.group.iter().max().map_or(0, |&group| group as usize + 1)];
+        let groups: PerTask<u32> = self.graph.per_step(&rules.group);
+        for (task, &group) in groups.entries().rev() {
+            first_of_group[group as usize] = task;
+        }
+        groups.map(|&group| first_of_group[group as usize])
+    }
+
+    fn add_flows(&mut self, rules: &Rules) -> Result<PerTensor<FlowId>> {
+        let (graph, cost_model) = (self.graph, &self.cost_model);
+        let flow = |tensor, source| Flow { tensor, source, bytes: cost_model.bytes(tensor) };
         for (input, reader) in graph.inputs() {
             let sets = &mut self.demand.sets;
             let (mut origin, member) =
@@ -102,69 +137,110 @@ impl<'a> Problem<'a> {
                 origin =
                     sets.intern(self.cluster.subset(|device| device == home)).unwrap_or(origin);
             }
-            self.flows.push(flow(input, host.map_or(TaskId(0), |node| self.task_of[node]), origin));
+            let id =
+                self.flows.push(flow(input, host.map_or(TaskId(0), |node| self.task_of[node])));
+            self.origin.set(id, origin);
         }
         for (state, node) in graph.states() {
-            self.flows.push(flow(state, self.task_of[node], SetId::ALL));
+            self.flows.push(flow(state, self.task_of[node]));
             let held = &mut self.demand.bytes[self.task_of[node]];
             *held = Bytes::checked_sum([*held, graph.known_bytes(state)], "The size of the state")?;
         }
         self.num_inputs = self.flows.len();
-        for (task, node) in self.tasks().zip(graph.walk()) {
-            let first = self.flows.len();
-            let movable = graph.results(node).iter().filter(|&&tensor| !graph.is_static(tensor));
-            self.flows.extend(movable.map(|&tensor| flow(tensor, task, SetId::ALL)));
-            self.makes.push((first..self.flows.len()).map(FlowId::new));
+        for block in self.nodes.chunks(BLOCK) {
+            graph.warm_results(block);
+            for &node in block {
+                let task = self.first_made.push(self.flows.len() as u32);
+                for &tensor in graph.results(node).iter().filter(|&&t| !graph.is_static(t)) {
+                    self.flows.push(flow(tensor, task));
+                }
+            }
         }
-        let mut flow_of = Table::filled(graph.num_tensors(), None);
-        for (id, flow) in self.flows.iter_mut().enumerate() {
-            flow_of[flow.tensor] = Some(FlowId::new(id));
-            flow.base = graph.base(flow.tensor).and_then(|base| flow_of[base]);
+        self.first_made.push(self.flows.len() as u32);
+        let mut flow_of = Table::filled(graph.num_tensors(), NO_FLOW);
+        let found = |flow: FlowId| (flow != NO_FLOW).then_some(flow);
+        for (id, &Flow { tensor, .. }) in self.flows.entries() {
+            flow_of[tensor] = id;
+            self.base.set(id, graph.base(tensor).and_then(|base| found(flow_of[base])));
+            self.is_counted_apart.set(id, cost_model.is_counted_apart(tensor));
+        }
+        let outside = FlowId::range(self.num_inputs)
+            .filter(|&id| graph.producer(self.flows[id].tensor).is_none());
+        for id in outside.chain(graph.outputs().filter_map(|output| found(flow_of[output]))) {
+            self.is_kept.set(id, true);
         }
         for &(state, result) in &graph.execution().writes {
-            flow_of[result].into_iter().for_each(|id| self.written_into.set(id, flow_of[state]));
-        }
-        self.prices.reserve(self.flows.len() * self.cluster.links.len());
-        for flow in &self.flows {
-            for &link in &self.cluster.links {
-                self.prices.push(transfer_time(
-                    graph.transfer_cost(flow.tensor),
-                    flow.bytes,
-                    link,
-                )?);
+            if let Some(id) = found(flow_of[result]) {
+                self.written_into.set(id, found(flow_of[state]));
             }
         }
         Ok(flow_of)
     }
 
-    /// Sorts what each task waits for into reads, reads of a shape, and mere order.
-    fn add_reads(&mut self, flow_of: &PerTensor<Option<FlowId>>) {
-        let graph = self.graph;
-        let (mut reads, mut shape_reads, mut after) = (Vec::new(), Vec::new(), Vec::new());
-        for node in graph.walk() {
-            let is_idle = graph.is_folded(node) || self.cost_model.is_skipped(node);
-            after.extend(graph.ordered_after(node).iter().map(|&before| self.task_of[before]));
-            for &tensor in graph.operands(node) {
-                match (flow_of[tensor], is_idle || self.cost_model.is_unmade(tensor)) {
-                    (Some(flow), false) => {
-                        reads.push(flow);
+    fn all_prices(&self) -> Result<Vec<Nanos>> {
+        let mut prices = Vec::with_capacity(self.flows.len() * self.cluster.links.len());
+        for flow in &self.flows {
+            for &link in &self.cluster.links {
+                prices.push(transfer_time(
+                    self.graph.transfer_cost(flow.tensor),
+                    flow.bytes,
+                    link,
+                )?);
+            }
+        }
+        Ok(prices)
+    }
+
+    fn waits(&self, flow_of: &PerTensor<FlowId>) -> Waits {
+        let stretches = map_stretches(self.len(), 1 << 14, |tasks| self.waits_of(tasks, flow_of));
+        let mut reads = Lists::with_capacity(self.len(), self.graph.num_reads());
+        let (mut shape_reads, mut after) = (Vec::new(), Vec::new());
+        for stretch in stretches {
+            reads.append(&stretch.reads);
+            shape_reads.extend(stretch.shape_reads);
+            after.extend(stretch.after);
+        }
+        after.sort_unstable();
+        after.dedup();
+        Waits {
+            readers: reads.transpose(self.flows.len()),
+            reads,
+            shape_reads: SparseLists::group(shape_reads.iter().copied()),
+            after: SparseLists::group(after.iter().copied()),
+        }
+    }
+
+    fn waits_of(&self, tasks: Range<usize>, flow_of: &PerTensor<FlowId>) -> SomeWaits {
+        let (graph, mut waits, mut own) = (self.graph, SomeWaits::default(), Vec::new());
+        for block in self.nodes[tasks.clone()].chunks(BLOCK) {
+            graph.warm_operands(block);
+            warm(block.iter().flat_map(|&node| graph.operands(node)).map(|&t| flow_of[t]));
+            for &node in block {
+                let task = TaskId::new(tasks.start + waits.reads.len());
+                let is_idle = graph.is_folded(node) || self.cost_model.is_skipped(node);
+                let follow = |before: NodeId| (task, self.task_of[before]);
+                waits.after.extend(graph.ordered_after(node).iter().copied().map(follow));
+                for &tensor in graph.operands(node) {
+                    let flow = flow_of[tensor];
+                    if flow != NO_FLOW && !is_idle && !self.cost_model.is_unmade(tensor) {
+                        own.push(flow);
                         continue;
                     }
-                    (Some(flow), true) => {
-                        shape_reads.push(flow);
-                        self.shape_read_counts.set(flow, self.shape_read_counts[flow] + 1);
-                    }
-                    (None, _) => {}
+                    waits.shape_reads.extend((flow != NO_FLOW).then_some((task, flow)));
+                    waits.after.extend(graph.producer(tensor).map(follow));
                 }
-                after.extend(graph.producer(tensor).map(|before| self.task_of[before]));
+                match own[..] {
+                    // Sorting a pair would take a branch that cannot be predicted.
+                    [a, b] if a != b => waits.reads.push([a.min(b), a.max(b)]),
+                    _ => {
+                        own.sort_unstable();
+                        waits.reads.push(own.iter().copied().dedup());
+                    }
+                }
+                own.clear();
             }
-            reads.sort_unstable();
-            after.sort_unstable();
-            self.reads.push(reads.drain(..).dedup());
-            self.shape_reads.push(shape_reads.drain(..));
-            self.after.push(after.drain(..).dedup());
         }
-        self.readers = self.reads.transpose(self.flows.len());
+        waits
     }
 
     /// Returns the most that the runtime can keep in all.
@@ -189,7 +265,8 @@ impl<'a> Problem<'a> {
             holders.map(|(weight, node)| (weight, self.task_of[node])).sorted().collect_vec();
         let weights =
             || reads.chunk_by(|a, b| a.0 == b.0).map(|r| (self.graph.known_bytes(r[0].0), r));
-        let sizes = weights().map(|(bytes, _)| bytes).chain(self.demand.bytes.iter().copied());
+        let sizes =
+            weights().map(|(bytes, _)| bytes).chain(self.demand.bytes.stored().iter().copied());
         self.total_resident = Bytes::checked_sum(sizes, "The size of the weights")?;
         let mut shares = Vec::new();
         for (bytes, reads) in weights() {
@@ -201,7 +278,7 @@ impl<'a> Problem<'a> {
                 self.sharers.push(reads.iter().map(|&(_, task)| task));
             }
         }
-        self.shares = Lists::group(self.len(), shares.iter().copied());
+        self.shares = SparseLists::group(shares.iter().copied());
         Ok(())
     }
 
@@ -210,9 +287,7 @@ impl<'a> Problem<'a> {
             let task = self.task_of[hold.node];
             (task, (hold.nbytes, hold.until.map(|node| task.max(self.task_of[node]))))
         });
-        if holds.len() > 0 {
-            self.holds = Lists::group(self.len(), holds);
-        }
+        self.holds = SparseLists::group(holds);
     }
 
     fn check_totals(&mut self, most_kept: Bytes) -> Result<()> {
@@ -229,11 +304,13 @@ impl<'a> Problem<'a> {
             let wanted = self.readers[flow].len() + usize::from(self.written_into[flow].is_some());
             let copies = wanted.min(self.cluster.len() - 1) as u128;
             time += copies * greatest(self.prices(flow));
-            let handover =
-                |d: &Vec<DeviceId>| self.cost_model.handover(self.flows[flow].tensor, d[0]);
-            time += self.device_classes.iter().map(handover).max().map_or(0, u128::from)
-                * (1 + wanted as u128);
-            volume += copies * u128::from(self.flows[flow].volume);
+            if self.runtime.runs_stages() {
+                let handover =
+                    |d: &Vec<DeviceId>| self.cost_model.handover(self.flows[flow].tensor, d[0]);
+                time += self.device_classes.iter().map(handover).max().map_or(0, u128::from)
+                    * (1 + wanted as u128);
+            }
+            volume += copies * u128::from(self.volume_of(&self.flows[flow]));
         }
         let is_contended = self.contention.iter().any(|&share| share > 0.0);
         time *= if is_contended { self.cluster.len() as u128 } else { 1 };
@@ -293,7 +370,7 @@ impl<'a> Problem<'a> {
 /// that a problem, a plan and its check take.
 fn check_memory(graph: &Snapshot, speeds: usize, links: usize) -> Result<()> {
     let (nodes, tensors) = (graph.num_nodes(), graph.num_tensors());
-    if let Some(size) = unaffordable(nodes * (200 + 16 * speeds) + tensors * (100 + 8 * links)) {
+    if let Some(size) = unaffordable(nodes * (120 + 16 * speeds) + tensors * (60 + 8 * links)) {
         bail!(
             Placement,
             "Planning {nodes} nodes for {speeds} kinds of device and {links} of link needs at \
@@ -318,23 +395,33 @@ fn task_demand(
         distinct.extend(known.is_none().then_some(device));
     }
     check_memory(graph, distinct.len(), cluster.links.len())?;
-    let mut time = Vec::with_capacity(graph.num_nodes() * distinct.len());
-    for node in graph.nodes() {
-        for &device in &distinct {
-            time.push(cost_model.time(node, device)?);
+    let time = match cost_model.uniform_times() {
+        Some(times) if distinct.len() == 1 => {
+            graph.order().iter().map(|node| times[node.index()]).collect()
         }
-    }
-    let row = |node: &NodeId| &time[node.index() * distinct.len()..][..distinct.len()];
-    let time = match distinct.len() {
-        1 => graph.order().iter().map(|node| time[node.index()]).collect(),
-        _ => graph.order().iter().flat_map(row).copied().collect(),
+        _ => {
+            let mut time = Vec::with_capacity(graph.num_nodes() * distinct.len());
+            for node in graph.nodes() {
+                for &device in &distinct {
+                    time.push(cost_model.time(node, device)?);
+                }
+            }
+            let row = |node: &NodeId| &time[node.index() * distinct.len()..][..distinct.len()];
+            graph.order().iter().flat_map(row).copied().collect()
+        }
     };
     Ok(Demand {
         class_of,
         classes: distinct.len(),
+        count: graph.num_nodes(),
         time,
         bytes: graph.order().iter().map(|&node| graph.resident_bytes(node)).collect(),
-        allowed: graph.per_step(&rules.allowed),
+        allowed: graph
+            .order()
+            .iter()
+            .map(|&node| rules.allowed[node])
+            .take_while(|_| !rules.sets.is_trivial())
+            .collect(),
         sets: rules.sets.clone(),
     })
 }

@@ -88,8 +88,8 @@ impl Problem<'_> {
         let demand = &mut problem.demand;
         let leads = |device| groups.iter().any(|group| group.leader() == device);
         let leaders = demand.sets.intern(self.cluster.subset(leads))?;
-        for allowed in demand.allowed.iter_mut() {
-            *allowed = demand.sets.merge(*allowed, leaders)?;
+        for task in self.tasks() {
+            demand.allowed[task] = demand.sets.merge(demand.allowed[task], leaders)?;
         }
         let mut classes: Vec<(_, usize)> = Vec::new();
         for group in groups.iter().filter(|group| group.devices().count() > 1) {

@@ -13,7 +13,7 @@ use super::*;
 use crate::constraints::SetId;
 use crate::graph::{NodeId, PerNode, Snapshot, TensorId};
 use crate::runtime::Runtime;
-use crate::tables::{BLOCK, Column, Lists, Table, id};
+use crate::tables::{Column, Lists, SparseLists, Table, id, prefetch};
 use crate::units::{Bytes, Nanos};
 
 id!(TaskId);
@@ -43,22 +43,7 @@ pub struct Flow {
     pub tensor: TensorId,
     /// Its producer. For an input or a state, the task that it lives with.
     pub source: TaskId,
-    /// Where an input may live. It leaves `source` for the first of these if it must.
-    pub origin: SetId,
-    pub base: Option<FlowId>,
-    /// Inputs and outputs stay in memory to the end.
-    pub is_kept: bool,
-    /// As [`CostModel::is_counted_apart`].
-    pub is_counted_apart: bool,
     pub bytes: Bytes,
-    pub volume: u64,
-}
-
-impl Flow {
-    /// What its buffer takes where it is made.
-    pub fn bytes_at_home(&self) -> Bytes {
-        if self.base.is_some() || self.is_counted_apart { Bytes::ZERO } else { self.bytes }
-    }
 }
 
 #[derive(Clone)]
@@ -75,27 +60,38 @@ pub struct Problem<'a> {
     pub device_class_of: PerDevice<usize>,
 
     pub task_of: PerNode<TaskId>,
+    nodes: &'a [NodeId],
     pub demand: Demand<TaskId>,
     /// The first task of each task's group.
     pub leader: PerTask<TaskId>,
     /// Predecessors that send no data.
-    pub after: Lists<TaskId, TaskId>,
+    pub after: SparseLists<TaskId, TaskId>,
 
     /// The inputs and the states, then the results of each task in turn.
     pub flows: PerFlow<Flow>,
     num_inputs: usize,
-    pub makes: Lists<TaskId, FlowId>,
+    /// Each task's first result, and last the number of flows.
+    first_made: PerTask<u32>,
+    /// Where an input may live. It leaves its `source` for the first of these if it must.
+    pub origin: Column<FlowId, SetId>,
+    /// Inputs and outputs stay in memory to the end.
+    pub is_kept: Column<FlowId, bool>,
+    /// As [`CostModel::is_counted_apart`].
+    pub(super) is_counted_apart: Column<FlowId, bool>,
+    /// The flow that a view lies within.
+    pub base: Column<FlowId, Option<FlowId>>,
+    volume_unit: VolumeUnit,
     pub reads: Lists<TaskId, FlowId>,
     pub readers: Lists<FlowId, TaskId>,
     /// Reads of a shape alone. They keep the flow alive, but do not move it.
-    pub shape_reads: Lists<TaskId, FlowId>,
+    pub shape_reads: SparseLists<TaskId, FlowId>,
     pub shape_read_counts: Column<FlowId, u32>,
     /// Each flow's time on each of the cluster's distinct links.
     prices: Vec<Nanos>,
     /// The state that a flow is written into, whose home it must reach.
     pub written_into: Column<FlowId, Option<FlowId>>,
     /// The memory that a task takes for itself, and the task at whose end each part is given back.
-    holds: Lists<TaskId, (Bytes, Option<TaskId>)>,
+    pub holds: SparseLists<TaskId, (Bytes, Option<TaskId>)>,
 
     /// The least that the runtime keeps for a task on any device, which is in `demand.bytes`.
     pub least_kept: Column<TaskId, Bytes>,
@@ -108,7 +104,7 @@ pub struct Problem<'a> {
     /// Weights that several tasks read. The others are in `demand.bytes`.
     pub shared_bytes: Table<WeightId, Bytes>,
     pub sharers: Lists<WeightId, TaskId>,
-    pub shares: Lists<TaskId, WeightId>,
+    pub shares: SparseLists<TaskId, WeightId>,
     /// All resident bytes, each weight counted once.
     pub total_resident: Bytes,
     /// False if everything at once would fit on the smallest device.
@@ -129,33 +125,32 @@ impl<'a> Problem<'a> {
         self.len() + self.reads.items().len() + self.after.items().len()
     }
 
+    /// Whether the tables are so small that bringing them into the cache ahead of time gains nothing.
+    pub fn fits_cache(&self) -> bool {
+        self.len() < 20_000
+    }
+
     pub fn tasks(&self) -> impl DoubleEndedIterator<Item = TaskId> + Clone + use<> {
         TaskId::range(self.len())
     }
 
     pub fn node(&self, task: TaskId) -> NodeId {
-        self.graph.order()[task.index()]
+        self.nodes[task.index()]
     }
 
-    /// The order, with each block of tasks brought into the cache before it is visited.
-    pub fn walk(&self, Placement { devices, order }: &Placement) -> impl Iterator<Item = TaskId> {
-        order.chunks(BLOCK).flat_map(move |block| {
-            for &task in block {
-                self.reads.warm(task);
-                let own = (
-                    self.node(task),
-                    devices[task],
-                    self.demand.times(task)[0],
-                    self.after.span(task),
-                );
-                let flow = self.makes[task].first().map(|&flow| {
-                    let reader = self.readers.items().get(self.readers.span(flow).start);
-                    (self.flows[flow].bytes, self.prices(flow)[0], reader.map(|&t| devices[t]))
-                });
-                std::hint::black_box((own, flow, self.shape_reads.span(task)));
-            }
-            block.iter().copied()
-        })
+    #[inline(always)]
+    pub(super) fn prefetch_task(&self, task: TaskId) {
+        prefetch(self.nodes, task.index());
+        prefetch(&self.demand.time, task.index() * self.demand.classes);
+        self.first_made.prefetch(task);
+        self.reads.prefetch_span(task);
+    }
+
+    #[inline(always)]
+    pub(super) fn prefetch_flow(&self, flow: FlowId) {
+        prefetch(&self.prices, flow.index() * self.cluster.links.len());
+        self.flows.prefetch(flow);
+        self.readers.prefetch_span(flow);
     }
 
     /// The decisions in the caller's ids, with this problem's groups.
@@ -186,14 +181,42 @@ impl<'a> Problem<'a> {
         self.cost_model.runtime.keeps_program_order()
     }
 
-    pub fn holds(&self, task: TaskId) -> &[(Bytes, Option<TaskId>)] {
-        if self.holds.is_empty() { &[] } else { &self.holds[task] }
+    #[inline]
+    pub fn makes(&self, task: TaskId) -> impl Iterator<Item = FlowId> + Clone + use<> {
+        (self.first_made[task]..self.first_made[TaskId(task.0 + 1)]).map(FlowId)
+    }
+
+    /// What the flow's buffer takes where it is made.
+    #[inline]
+    pub fn bytes_at_home(&self, flow: FlowId) -> Bytes {
+        let is_elsewhere = self.base[flow].is_some() || self.is_counted_apart[flow];
+        if is_elsewhere { Bytes::ZERO } else { self.flows[flow].bytes }
+    }
+
+    /// Whether some input may not live on every device.
+    pub fn has_pinned_input(&self) -> bool {
+        !self.origin.is_blank()
+    }
+
+    /// What one transfer of the flow adds to the volume.
+    #[inline]
+    pub fn volume_of(&self, flow: &Flow) -> u64 {
+        match self.volume_unit {
+            VolumeUnit::Bytes => flow.bytes.0,
+            VolumeUnit::Nanos => self.graph.transfer_cost(flow.tensor).map_or(0, u64::from),
+            VolumeUnit::Transfers => 1,
+        }
     }
 
     /// The flow's time on each distinct link.
     pub fn prices(&self, flow: FlowId) -> &[Nanos] {
         let links = self.cluster.links.len();
         &self.prices[flow.index() * links..][..links]
+    }
+
+    /// Each flow's time, if all links are alike.
+    pub fn sole_prices(&self) -> Option<&[Nanos]> {
+        (self.cluster.links.len() == 1).then_some(&self.prices)
     }
 
     /// Makes one of the distinct links twice as fast.
@@ -242,12 +265,15 @@ impl<'a> Problem<'a> {
 
     /// The tasks whose device changes no figure: no time, memory, flows or constraints.
     pub fn zero_cost(&self) -> PerTask<bool> {
+        if self.graph.statics().next().is_none() {
+            return Table::filled(self.len(), false);
+        }
         let is_idle = |task: TaskId| {
             self.graph.is_folded(self.node(task))
                 && self.demand.allowed[task] == SetId::ALL
                 && self.demand.bytes[task].is_zero()
                 && self.shares[task].is_empty()
-                && self.holds(task).is_empty()
+                && self.holds[task].is_empty()
                 && self.demand.times(task).iter().all(|time| time.is_zero())
         };
         let mut zero_cost: PerTask<bool> = self.tasks().map(is_idle).collect();

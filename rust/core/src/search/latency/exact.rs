@@ -48,8 +48,8 @@ pub fn search(best: &mut Best, tails: &Tails, steps: usize) {
     }
     let inputs = problem.inputs().map(|input| &problem.flows[input]);
     let mut uses = problem.cluster.per_device(0);
-    for input in inputs.clone().filter(|input| input.origin != SetId::ALL) {
-        uses[problem.demand.sets.nearest(input.origin, DeviceId(0))] = 1;
+    for input in problem.inputs().filter(|&input| problem.origin[input] != SetId::ALL) {
+        uses[problem.home_beside(input, DeviceId(0))] = 1;
     }
     let mut tree = Tree {
         best,

@@ -95,7 +95,7 @@ impl Walk<'_> {
             .extend(std::iter::successors(problem.tasks().max_by_key(|&t| finish[t]), waited_for));
         // With the order by start time, a task that changes device lands among its contemporaries.
         if !problem.memory_may_bind && self.rng.random_bool(0.2) {
-            self.current.order = estimate::order_by_start(problem, devices, finish);
+            self.current.order = estimate::order_by_start(problem, devices, |task| finish[task]);
         }
     }
 

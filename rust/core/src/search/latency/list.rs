@@ -3,14 +3,16 @@
 //! This is HEFT (Topcuoglu et al., 2002), but it can also run the graph backwards, and weigh a
 //! device by more than the finish there. A pass costs O(edges + tasks × devices × log tasks).
 
+use std::borrow::Cow;
+
 use itertools::Itertools;
 
 use super::gaps::Timeline;
 use crate::constraints::SetId;
 use crate::model::{Demand, DeviceId, FlowId, PerDevice, PerTask, Placement, Residency, TaskId};
 use crate::search::bounds::Tails;
-use crate::search::{Search, estimate};
-use crate::tables::{BLOCK, Lists, Table, sort_by_key};
+use crate::search::{Best, Search, estimate};
+use crate::tables::{BLOCK, Lists, Table, prefetch, sorted_by_key};
 use crate::units::{Bytes, LIMIT, Nanos};
 
 /// What a task waits for, in one direction of time.
@@ -19,8 +21,6 @@ struct Wait {
     task: TaskId,
     /// `NO_FLOW` if no data is sent.
     flow: FlowId,
-    /// The mean over all pairs of devices.
-    price: Nanos,
 }
 
 const NO_FLOW: FlowId = FlowId(u32::MAX);
@@ -48,6 +48,8 @@ pub struct Booking {
 #[derive(Clone)]
 pub struct Schedule {
     pub is_backward: bool,
+    /// Whether its times are those of [`estimate::finishes`].
+    is_exact: bool,
     pub length: Nanos,
     pub bookings: PerTask<Booking>,
     sequence: Vec<TaskId>,
@@ -57,6 +59,8 @@ pub struct Lister<'a> {
     search: &'a Search<'a>,
     /// Forwards, and if asked for, backwards.
     waits: [Lists<TaskId, Wait>; 2],
+    /// Each flow's mean time over all pairs of devices.
+    mean_prices: Cow<'a, [Nanos]>,
     /// The tasks of each group and their demand, by leader, if there are groups.
     groups: Option<(Lists<TaskId, TaskId>, Demand<TaskId>)>,
     shortest: Nanos,
@@ -82,20 +86,18 @@ impl<'a> Lister<'a> {
         let mut pairs = vec![0.0; cluster.links.len()];
         cluster.ids().tuple_combinations().for_each(|(a, b)| pairs[cluster.link(a, b)] += 1.0);
         let count = pairs.iter().sum::<f64>().max(1.0);
-        let mean_price = |flow| match problem.prices(flow) {
-            &[price] => price,
-            prices => Nanos(
-                (prices.iter().zip(&pairs).map(|(p, n)| p.as_f64() * n).sum::<f64>() / count)
-                    as u64,
-            ),
+        let mean_price = |flow| {
+            let weighted = problem.prices(flow).iter().zip(&pairs).map(|(p, n)| p.as_f64() * n);
+            Nanos((weighted.sum::<f64>() / count) as u64)
+        };
+        let mean_prices = match problem.sole_prices() {
+            Some(prices) => prices.into(),
+            None => problem.flows.ids().map(mean_price).collect(),
         };
         let mut forward = Lists::with_capacity(problem.len(), problem.size() - problem.len());
         for task in problem.tasks() {
-            forward.push(problem.predecessors(task).map(|(task, flow)| Wait {
-                task,
-                flow: flow.unwrap_or(NO_FLOW),
-                price: flow.map_or(Nanos::ZERO, mean_price),
-            }));
+            let wait = |(task, flow): (_, Option<_>)| Wait { task, flow: flow.unwrap_or(NO_FLOW) };
+            forward.push(problem.predecessors(task).map(wait));
         }
         let turned = |task: TaskId| {
             forward[task].iter().map(move |&wait| (wait.task, Wait { task, ..wait }))
@@ -109,14 +111,19 @@ impl<'a> Lister<'a> {
         let demand = || problem.demand.contract(&problem.leader, problem.len());
         let groups = has_groups.then(|| Some((problem.members(), demand().ok()?))).flatten();
         let shortest = problem.demand.time.iter().copied().min().unwrap_or_default();
-        Self { search, waits: [forward, backward], groups, shortest }
+        Self { search, waits: [forward, backward], mean_prices, groups, shortest }
+    }
+
+    #[inline]
+    fn price(&self, wait: &Wait) -> Nanos {
+        self.mean_prices.get(wait.flow.index()).copied().unwrap_or_default()
     }
 
     pub fn mean_price(&self) -> Nanos {
         let waits = self.waits[0].items();
         Nanos(
-            (waits.iter().map(|wait| wait.price.as_f64()).sum::<f64>() / waits.len().max(1) as f64)
-                as u64,
+            (waits.iter().map(|wait| self.price(wait).as_f64()).sum::<f64>()
+                / waits.len().max(1) as f64) as u64,
         )
     }
 
@@ -144,7 +151,7 @@ impl<'a> Lister<'a> {
         for task in (0..problem.len()).rev().map(in_turn) {
             rank[task] += time(task);
             for wait in &waits[task] {
-                rank[wait.task] = rank[wait.task].max(rank[task] + wait.price.as_f64());
+                rank[wait.task] = rank[wait.task].max(rank[task] + self.price(wait).as_f64());
             }
         }
         // Positive floats are in the order of their bits.
@@ -174,17 +181,13 @@ impl<'a> Lister<'a> {
             extra: problem.cluster.per_device(Nanos::ZERO),
         };
         let mut length = Nanos::ZERO;
+        let mut coming = (0..).map(|step| &sequence[step..]);
         for block in sequence.chunks(BLOCK) {
             self.search.control.check().ok()?;
-            for &task in block {
-                self.waits[usize::from(is_backward)].warm(task);
-                std::hint::black_box((
-                    problem.demand.times(task)[0],
-                    problem.demand.allowed[task],
-                    draft.bookings[task],
-                ));
-            }
-            for &task in block {
+            for (&task, coming) in block.iter().zip(&mut coming) {
+                if let Some(coming) = coming.first_chunk().filter(|_| !problem.fits_cache()) {
+                    self.look_ahead(&draft, coming);
+                }
                 self.find_ready(&mut draft, task);
                 let first = self.find_extra(&mut draft, task, bias, room);
                 let (device, start) = self.choose(&draft, task, first);
@@ -200,7 +203,22 @@ impl<'a> Lister<'a> {
                 }
             }
         }
-        Some(Schedule { is_backward, length, bookings: draft.bookings, sequence })
+        let is_exact = !is_backward && markup == 1 && problem.inputs().next().is_none();
+        Some(Schedule { is_backward, is_exact, length, bookings: draft.bookings, sequence })
+    }
+
+    #[inline(always)]
+    fn look_ahead(&self, draft: &Draft, coming: &[TaskId; 19]) {
+        let (waits, demand) =
+            (&self.waits[usize::from(draft.is_backward)], &self.search.problem.demand);
+        waits.prefetch_span(coming[18]);
+        waits.prefetch_items(coming[12]);
+        prefetch(&demand.time, coming[12].index() * demand.classes);
+        draft.bookings.prefetch(coming[12]);
+        for wait in &waits[coming[6]] {
+            draft.bookings.prefetch(wait.task);
+            prefetch(&self.mean_prices, wait.flow.index());
+        }
     }
 
     fn group<'b>(&'b self, task: &'b TaskId) -> &'b [TaskId] {
@@ -253,13 +271,16 @@ impl<'a> Lister<'a> {
         }
         // With one kind of link, only the device of the last to arrive can have it all any sooner.
         let arrival = |wait: &Wait| {
-            (bookings[wait.task].finish + Nanos(wait.price.0 * markup), bookings[wait.task].device)
+            (
+                bookings[wait.task].finish + Nanos(self.price(wait).0 * markup),
+                bookings[wait.task].device,
+            )
         };
         let (anywhere, near) = waits.iter().map(arrival).max().unwrap_or_default();
         times.fill(anywhere);
         let nearby = waits.iter().map(|wait| {
             let Booking { finish, device } = bookings[wait.task];
-            if device == near { finish } else { finish + Nanos(wait.price.0 * markup) }
+            if device == near { finish } else { finish + Nanos(self.price(wait).0 * markup) }
         });
         times[near] = nearby.max().unwrap_or_default();
     }
@@ -362,15 +383,22 @@ impl<'a> Lister<'a> {
         choice
     }
 
+    /// As [`Best::offer`].
+    pub fn offer(&self, best: &mut Best, schedule: &Schedule) -> bool {
+        best.offer_timed(self.placement(schedule), schedule.is_exact.then_some(schedule.length))
+    }
+
     pub fn placement(&self, schedule: &Schedule) -> Placement {
         let (problem, devices) =
             (self.search.problem, schedule.bookings.map(|booking| booking.device));
-        let finish = |(task, booking): (TaskId, &Booking)| match schedule.is_backward {
-            true => schedule.length - booking.finish + problem.demand.time(task, booking.device),
-            false => booking.finish,
+        let finish = |task: TaskId| {
+            let Booking { finish, device } = schedule.bookings[task];
+            match schedule.is_backward {
+                true => schedule.length - finish + problem.demand.time(task, device),
+                false => finish,
+            }
         };
-        let finish = schedule.bookings.entries().map(finish).collect();
-        Placement { order: estimate::order_by_start(problem, &devices, &finish), devices }
+        Placement { order: estimate::order_by_start(problem, &devices, finish), devices }
     }
 }
 
@@ -382,10 +410,11 @@ impl Schedule {
 }
 
 /// A stable sort, so that ties stay in topological order.
-fn greatest_first(tasks: impl Iterator<Item = TaskId>, key: impl Fn(TaskId) -> u64) -> Vec<TaskId> {
-    let mut keyed = tasks.map(|task| (!key(task), task)).collect_vec();
-    sort_by_key(&mut keyed, |&(key, _)| key);
-    keyed.into_iter().map(|(_, task)| task).collect()
+fn greatest_first(
+    tasks: impl Iterator<Item = TaskId> + Clone,
+    key: impl Fn(TaskId) -> u64,
+) -> Vec<TaskId> {
+    sorted_by_key(tasks, |task| !key(task))
 }
 
 #[cfg(test)]
@@ -401,8 +430,7 @@ mod tests {
         let control = Control::default();
         for_cases(500, 30, |_, problem, _| {
             // A draft hopes that an input is wherever it is needed.
-            let is_moved =
-                |i| problem.readers[i].len() > 1 || problem.flows[i].origin != SetId::ALL;
+            let is_moved = |i| problem.readers[i].len() > 1 || problem.origin[i] != SetId::ALL;
             if problem.inputs().any(is_moved) {
                 return;
             }
@@ -423,6 +451,7 @@ mod tests {
                     |_, _| (),
                 );
                 assert!(run.latency <= schedule.length);
+                assert!(run.latency == schedule.length || !schedule.is_exact);
             }
         });
     }

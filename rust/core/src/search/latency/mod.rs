@@ -22,14 +22,21 @@ use list::{Bias, Lister, Schedule};
 pub fn search(best: &mut Best) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);
     search.control.enter("list scheduling")?;
-    let (tails, lister) =
-        rayon::join(|| Tails::new(problem), || Lister::new(search, search.is_thorough()));
-    best.raise_bound(bounds::latency(problem, &tails).0);
+    let bound = || {
+        let tails = Tails::new(problem);
+        (bounds::latency(problem, &tails), search.is_thorough().then_some(tails))
+    };
+    let list = || {
+        let lister = Lister::new(search, search.is_thorough());
+        (lister.schedule(false, lister.by_rank(false), Bias::None, 1, &problem.capacity), lister)
+    };
+    let ((bound, tails), (heft, lister)) = rayon::join(bound, list);
+    best.raise_bound(bound.0);
     let first = |is_backward, bias, room: &_| {
         lister.schedule(is_backward, lister.by_rank(is_backward), bias, 1, room)
     };
     let offer = |best: &mut Best, schedule: &Schedule, bias| {
-        if !best.offer(lister.placement(schedule)) {
+        if !lister.offer(best, schedule) {
             best.offer_within_room(budgets::ROOM_TRIES, |room| {
                 lister.placement(
                     &first(schedule.is_backward, bias, room).unwrap_or_else(|| schedule.clone()),
@@ -37,19 +44,19 @@ pub fn search(best: &mut Best) -> Result<()> {
             });
         }
     };
-    let Some(heft) = first(false, Bias::None, &problem.capacity) else {
+    let Some(heft) = heft else {
         return search.control.check();
     };
     offer(best, &heft, Bias::None);
     let mut firsts = vec![heft];
-    if search.is_thorough() && !best.is_settled() {
-        let others = [(true, Bias::None), (false, Bias::Lookahead(&tails))];
+    if let Some(tails) = tails.as_ref().filter(|_| !best.is_settled()) {
+        let others = [(true, Bias::None), (false, Bias::Lookahead(tails))];
         let others = &others[..if problem.device_classes.len() > 1 { 2 } else { 1 }];
         let schedule =
             |&(is_backward, bias)| Some((first(is_backward, bias, &problem.capacity)?, bias));
         let (schedules, bound) = rayon::join(
             || others.par_iter().filter_map(schedule).collect::<Vec<_>>(),
-            || bounds::latency_by_windows(problem, &tails),
+            || bounds::latency_by_windows(problem, tails),
         );
         best.raise_bound(bound.0);
         for (schedule, bias) in schedules {
@@ -76,6 +83,10 @@ pub fn search(best: &mut Best) -> Result<()> {
         offer_pipelines(best)?;
     }
     fit::repair(best);
+    let Some(tails) = tails else {
+        best.is_cut_short = true;
+        return search.control.check();
+    };
 
     search.control.enter("improving the critical path")?;
     exact::search(best, &tails, search.steps(budgets::QUICK_PROOF));

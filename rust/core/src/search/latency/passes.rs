@@ -76,7 +76,7 @@ pub fn race(best: &mut Best, lister: &Lister, firsts: Vec<Schedule>, room: &PerD
     }
     for series in field {
         if series.best.length.0 < best.value() {
-            best.offer(lister.placement(&series.best));
+            lister.offer(best, &series.best);
         }
     }
 }

@@ -25,17 +25,21 @@ struct Bisector<'a> {
     steps: usize,
 }
 
-/// Each vertex's device, and the steps that it took.
+/// Shares out these `vertices` among the devices of `line`. Returns the device of each, and the
+/// steps that it took.
 pub fn bisect(
-    search: &Search,
-    graph: &Hypergraph,
-    limits: Limits,
+    Multilevel { search, graph, limits }: Multilevel,
+    vertices: &[Vertex],
+    line: &[DeviceId],
     rng: &mut Rng,
-) -> (PerVertex<DeviceId>, usize) {
+) -> (Vec<DeviceId>, usize) {
     let problem = search.problem;
     let two = vec![graph.cluster.devices[DeviceId(0)].clone(); 2];
     let pair = &Cluster::new(two, vec![Link::FREE], vec![0; 4]).expect("two devices have one link");
-    let speeds = relative_speeds(problem, &graph.demand);
+    let speeds = match problem.device_classes.len() {
+        1 => vec![1.0],
+        _ => relative_speeds(problem, &graph.demand),
+    };
     let cap = limits
         .cap
         .entries()
@@ -44,15 +48,8 @@ pub fn bisect(
     let devices = Table::filled(graph.len(), DeviceId(0));
     let mut bisector =
         Bisector { search, whole: graph, pair, cap, room: limits.room, devices, steps: 0 };
-    let line = problem.device_classes.concat();
-    bisector.divide(
-        graph,
-        &graph.vertices().collect_vec(),
-        &graph.vertices().collect_vec(),
-        &line,
-        rng,
-    );
-    (bisector.devices, bisector.steps)
+    bisector.divide(graph, vertices, vertices, line, rng);
+    (vertices.iter().map(|&vertex| bisector.devices[vertex]).collect(), bisector.steps)
 }
 
 impl Bisector<'_> {
@@ -71,8 +68,10 @@ impl Bisector<'_> {
         }
         let halves = <[_; 2]>::from(line.split_at(line.len() / 2));
         let graph = parent.part(vertices, self.pair, self.demand(originals, halves));
-        let (time, bytes): (Nanos, Bytes) =
-            (graph.demand.time.iter().copied().sum(), graph.demand.bytes.iter().copied().sum());
+        let (time, bytes): (Nanos, Bytes) = (
+            graph.demand.time.iter().copied().sum(),
+            graph.demand.bytes.stored().iter().copied().sum(),
+        );
         let cap =
             shares(time.as_f64(), halves, |device| self.cap[device]).map(|&cap| Nanos(cap as u64));
         let room = shares(bytes.as_f64(), halves, |device| self.room[device].as_f64())
@@ -101,6 +100,7 @@ impl Bisector<'_> {
         Demand {
             class_of: Table::filled(2, 0),
             classes: 1,
+            count: originals.len(),
             time: originals.iter().map(|&vertex| whole.least_time(vertex)).collect(),
             bytes: originals.iter().map(|&vertex| whole.bytes[vertex]).collect(),
             allowed: originals.iter().map(&mut allowed).collect(),

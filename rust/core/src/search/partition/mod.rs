@@ -1,12 +1,17 @@
 //! The least transfer volume within a cap on each device's time: hypergraph partitioning.
 //!
 //! Multilevel runs start from cuts of the graph's own orders, which suit deep models, and from
-//! devices grown around seeds, which suit wide ones. The best are combined, and on a small graph
-//! annealed. Small cases and two uncapped devices are solved exactly.
+//! devices grown around seeds, which suit wide ones. The best are combined, improved pair by pair,
+//! and on a small graph annealed. Effort 0 takes a thin cut, or else makes one run.
+//! Small cases and two uncapped devices are solved exactly.
 
 mod bisect;
+pub mod bound;
 pub mod coarsen;
+mod communities;
+mod cuts;
 mod multilevel;
+mod pairs;
 mod parts;
 mod refine;
 
@@ -14,16 +19,16 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::anneal::Annealer;
-use super::hypergraph::{Clustering, Hypergraph, NetId, PerVertex, Vertex};
+use super::hypergraph::{Clustering, Hypergraph, NetId, PerVertex};
 use super::mincut::Network;
 use super::placed::{Limits, Placed};
-use super::{Best, Search, bounds, budgets, exhaustive, fit, pipeline, simple};
+use super::{Best, Search, bounds, budgets, exhaustive, fit, simple};
 use crate::Result;
 use crate::model::{DeviceId, Placement, Problem, TaskId};
 use crate::plan::Objective;
-use crate::tables::Table;
 use crate::units::{LIMIT, Nanos};
 pub use multilevel::Multilevel;
+use multilevel::Partition;
 
 /// Each device's time if all took shares in proportion to their speed.
 pub fn fair_share(problem: &Problem) -> f64 {
@@ -41,7 +46,13 @@ pub fn search(best: &mut Best, imbalance: Option<f64>) -> Result<()> {
         set_cap(best, &graph, imbalance);
     }
     best.offer_single_devices();
-    best.raise_bound(bounds::volume(&graph, best.load_cap));
+    // With a cap that binds, the bound seldom ends the search, so it is found beside that.
+    let (load_cap, is_large) = (best.load_cap, graph.size() >= budgets::SMALL_PARTITION);
+    let is_deferred = is_large && load_cap.is_some() && best.found.is_none();
+    let bound = || bound::volume(&graph, load_cap).max(bound::by_flows(search, &graph, load_cap));
+    if !is_deferred {
+        best.raise_bound(bound());
+    }
     exhaustive::search(best, &graph, |devices| Some(groups.expand(devices)));
     if problem.cluster.len() == 2 && best.load_cap.is_none() && !best.is_settled() {
         let (volume, devices) = minimum_cut(&graph);
@@ -51,19 +62,21 @@ pub fn search(best: &mut Best, imbalance: Option<f64>) -> Result<()> {
     if !best.is_settled() {
         search.control.enter("partitioning")?;
         let cap = &problem.cluster.per_device(best.load_cap.unwrap_or(Nanos::MAX));
-        let is_cut_short = std::cell::Cell::new(false);
-        best.offer_within_room(budgets::ROOM_TRIES - 1, |room| {
-            let (devices, wants_more) = partition(search, &groups, &graph, Limits { cap, room });
-            is_cut_short.set(wants_more);
-            Placement::in_canonical_order(groups.expand(&devices))
-        });
-        best.is_cut_short = is_cut_short.get();
+        let offer = || {
+            let is_cut_short = std::cell::Cell::new(false);
+            best.offer_within_room(budgets::ROOM_TRIES - 1, |room| {
+                let (devices, wants_more) =
+                    partition(search, &groups, &graph, Limits { cap, room });
+                is_cut_short.set(wants_more);
+                Placement::in_canonical_order(groups.expand(&devices))
+            });
+            best.is_cut_short = is_cut_short.get();
+        };
+        let ((), bound) = rayon::join(offer, || if is_deferred { bound() } else { 0 });
+        best.raise_bound(bound);
         fit::repair(best);
         // Refinement knows nothing of activations, nor of pinned inputs.
-        if problem.memory_may_bind
-            || graph.nets.iter().any(|net| net.is_anchored())
-            || graph.size() < 100_000
-        {
+        if problem.memory_may_bind || graph.nets.has_anchored() || graph.size() < 100_000 {
             search.control.enter("polishing")?;
             polish(best, &groups, &graph);
         }
@@ -91,15 +104,15 @@ fn set_cap(best: &mut Best, groups: &Hypergraph, imbalance: f64) {
 }
 
 fn minimum_cut(graph: &Hypergraph) -> (u64, PerVertex<DeviceId>) {
-    let is_held = |net: NetId| graph.demand.sets.get(graph.nets[net].origin).count_ones(..) == 1;
+    let is_held = |net: NetId| graph.demand.sets.get(graph.nets.origin[net]).count_ones(..) == 1;
     let mut network =
-        Network::new(graph, |net| if is_held(net) { 0 } else { graph.nets[net].volume });
+        Network::new(graph, |net| if is_held(net) { 0 } else { graph.nets.volume[net] });
     for net in graph.nets.ids().filter(|&net| is_held(net)) {
         let home =
-            network.terminal(graph.demand.sets.contains(graph.nets[net].origin, DeviceId(0)));
+            network.terminal(graph.demand.sets.contains(graph.nets.origin[net], DeviceId(0)));
         network.join(
             graph.pins[net].iter().map(|pin| pin.index()).chain([home]),
-            graph.nets[net].volume,
+            graph.nets.volume[net],
         );
     }
     for vertex in graph.vertices() {
@@ -121,23 +134,47 @@ pub fn partition(
     limits: Limits,
 ) -> (PerVertex<DeviceId>, bool) {
     let multilevel = Multilevel { search, graph, limits };
-    let orders = &search.orders()[..if search.is_thorough() { search.orders().len() } else { 1 }];
-    let cut = |order: &Vec<_>| {
-        let mut is_seen = Table::filled(graph.len(), false);
-        let vertices = order.iter().map(|&task| groups.of[task]);
-        let order: Vec<Vertex> =
-            vertices.filter(|&v| !std::mem::replace(&mut is_seen[v], true)).collect();
-        let cap = limits.cap.iter().copied().max().unwrap_or_default();
-        Some(multilevel.scored(pipeline::least_volume(search, graph, &order, cap, limits.room)?))
-    };
     let is_small = graph.size() < search.steps(budgets::SMALL_PARTITION);
-    let mut cuts: Vec<_> = orders.par_iter().filter_map(cut).collect();
-    cuts.sort_by(multilevel::by_score);
-    cuts.truncate(if is_small { orders.len() } else { 1 });
+    let cuts = || {
+        let mut cuts = cuts::of_orders(multilevel, groups);
+        cuts.truncate(if is_small { cuts.len() } else { 1 });
+        cuts
+    };
     let halvings = graph.cluster.len().ilog2() as usize;
     let passes = budgets::PARTITION_PASSES * (1 + 2 * halvings) * if is_small { 6 } else { 1 };
     let budget = ((graph.size() + budgets::SMALL_PARTITION) * passes).min(budgets::PARTITIONS);
-    let (best, is_cut_short) = multilevel.tournament(cuts, search.steps(budget));
+    let fresh = |run| multilevel.fresh(run, &mut search.rng(run));
+    let better = |a: Partition, b: Option<Partition>| b.filter(|b| b.score < a.score).unwrap_or(a);
+    let (best, is_cut_short) = if !search.is_thorough() {
+        let refined =
+            |cut: Partition| multilevel.refined(graph, cut.devices, 0, &mut search.rng(1));
+        match cuts().pop() {
+            Some(cut) if cuts::is_thin(graph, cut.score) => (refined(cut), true),
+            cut => (better(fresh(0), cut), true),
+        }
+    } else if search.steps(budget) <= budgets::TOURNAMENT * graph.size() {
+        let runs = || {
+            let (first, second) = rayon::join(|| fresh(0), || fresh(1));
+            better(first, Some(second))
+        };
+        let Some(cut) = cuts().into_iter().next() else { return (runs().devices, true) };
+        let (refined, confirmed) = rayon::join(
+            || multilevel.combine(&cut, &cut, &mut search.rng(2)),
+            || {
+                cuts::is_thin(graph, cut.score)
+                    .then(|| cuts::confirmed(multilevel, &cut, &mut search.rng(3)))?
+            },
+        );
+        (better(refined, Some(confirmed.unwrap_or_else(runs))), true)
+    } else {
+        let (mut given, packed) =
+            rayon::join(cuts, || multilevel.packed(&mut search.rng(usize::MAX / 8)));
+        given.push(packed);
+        let (best, is_cut_short) = multilevel.tournament(given, search.steps(budget));
+        // The more devices, the less a run finds of what is best for each pair.
+        let for_pairs = search.steps(budget) / 4 * halvings.saturating_sub(1).min(4);
+        (pairs::improve(multilevel, best, for_pairs), is_cut_short)
+    };
     if graph.size() >= search.steps(budgets::MOST_PARTITION_WALKED) {
         return (best.devices, is_cut_short);
     }
@@ -165,7 +202,7 @@ fn polish(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
         volume = placed.volume;
         for vertex in graph.vertices() {
             let is_loose = |&net: &NetId| {
-                graph.nets[net].is_anchored() || {
+                graph.nets.is_anchored(net) || {
                     placed.spans.of(net).len() > 1
                         && placed.spans.pins_on(net, placed.devices[vertex]) == 1
                 }
@@ -175,7 +212,7 @@ fn polish(best: &mut Best, groups: &Clustering<TaskId>, graph: &Hypergraph) {
             }
             // Only a device that one of its nets reaches, or may start from, can lower the volume.
             let nets = graph.incident[vertex].iter();
-            let targets = if nets.clone().any(|&net| graph.nets[net].is_anchored()) {
+            let targets = if nets.clone().any(|&net| graph.nets.is_anchored(net)) {
                 graph.cluster.ids().collect_vec()
             } else {
                 let reached = nets.flat_map(|&net| placed.spans.of(net)).map(|span| span.device);

@@ -11,13 +11,14 @@ use rayon::prelude::*;
 
 use super::bisect::bisect;
 use super::coarsen::{self, Level};
+use super::communities::communities;
 use super::parts::Parts;
 use super::refine::refine;
 use crate::model::DeviceId;
 use crate::search::hypergraph::{Hypergraph, PerVertex, Vertex};
 use crate::search::placed::Limits;
 use crate::search::{Rng, Search, budgets};
-use crate::tables::Table;
+use crate::tables::{Table, sorted_by_key};
 
 /// When this many runs agree on the best score, more are unlikely to beat it.
 const ALIKE: usize = 4;
@@ -33,6 +34,12 @@ pub struct Partition {
     pub steps: usize,
 }
 
+impl From<Parts<'_>> for Partition {
+    fn from(parts: Parts) -> Self {
+        Self { score: parts.score(), steps: parts.steps, devices: parts.devices }
+    }
+}
+
 pub fn by_score(a: &Partition, b: &Partition) -> Ordering {
     a.score.0.total_cmp(&b.score.0).then(a.score.1.cmp(&b.score.1))
 }
@@ -46,8 +53,7 @@ pub struct Multilevel<'a> {
 
 impl<'a> Multilevel<'a> {
     pub fn scored(self, devices: PerVertex<DeviceId>) -> Partition {
-        let parts = Parts::new(self.graph, devices, self.limits);
-        Partition { score: parts.score(), steps: parts.steps, devices: parts.devices }
+        Parts::new(self.graph, devices, self.limits).into()
     }
 
     /// The best that comes of fresh runs and of the `given` partitions within about `budget` steps,
@@ -62,8 +68,7 @@ impl<'a> Multilevel<'a> {
         let steps =
             |field: &[Partition]| field.iter().map(|partition| partition.steps).sum::<usize>();
         let most = self.search.steps(budgets::PARTITION_RUNS).min(budgets::MOST_PARTITION_RUNS);
-        let has_pair = budget > budgets::PAIR_OF_RUNS * self.graph.size();
-        let mut field = each(1 + usize::from(has_pair), &|at, rng| self.fresh(at, rng));
+        let mut field = each(2, &|at, rng| self.contestant(at, rng));
         let has_settled = loop {
             field.sort_by(by_score);
             let (runs, alike) = (field.len(), self.search.steps(ALIKE).max(ALIKE));
@@ -74,11 +79,12 @@ impl<'a> Multilevel<'a> {
             if has_settled || !is_affordable || self.search.control.is_stopped() {
                 break has_settled;
             }
-            field.extend(each(2, &|at, rng| self.fresh(runs + at, rng)));
+            field.extend(each(2, &|at, rng| self.contestant(runs + at, rng)));
         };
         // Refinement seldom halves a volume.
-        let hopeless = (field[0].score.0, field[0].score.1.saturating_mul(2));
-        let hopeful: Vec<_> = given.into_iter().filter(|given| given.score < hopeless).collect();
+        let (excess, volume) = field[0].score;
+        let is_hopeful = |given: &Partition| given.score.0 < excess || given.score.1 / 2 < volume;
+        let hopeful: Vec<_> = given.into_iter().filter(is_hopeful).collect();
         field.extend(each(hopeful.len(), &|at, rng| self.combine(&hopeful[at], &hopeful[at], rng)));
 
         // The better half is combined with the worse, until the last two have twice gained nothing.
@@ -113,9 +119,28 @@ impl<'a> Multilevel<'a> {
         }
     }
 
-    /// Divides the coarsest graph several times over: by growing from seeds, and by bisection.
+    /// Most runs of a tournament keep their first clusters within communities.
+    fn contestant(self, run: usize, rng: &mut Rng) -> Partition {
+        if run % 4 == 3 || self.graph.size() >= budgets::LARGE_PARTITION {
+            return self.fresh(run, rng);
+        }
+        let (target, (labels, steps)) = (self.target(run, rng), communities(self.graph, rng));
+        let mut levels = coarsen::levels(self.search, self.graph, Some(labels), target, rng);
+        let last = levels.last().map_or(self.graph, |level| &level.graph);
+        levels.extend(coarsen::levels(self.search, last, None, target, rng));
+        let partition = self.divide(&levels, rng);
+        Partition { steps: partition.steps + steps, ..partition }
+    }
+
     pub fn fresh(self, run: usize, rng: &mut Rng) -> Partition {
-        let levels = coarsen::levels(self.search, self.graph, None, self.target(run, rng), rng);
+        self.divide(
+            &coarsen::levels(self.search, self.graph, None, self.target(run, rng), rng),
+            rng,
+        )
+    }
+
+    /// Divides the coarsest graph several times over: by growing from seeds, and by bisection.
+    fn divide(self, levels: &[Level], rng: &mut Rng) -> Partition {
         let coarsest = levels.last().map_or(self.graph, |level| &level.graph);
         let is_pair = coarsest.cluster.len() == 2;
         // Together they take about as long as refining the whole graph. Growing suits two devices best.
@@ -124,13 +149,35 @@ impl<'a> Multilevel<'a> {
         let mut grown: Vec<_> =
             (0..tries).map(|_| self.refined(coarsest, seeds(coarsest, rng), 0, rng)).collect();
         if !is_pair {
-            let (devices, steps) = bisect(self.search, coarsest, self.limits, rng);
-            let halved = self.refined(coarsest, devices, 0, rng);
+            let (all, line) =
+                (Vec::from_iter(coarsest.vertices()), self.search.problem.device_classes.concat());
+            let (devices, steps) = bisect(Multilevel { graph: coarsest, ..self }, &all, &line, rng);
+            let halved = self.refined(coarsest, devices.into(), 0, rng);
             grown.push(Partition { steps: steps + halved.steps, ..halved });
         }
         let steps = grown.iter().map(|partition| partition.steps).sum();
         let best = grown.into_iter().min_by(by_score).unwrap_or_default();
-        self.uncoarsen(&levels, Partition { steps, ..best }, rng)
+        self.uncoarsen(levels, Partition { steps, ..best }, rng)
+    }
+
+    /// Bin packing, for a graph that falls into pieces: clusters grow as large as a device, and the
+    /// largest is placed first. The result is not refined, and may be over the limits.
+    pub fn packed(self, rng: &mut Rng) -> Partition {
+        let levels =
+            coarsen::levels(self.search, self.graph, None, 2 * self.graph.cluster.len(), rng);
+        let graph = levels.last().map_or(self.graph, |level| &level.graph);
+        let (demand, mut left) = (&graph.demand, self.limits.cap.map(|cap| cap.as_f64()));
+        let mut devices = Table::filled(graph.len(), DeviceId(0));
+        for vertex in sorted_by_key(graph.vertices(), |vertex| !demand.least_time(vertex).0) {
+            let after = |device: DeviceId| left[device] - demand.time(vertex, device).as_f64();
+            let roomiest = demand.devices(vertex).max_by(|&a, &b| after(a).total_cmp(&after(b)));
+            let device = roomiest.unwrap_or_default();
+            (devices[vertex], left[device]) = (device, after(device));
+        }
+        let Partition { score, devices, steps } = self.refined(graph, devices, 1, rng);
+        let devices =
+            levels.iter().rev().fold(devices, |coarse, level| level.clusters.expand(&coarse));
+        Partition { score, devices, steps }
     }
 
     /// Never worse than `better`.
@@ -150,8 +197,8 @@ impl<'a> Multilevel<'a> {
         for depth in (0..=levels.len()).rev() {
             let graph = depth.checked_sub(1).map_or(self.graph, |coarse| &levels[coarse].graph);
             let devices = levels.get(depth).map(|level| level.clusters.expand(&partition.devices));
-            partition =
-                self.refined(graph, devices.unwrap_or(partition.devices), LOCAL_ROUNDS, rng);
+            let rounds = if self.search.is_thorough() { LOCAL_ROUNDS } else { 0 };
+            partition = self.refined(graph, devices.unwrap_or(partition.devices), rounds, rng);
             // Coarsening and contracting it.
             steps += partition.steps + 6 * graph.size();
         }
@@ -169,8 +216,11 @@ impl<'a> Multilevel<'a> {
             return Partition { score: (f64::MAX, u64::MAX), devices, steps: 0 };
         }
         let mut parts = Parts::new(graph, devices, self.limits);
-        refine(&mut parts, rounds, rng, self.search.control);
-        Partition { score: parts.score(), steps: parts.steps, devices: parts.devices }
+        let is_large = self.search.problem.size() >= budgets::LARGE_PARTITION;
+        let steps = if is_large { budgets::LARGE_REFINEMENT } else { budgets::REFINEMENT };
+        let steps = self.search.steps(steps).max(budgets::LEAST_REFINEMENT);
+        refine(&mut parts, rounds, steps, rng, self.search.control);
+        parts.into()
     }
 }
 

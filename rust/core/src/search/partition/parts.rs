@@ -37,7 +37,8 @@ impl<'a> Parts<'a> {
             resident[device] += graph.demand.bytes[vertex];
         }
         let (spans, mut volume) = (Spans::new(graph, &devices), 0);
-        for (id, net) in graph.nets.entries() {
+        for id in graph.nets.ids() {
+            let net = graph.nets.get(id);
             volume += net.volume * (spans.of(id).len() as u64 - 1);
             if !net.resident.is_zero() {
                 spans.of(id).iter().for_each(|span| resident[span.device] += net.resident);
@@ -90,7 +91,7 @@ impl<'a> Parts<'a> {
             self.row_of[vertex] = (start / count) as u32;
             self.ties.resize(start + count, 0);
             for &net in &self.graph.incident[vertex] {
-                let (volume, spans) = (self.graph.nets[net].volume as i64, self.spans.of(net));
+                let (volume, spans) = (self.graph.nets.volume[net] as i64, self.spans.of(net));
                 for span in spans.iter().filter(|s| s.pins > 1 || s.device != self.devices[vertex])
                 {
                     self.ties[start + span.device.index()] += volume;
@@ -131,6 +132,20 @@ impl<'a> Parts<'a> {
         choice.map(|to| (least - ties[from.index()], to))
     }
 
+    /// The most that the volume could grow if the vertex had to leave its device.
+    pub fn attachment(&self, vertex: Vertex) -> i64 {
+        let device = self.devices[vertex];
+        if self.row_of[vertex] != NO_ROW {
+            let ties =
+                &self.ties[self.row_of[vertex] as usize * self.busy.len()..][..self.busy.len()];
+            let others = (0..).map(DeviceId).zip(ties).filter(|&(other, _)| other != device);
+            return ties[device.index()] - others.map(|(_, &tie)| tie).max().unwrap_or(0);
+        }
+        let nets =
+            self.graph.incident[vertex].iter().filter(|&&net| self.spans.pins_on(net, device) > 1);
+        nets.map(|&net| self.graph.nets.volume[net] as i64).sum()
+    }
+
     /// Moves the vertex. Lists in `raised` the vertices that now gain more by some move.
     #[inline]
     pub fn relocate(&mut self, vertex: Vertex, to: DeviceId, mut raised: impl FnMut(Vertex)) {
@@ -147,7 +162,7 @@ impl<'a> Parts<'a> {
                 continue;
             }
             self.charge(id, from, to, left, met);
-            let volume = graph.nets[id].volume as i64;
+            let volume = graph.nets.volume[id] as i64;
             self.steps += graph.pins[id].len();
             for &pin in graph.pins[id].iter().filter(|&&pin| pin != vertex) {
                 let device = self.devices[pin];
@@ -167,10 +182,21 @@ impl<'a> Parts<'a> {
         self.note(to);
     }
 
+    /// Moves each vertex to its device, and returns where they were.
+    pub fn assign(&mut self, vertices: &[Vertex], devices: &[DeviceId]) -> Vec<DeviceId> {
+        let before = vertices.iter().map(|&vertex| self.devices[vertex]).collect();
+        for (&vertex, &to) in vertices.iter().zip(devices) {
+            if self.devices[vertex] != to {
+                self.relocate(vertex, to, |_| ());
+            }
+        }
+        before
+    }
+
     /// A net has `left` pins on `from`, and had `met` on `to`.
     #[inline]
     fn charge(&mut self, id: NetId, from: DeviceId, to: DeviceId, left: u32, met: u32) {
-        let net = &self.graph.nets[id];
+        let net = self.graph.nets.get(id);
         if met == 0 {
             self.volume += net.volume;
             self.resident[to] += net.resident;
@@ -191,7 +217,7 @@ mod tests {
     fn a_cached_gain_is_the_fall_in_the_models_volume() {
         for_cases(500, 30, |_, problem, rng| {
             let (groups, graph) = Hypergraph::of_groups(problem);
-            if graph.nets.iter().any(|net| net.is_anchored()) {
+            if graph.nets.has_anchored() {
                 return;
             }
             let [first, last] = [(); 2].map(|()| random_placement(problem, rng));

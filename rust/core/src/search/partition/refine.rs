@@ -9,6 +9,7 @@
 
 use std::collections::BinaryHeap;
 
+use itertools::Itertools;
 use rand::seq::SliceRandom;
 
 use super::parts::Parts;
@@ -25,6 +26,8 @@ const PATIENCE: usize = 300;
 const LOCAL_PATIENCE: usize = 25;
 /// The vertices from which a small search starts.
 const LOCAL_SEEDS: usize = 4;
+/// The vertices that are offered each time a device goes over its limits.
+const SPARE: usize = 4;
 
 struct Refiner<'a, 'b> {
     parts: &'b mut Parts<'a>,
@@ -42,11 +45,20 @@ struct Refiner<'a, 'b> {
     raised: Vec<Vertex>,
     /// The moves that this round has kept.
     kept: Vec<Vertex>,
+    /// Per device, the vertices that it would miss least for their time.
+    spare: PerDevice<Vec<Vertex>>,
+    /// Those that the current search has been offered. It leaves them free for the next.
+    offered: Vec<Vertex>,
+    mean_time: f64,
 }
 
 /// Lowers first the excess over the limits, then the volume, in at most `rounds` of small searches.
-pub fn refine(parts: &mut Parts, rounds: usize, rng: &mut Rng, control: &Control) {
-    let graph = parts.graph;
+/// Once it is within the limits and has made one pass, it stops after about so many `steps`.
+pub fn refine(parts: &mut Parts, rounds: usize, steps: usize, rng: &mut Rng, control: &Control) {
+    let (graph, limit) = (parts.graph, parts.steps + steps);
+    let is_in_haste = graph.size() > steps;
+    let mean_time =
+        (parts.busy.iter().map(|busy| busy.as_f64()).sum::<f64>() / graph.len() as f64).max(1.0);
     let mut refiner = Refiner {
         parts,
         control,
@@ -59,26 +71,40 @@ pub fn refine(parts: &mut Parts, rounds: usize, rng: &mut Rng, control: &Control
         moves: Vec::new(),
         raised: Vec::new(),
         kept: Vec::new(),
+        spare: graph.cluster.per_device(Vec::new()),
+        offered: Vec::new(),
+        mean_time,
     };
     let mut idle = 0;
     for _ in 0..MOST_PASSES {
-        let (before, mut seeds) = (refiner.parts.score(), refiner.border());
-        seeds.shuffle(rng);
+        let (before, mut seeds) = (refiner.parts.score(), refiner.border(is_in_haste));
+        seeds.chunks_mut(4096).for_each(|block| block.shuffle(rng));
         refiner.round += 1;
+        if refiner.may_overshoot && !is_in_haste {
+            refiner.find_spare();
+        }
         refiner.search(&seeds, (graph.len() / 8).clamp(LOCAL_PATIENCE, PATIENCE));
         refiner.may_overshoot ^= true;
         idle = if has_gained(before, refiner.parts.score()) { 0 } else { idle + 1 };
-        if idle == 2 {
+        if idle == 2 || (refiner.parts.steps > limit && refiner.parts.over.is_empty()) {
             break;
         }
     }
     for round in 0..rounds {
-        let mut seeds = if round == 0 { refiner.border() } else { refiner.near_kept() };
+        if refiner.parts.steps > limit {
+            return;
+        }
+        let mut seeds = if round == 0 { refiner.border(false) } else { refiner.near_kept() };
         seeds.shuffle(rng);
         refiner.kept.clear();
         (refiner.round, refiner.may_overshoot) = (refiner.round + 1, round % 2 == 1);
+        if refiner.may_overshoot && !is_in_haste {
+            refiner.find_spare();
+        }
         for few in seeds.chunks(LOCAL_SEEDS) {
-            refiner.search(few, LOCAL_PATIENCE);
+            if refiner.parts.steps <= limit {
+                refiner.search(few, LOCAL_PATIENCE);
+            }
         }
     }
 }
@@ -89,14 +115,16 @@ fn has_gained(before: (f64, u64), after: (f64, u64)) -> bool {
 
 impl Refiner<'_, '_> {
     /// The pins of the nets that are cut, and all vertices of a device that is over its limits.
-    fn border(&mut self) -> Vec<Vertex> {
+    /// In haste, only the pins that are alone on their device: no other can gain by its own move.
+    fn border(&mut self, is_in_haste: bool) -> Vec<Vertex> {
         let (parts, graph) = (&*self.parts, self.parts.graph);
         let mut is_active = Table::filled(graph.len(), false);
         if !parts.over.is_empty() {
             is_active = parts.devices.map(|device| parts.over.binary_search(device).is_ok());
         }
         for net in graph.nets.ids().filter(|&net| parts.spans.of(net).len() > 1) {
-            graph.pins[net].iter().for_each(|&pin| is_active[pin] = true);
+            let is_alone = |pin: Vertex| parts.spans.pins_on(net, parts.devices[pin]) == 1;
+            graph.pins[net].iter().for_each(|&pin| is_active[pin] |= !is_in_haste || is_alone(pin));
         }
         self.parts.steps += graph.len() / 4;
         graph.vertices().filter(|&vertex| is_active[vertex]).collect()
@@ -114,6 +142,37 @@ impl Refiner<'_, '_> {
         near
     }
 
+    /// A gain for each unit of time, scaled so that rounding loses little.
+    fn per_time(&self, gain: i64, vertex: Vertex) -> i64 {
+        let time = self.parts.graph.demand.time(vertex, self.parts.devices[vertex]).as_f64();
+        (gain as f64 * 64.0 * self.mean_time / (time + self.mean_time / 8.0)) as i64
+    }
+
+    /// Where one vertex makes room for another, a full device is a knapsack.
+    #[inline]
+    fn priority(&self, gain: i64, vertex: Vertex) -> i64 {
+        if self.may_overshoot { self.per_time(gain, vertex) } else { gain }
+    }
+
+    fn find_spare(&mut self) {
+        let mut all = self.parts.graph.cluster.per_device(Vec::new());
+        for (vertex, &device) in self.parts.devices.entries() {
+            all[device].push((self.per_time(self.parts.attachment(vertex), vertex), vertex));
+        }
+        let loosest = |own: Vec<_>| own.into_iter().k_smallest(8 * SPARE).map(|(_, v)| v).collect();
+        self.spare = Vec::from(all).into_iter().map(loosest).collect();
+        self.parts.steps += self.parts.graph.size();
+    }
+
+    /// Lets a device that has gone over its limits shed vertices that lie far from the search.
+    fn offer_spare(&mut self, device: DeviceId) {
+        let is_free =
+            |&v: &Vertex| self.parts.devices[v] == device && self.moved_in[v] != self.round;
+        let first = self.offered.len();
+        self.offered.extend(self.spare[device].iter().copied().filter(is_free).take(SPARE));
+        (first..self.offered.len()).for_each(|at| self.enqueue(self.offered[at]));
+    }
+
     #[inline]
     fn enqueue(&mut self, vertex: Vertex) {
         if self.moved_in[vertex] != self.round
@@ -124,7 +183,8 @@ impl Refiner<'_, '_> {
                 self.active.push(device);
             }
             self.clock = self.clock.wrapping_add(1);
-            self.queues[device].push((gain, self.clock, vertex));
+            let priority = self.priority(gain, vertex);
+            self.queues[device].push((priority, self.clock, vertex));
         }
     }
 
@@ -140,7 +200,11 @@ impl Refiner<'_, '_> {
             if self.moved_in[vertex] == self.round {
                 continue;
             }
-            match self.parts.best_move(vertex, self.may_overshoot && over.is_none()) {
+            match self
+                .parts
+                .best_move(vertex, self.may_overshoot && over.is_none())
+                .map(|(gain, to)| (self.priority(gain, vertex), to))
+            {
                 Some((gain, to)) if gain >= queued => return Some((vertex, to)),
                 Some((gain, _)) => self.queues[from].push((gain, tie, vertex)),
                 None => {}
@@ -161,6 +225,9 @@ impl Refiner<'_, '_> {
             raised.sort_unstable();
             raised.dedup();
             raised.drain(..).for_each(|other| self.enqueue(other));
+            if self.may_overshoot && self.parts.over.contains(&to) {
+                self.offer_spare(to);
+            }
             let score = self.parts.score();
             if score < best {
                 (best, kept) = (score, self.moves.len());
@@ -170,6 +237,7 @@ impl Refiner<'_, '_> {
         for (vertex, device) in self.moves.drain(kept..).rev() {
             self.parts.relocate(vertex, device, |_| ());
         }
+        self.offered.drain(..).for_each(|vertex| self.moved_in[vertex] = 0);
         self.kept.extend(self.moves.drain(..).map(|(vertex, _)| vertex));
         self.active.drain(..).for_each(|device| self.queues[device].clear());
     }

@@ -84,13 +84,13 @@ impl Chain<'_> {
                 EitherOrBoth::Left(before) => (before.net, !before.has_source, false),
                 EitherOrBoth::Right(after) => (after.net, after.has_source, true),
             };
-            let net = &graph.nets[id];
+            let net = graph.nets.get(id);
             resident += if stays_open { net.resident } else { Bytes::ZERO };
             // A relaxation: the model sends a pinned input from just one of its devices.
-            if net.is_anchored() && graph.demand.sets.contains(net.origin, device) {
+            if graph.nets.is_anchored(id) && graph.demand.sets.contains(net.origin, device) {
                 continue;
             }
-            let is_sent = has_source && !net.is_anchored();
+            let is_sent = has_source && !graph.nets.is_anchored(id);
             let fastest = |links: &[usize]| {
                 links.iter().map(|&link| graph.prices(id)[link].0).min().unwrap_or_default()
             };
@@ -238,7 +238,6 @@ fn trace_back(table: &[Entry], states: usize, last: usize) -> Vec<(usize, Device
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::constraints::SetId;
     use crate::control::Control;
     use crate::model::Placement;
     use crate::plan::Objective;
@@ -263,7 +262,7 @@ mod tests {
             let devices = supernodes.assign(cuts.stage_of(&stages), &stages);
             let period =
                 problem.value(Objective::Throughput, &Placement::in_canonical_order(devices));
-            let has_pinned_input = problem.flows.iter().any(|flow| flow.origin != SetId::ALL);
+            let has_pinned_input = problem.has_pinned_input();
             if problem.cluster.links.len() > 1 || has_pinned_input {
                 assert!(outcome.value <= period);
             } else {

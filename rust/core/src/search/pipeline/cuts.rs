@@ -121,9 +121,9 @@ impl<'a> Cursor<'a> {
             self.pins_inside[net] = inside;
             // An anchored input has an end outside every cut, so it never closes.
             let is_closed =
-                inside as usize == graph.pins[net].len() && !graph.nets[net].is_anchored();
+                inside as usize == graph.pins[net].len() && !graph.nets.is_anchored(net);
             self.is_open.set(net.index(), inside > 0 && !is_closed);
-            closed += if is_closed { graph.nets[net].resident } else { Bytes::ZERO };
+            closed += if is_closed { graph.nets.resident[net] } else { Bytes::ZERO };
         }
         match self.history.last() {
             Some(&(work, bytes, _)) if sign > 0 => {
@@ -175,7 +175,7 @@ impl Cuts {
                 positions.fold((usize::MAX, 0), |(a, b), at| (a.min(at), b.max(at)));
             let is_volume = matches!(measure, Measure::Volume { .. });
             let cost =
-                if is_volume { graph.nets[net].volume } else { graph.least_price(net).0 } as i64;
+                if is_volume { graph.nets.volume[net] } else { graph.least_price(net).0 } as i64;
             cost_change[first] += cost;
             cost_change[last] -= cost;
             open_total += last - first;

@@ -279,8 +279,8 @@ impl<'a> Pipeline<'a> {
                     let (flow, sets) = (&problem.flows[input], &problem.demand.sets);
                     let supernode = supernodes.tasks.of[flow.source];
                     let is_here = cuts.contains(to, supernode) && !cuts.contains(from, supernode);
-                    let is_only_home = sets.get(flow.origin).count_ones(..) == 1;
-                    sets.contains(flow.origin, device) && (is_here || is_only_home)
+                    let is_only_home = sets.get(problem.origin[input]).count_ones(..) == 1;
+                    sets.contains(problem.origin[input], device) && (is_here || is_only_home)
                 };
                 (occupancy.stage(&tasks, is_home) <= room[device], 30 * tasks.len())
             };

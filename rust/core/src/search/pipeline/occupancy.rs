@@ -4,7 +4,7 @@
 //! O(m log m) for the m flows that they touch, where a simulation would take the whole graph.
 
 use crate::model::{
-    DeviceId, FlowId, PerFlow, PerTask, Problem, Residency, TaskId, batches_in_flight,
+    DeviceId, Flow, FlowId, PerFlow, PerTask, Problem, Residency, TaskId, batches_in_flight,
 };
 use crate::tables::{Table, inverse, sort_by_key};
 use crate::units::Bytes;
@@ -23,8 +23,9 @@ pub struct Occupancy<'a> {
 impl<'a> Occupancy<'a> {
     pub fn new(problem: &'a Problem, order: &[TaskId]) -> Self {
         let step = inverse(order);
-        let mut last_use =
-            problem.flows.map(|flow| if flow.is_kept { END } else { step[flow.source] });
+        let made =
+            |(id, flow): (FlowId, &Flow)| if problem.is_kept[id] { END } else { step[flow.source] };
+        let mut last_use: PerFlow<u32> = problem.flows.entries().map(made).collect();
         for task in problem.tasks() {
             for &flow in problem.reads[task].iter().chain(&problem.shape_reads[task]) {
                 last_use[flow] = last_use[flow].max(step[task]);
@@ -52,10 +53,10 @@ impl<'a> Occupancy<'a> {
             needed[flow] = needed[flow].max(Some(if crosses(flow) { END } else { until }));
         };
         for &task in tasks.iter().rev() {
-            for &flow in &problem.makes[task] {
+            for flow in problem.makes(task) {
                 need(needed, flow, last_use[flow]);
                 // A view made here has no bytes; it keeps its base alive instead.
-                if let Some(base) = problem.flows[flow].base {
+                if let Some(base) = problem.base[flow] {
                     let until = needed[flow].take().unwrap_or(0);
                     need(needed, base, until);
                 }
@@ -67,7 +68,11 @@ impl<'a> Occupancy<'a> {
             touched.into_iter().filter_map(|flow| Some((flow, needed[flow].take()?))).collect();
         let spans = held.into_iter().map(|(id, last)| {
             let flow = &self.problem.flows[id];
-            (self.first_step(id), last, if is_own(id) { flow.bytes_at_home() } else { flow.bytes })
+            (
+                self.first_step(id),
+                last,
+                if is_own(id) { self.problem.bytes_at_home(id) } else { flow.bytes },
+            )
         });
         let resident = Residency::new(self.problem).with(tasks, DeviceId(0));
         resident + self.peak(spans, tasks.iter().copied())
@@ -79,8 +84,10 @@ impl<'a> Occupancy<'a> {
         if !self.problem.runtime.is_dataflow() {
             last.fill(END);
         }
-        for (id, flow) in self.problem.flows.entries().rev() {
-            flow.base.into_iter().for_each(|base| last[base] = last[base].max(last[id]));
+        for id in self.problem.flows.ids().rev() {
+            self.problem.base[id]
+                .into_iter()
+                .for_each(|base| last[base] = last[base].max(last[id]));
         }
         let span = |(id, &last)| (self.first_step(id), last, self.problem.flows[id].bytes);
         self.peak(last.entries().map(span), self.problem.tasks())
@@ -101,7 +108,7 @@ impl<'a> Occupancy<'a> {
             let span = move |&(bytes, until): &(_, Option<_>)| {
                 (step[task], until.map_or(END, |t| step[t]), bytes)
             };
-            problem.holds(task).iter().map(span)
+            problem.holds[task].iter().map(span)
         });
         let (mut births, mut deaths) = (Vec::new(), Vec::new());
         for (first, last, bytes) in spans.chain(holds).filter(|span| !span.2.is_zero()) {

@@ -85,7 +85,7 @@ impl Plain<'_> {
                     let price = graph.prices(net)[link] * u64::from(pays);
                     if std::mem::replace(stage, at as u32) != at as u32 {
                         (*pins, moving) = (0, moving + price);
-                        resident += graph.nets[net].resident;
+                        resident += graph.nets.resident[net];
                     }
                     *pins += 1;
                     if *pins as usize == graph.pins[net].len() {

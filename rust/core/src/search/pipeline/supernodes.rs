@@ -148,7 +148,7 @@ impl<'a> Supernodes<'a> {
         let mut labels: PerVertex<Vertex> = graph.vertices().collect();
         for (leaf, &(count, host)) in graph.vertices().zip(&neighbours) {
             let is_shared = |&net: &NetId| {
-                !graph.nets[net].is_anchored() && graph.incident[host].binary_search(&net).is_ok()
+                !graph.nets.is_anchored(net) && graph.incident[host].binary_search(&net).is_ok()
             };
             let is_free = count == 1
                 && labels[host] == host

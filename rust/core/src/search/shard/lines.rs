@@ -117,7 +117,7 @@ pub fn ranges(
 ) -> Option<Vec<Range<usize>>> {
     /// How far from its part a group may be, for the sake of a narrower cut.
     const LEEWAY: f64 = 0.04;
-    let amounts = problem.demand.bytes.iter().map(|bytes| bytes.as_f64() + 1.0).collect_vec();
+    let amounts = problem.tasks().map(|t| problem.demand.bytes[t].as_f64() + 1.0).collect_vec();
     let total: f64 = amounts.iter().sum();
     let before = amounts.iter().scan(0.0, |sum, own| Some(std::mem::replace(sum, *sum + own)));
     let (before, all_means) = (before.collect_vec(), means.iter().sum::<f64>());
