@@ -70,9 +70,9 @@ def metis(edges, devices):
     return lambda: pymetis.part_graph(devices, adjacency, recursive=False, **weights)[1]
 
 
-def ours(edges, devices):
+def ours(edges, devices, effort=1):
     graph = edges.graph()
-    return lambda: tl.plan(graph, devices, "min-transfer", threads=1).assignment
+    return lambda: tl.plan(graph, devices, "min-transfer", effort=effort, threads=1).assignment
 
 
 def timed(call):
@@ -108,13 +108,16 @@ def test_workloads(benchmark, row, workloads, devices):
         )
 
 
-@pytest.mark.parametrize("peer", ["Mt-KaHyPar default", "METIS"])
-def test_a_million_nodes(race, row, peer):
+@pytest.mark.parametrize(
+    ("peer", "effort"), [("Mt-KaHyPar default", 1), ("METIS", 1), ("METIS", 0)]
+)
+def test_a_million_nodes(race, row, peer, effort):
     edges = layered()
     # The peers add weights in 32 bits.
     edges = edges._replace(nbytes=edges.nbytes // 16 + 1).shuffled()
     limit = cap(edges, 8)
     call = metis(edges, 8) if peer == "METIS" else kahypar(edges, 8, limit, "DEFAULT")
-    own, theirs = race("Min-transfer on 8 devices, ids shuffled", ours(edges, 8), peer, call, 1)
+    task = f"Min-transfer on 8 devices, effort {effort}, ids shuffled"
+    own, theirs = race(task, ours(edges, 8, effort), peer, call, 2 if peer == "METIS" else 1)
     ratio = score(edges, own, limit) / score(edges, theirs, np.inf)
-    row({"Peer at 1M nodes": peer, "Volume ÷ the peer's": f"{ratio:.3f}"})
+    row({"Peer at 1M nodes": peer, "Effort": effort, "Volume ÷ the peer's": f"{ratio:.3f}"})

@@ -56,7 +56,8 @@ def summarise(row, job, peer, results):
 
 
 def planned(graph, count, strategy, threads=1, **options):
-    return timed(lambda: tl.plan(graph, cluster(count), strategy, threads=threads, **options))
+    options |= {"threads": threads, "runtime": "dataflow"}
+    return timed(lambda: tl.plan(graph, cluster(count), strategy, **options))
 
 
 @pytest.mark.parametrize("count", [2, 8, 64])
@@ -87,7 +88,7 @@ def test_pipeline(row, graphs, count):
         order, cuts = tl.plan(graph, 1, "single").order, np.empty_like(edges.cost)
         done = np.cumsum(np.maximum(1, 100 * edges.cost)[order])
         cuts[order] = (done - 1) * count // done[-1]
-        period = tl.evaluate(graph, cluster(count), cuts).period_ns
+        period = tl.evaluate(graph, cluster(count), cuts, runtime="dataflow").period_ns
         results.append((*planned(graph, count, "throughput"), period, None))
     summarise(row, f"Pipeline on {count}", "Equal cuts", results)
 
@@ -96,7 +97,7 @@ def test_free_throughput(row, graphs):
     results = []
     for edges in graphs:
         graph, parts = with_transfers(edges, 1), kahypar(edges, 8, cap(edges, 8), "DEFAULT")()
-        period = tl.evaluate(graph, cluster(8), parts).period_ns
+        period = tl.evaluate(graph, cluster(8), parts, runtime="dataflow").period_ns
         results.append((*planned(graph, 8, "throughput", contiguous=False), period, None))
     summarise(row, "Free throughput on 8", "Mt-KaHyPar's partition", results)
 
