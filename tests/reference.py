@@ -83,6 +83,7 @@ class Case:
         return tl.Constraints(pins=pins, together=self.together)
 
     def plan(self, strategy, **options):
+        options.setdefault("runtime", "dataflow")
         return tl.plan(
             self.graph(), self.cluster(), strategy, constraints=self.constraints(), **options
         )

@@ -216,6 +216,14 @@ class Bottleneck:
     with_faster_device_ns: Final[int]
     link: Final[tuple[int, int] | None]
     with_faster_link_ns: Final[int | None]
+    network: Final[NetworkLoad | None]
+
+@final
+class NetworkLoad:
+    kind: Final[str]
+    number: Final[int]
+    load_ns: Final[int]
+    with_faster_links_ns: Final[int]
 
 @final
 class Claims:
@@ -301,9 +309,8 @@ class Job:
         graph: Graph,
         cluster: Cluster,
         constraints: Constraints,
-        runtime: str | None,
+        runtime: str,
     ) -> Self: ...
-    def runtime(self) -> str: ...
     def resolve(self) -> Choices: ...
     def plan(
         self, strategy: str | _Ints, options: Options, progress: Callable[[str], object] | None
@@ -478,6 +485,7 @@ class Scheduler:
     ) -> list[tuple[float, float, float, int]]: ...
 
 def runtimes() -> list[str]: ...
+def runtime_for(graph: Graph, cluster: Cluster, name: str | None) -> str: ...
 def place_workload(
     phases: Sequence[tuple[Job, float, Sequence[int]]], memory: BlockMemory, offloaded: int
 ) -> WorkloadPlan | None: ...

@@ -45,7 +45,10 @@ class Job:
             raise PlacementError("constraints must be a Constraints, as in Constraints(pins=...).")
         self.graph = require_graph(graph)._snapshot()
         self.placed = fused or self.graph
-        self.cluster = devices if isinstance(devices, Cluster) else Cluster(devices)
+        cluster = devices if isinstance(devices, Cluster) else Cluster(devices)
+        name = None if runtime is None else str(runtime).strip()
+        self.runtime = _core.runtime_for(self.placed._native, cluster._native, name)
+        self.cluster = cluster if self.runtime == "workers" else cluster._by_core()
         self.constraints = constraints = constraints or Constraints()
         # Per node of `graph`, the fused node of `placed` that holds it. `None` without fusion.
         self.holders = None
@@ -54,9 +57,7 @@ class Job:
             constraints = constraints._renumbered(self.holders)
         self.max_stages = None if max_stages is None else _stage_count(max_stages)
         bound = constraints._bind(self.cluster, self.max_stages)
-        name = None if runtime is None else str(runtime).strip()
-        self.native = _core.Job(self.placed._native, self.cluster._native, bound, name)
-        self.runtime = self.native.runtime()
+        self.native = _core.Job(self.placed._native, self.cluster._native, bound, self.runtime)
 
     def per_node(self, values: IntArray) -> IntArray:
         """The values of the nodes that were placed, for the caller's nodes."""

@@ -110,6 +110,13 @@ class Hold(NamedTuple):
     until: int | None
 
 
+class Workflow(NamedTuple):
+    """What each task of a workflow takes while it runs. Its tensors are files on disk."""
+
+    memory_bytes: Sequence[int]
+    cores: Sequence[int]
+
+
 class Execution(NamedTuple):
     """How an imported model really runs."""
 
@@ -123,3 +130,4 @@ class Execution(NamedTuple):
     holds_are_total: bool = False
     # Pairs of nodes that the runtime makes one kernel of.
     qdq_groups: Sequence[tuple[int, int]] = ()
+    workflow: Workflow | None = None

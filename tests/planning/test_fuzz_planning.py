@@ -10,7 +10,7 @@ from random_jobs import random_constraints, random_devices, random_einsums, rand
 
 import tensorlogic as tl
 
-RUNTIMES = ["dataflow", "stages", "eager", "compiled"]
+RUNTIMES = ["dataflow", "workers", "stages", "eager", "compiled"]
 
 
 def strategies(rng):

@@ -33,7 +33,7 @@ def test_every_figure_of_a_scored_placement_follows_the_cost_model():
     for seed in SEEDS:
         case, rng = Case.random(seed, constraints=False), random.Random(seed)
         on, order = rng.choice(list(case.assignments())), rng.choice(list(case.orders()))
-        plan = tl.evaluate(case.graph(), case.cluster(), on, order=order)
+        plan = tl.evaluate(case.graph(), case.cluster(), on, order=order, runtime="dataflow")
         if not any(case.memory):
             assert plan.latency_ns == plan.value == case.latency(on, order)
             assert plan.peak_bytes.tolist() == case.peaks(on, order)

@@ -9,7 +9,7 @@ from reference import Case
 
 import tensorlogic as tl
 
-RUNTIMES = ["dataflow", "stages", "eager", "compiled"]
+RUNTIMES = ["dataflow", "workers", "stages", "eager", "compiled"]
 US = 1_000
 STAGE = 250 * US
 
@@ -74,7 +74,7 @@ def test_small_eager_kernels_wait_for_the_host(keys, latency, period):
 def test_a_copy_holds_up_both_ends_in_program_order():
     g = tl.Graph.from_edges([0], [1], num_nodes=3, cost=[10, 10, 10], nbytes=[100, 0, 0])
     starts = [
-        tl.evaluate(g, cards(), [0, 1, 0], runtime=r).start_ns.tolist() for r in RUNTIMES[::3]
+        tl.evaluate(g, cards(), [0, 1, 0], runtime=r).start_ns.tolist() for r in RUNTIMES[::4]
     ]
     assert starts == [[0, 110, 10], [0, 110, 110]]
 
@@ -86,7 +86,7 @@ def test_compiled_fuses_elementwise_work():
     assert plan.latency_ns == 2 * 4000 + 1 * US
 
 
-@pytest.mark.parametrize("runtime", RUNTIMES[1:])
+@pytest.mark.parametrize("runtime", RUNTIMES[2:])
 def test_a_link_carries_one_transfer_at_a_time(runtime):
     g = tl.Graph()
     made = g.task(outputs=[10**8] * 16, cost={"gpu:0": 1}).outputs
@@ -110,7 +110,7 @@ def test_a_producer_waits_for_room_and_arenas_hold_on_the_timeline():
         g = tl.Graph()
         for _ in range(6):
             g.task(inputs=g.task(outputs=[100], cost=1).outputs, cost=1000)
-        return tl.evaluate(g, cards(memory=memory), [0, 1] * 6)
+        return tl.evaluate(g, cards(memory=memory), [0, 1] * 6, runtime="dataflow")
 
     free, tight = plan_for(600), plan_for(250)
     assert free.start_ns[::2].tolist() == [0, 1, 2, 3, 4, 5]
@@ -135,8 +135,8 @@ def test_plans_hold_beside_every_assignment(runtime, strategy, tmp_path):
             continue
         plan = tl.plan(graph, cluster, strategy, contiguous=False, effort=0.1, **given)
         assert plan.lower_bound <= min(least, plan.value)
-        assert runtime in RUNTIMES[:2] or plan.value == least
-        assert runtime == "dataflow" or plan.period_ns <= plan.latency_ns
+        assert runtime in RUNTIMES[:3] or plan.value == least
+        assert runtime in ("dataflow", "workers") or plan.period_ns <= plan.latency_ns
         assert sorted(node for stage in plan.stages() for node in stage.nodes) == list(case.nodes)
         again = tl.evaluate(
             graph, cluster, plan.assignment, order=plan.order, objective=strategy, **given
@@ -161,7 +161,7 @@ def test_max_stages_is_kept_or_the_error_says_what_would_do(runtime):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"runtime": "onnx"}, "dataflow, stages, eager, compiled"),
+        ({"runtime": "onnx"}, "dataflow, workers, stages, eager, compiled"),
         ({"max_stages": 0}, "1 or more"),
         ({"max_stages": 1.5}, "whole number"),
     ],

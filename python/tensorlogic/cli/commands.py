@@ -60,7 +60,8 @@ def analyze(
 @click.option(
     "--runtime",
     type=click.Choice(_core.runtimes(), False),
-    help="What will run it.  [default: stages for ONNX, eager for PyTorch, else dataflow]",
+    help="What will run it.  [default: stages for ONNX, eager for PyTorch, else workers, or "
+    "dataflow if no link has a bandwidth]",
 )
 @click.option("--max-stages", type=click.IntRange(1), metavar="N", help="On all devices together.")
 @click.option("--shard", is_flag=True, help="Let groups of devices divide each operation.")

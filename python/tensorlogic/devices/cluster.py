@@ -13,7 +13,8 @@ import numpy as np
 
 from tensorlogic import _core
 from tensorlogic._files import StrPath, write_whole
-from tensorlogic.devices import naming, writing
+from tensorlogic.devices import dask, naming, writing
+from tensorlogic.devices.cores import one_device_per_core
 from tensorlogic.devices.device import Device, Hardware, parse_selector
 from tensorlogic.devices.file import check_count, read_description, read_file
 from tensorlogic.devices.presets import meant_by
@@ -25,9 +26,10 @@ Devices = Union["Cluster", StrPath, int, Mapping[str, Any], Iterable[str | Devic
 class Cluster:
     """Devices and the links between them.
 
-    `devices` is the path of a device file, a mapping shaped like one, or presets such as
-    `"2xT4+cpu"`. A list such as `["cpu:0", "gpu:0"]` or a count of GPUs gives bare devices, with
-    unlimited memory, a node's abstract cost as its time, and transfers free unless explicit.
+    `devices` is the path of a device file, a mapping shaped like one, a Dask client, or presets
+    such as `"2xT4+cpu"`. A list such as `["cpu:0", "gpu:0"]` or a count of GPUs gives bare
+    devices, with unlimited memory, a node's abstract cost as its time, and transfers free unless
+    explicit.
 
     >>> Cluster("2xT4+cpu")
     <Cluster: gpu:0, gpu:1, cpu:0>
@@ -35,11 +37,18 @@ class Cluster:
 
     # Only for `local`: the entries of CUDA_VISIBLE_DEVICES, by which its cards are numbered.
     _visible: Sequence[str] | None = None
+    # Only for a Dask client: the address of each device's worker.
+    _addresses: Sequence[str] | None = None
 
     def __init__(self, devices: Devices) -> None:
+        if dask.is_client(devices):
+            workers = dask.workers_of(devices)
+            self._adopt(dask.hardware(devices, workers))
+            self._addresses = [*workers]
+            return
         self._adopt(_resolve(devices))
         if isinstance(devices, Cluster):
-            self._visible = devices._visible
+            self._visible, self._addresses = devices._visible, devices._addresses
         elif isinstance(devices, str) and devices.strip().lower() == "local":
             self._visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
 
@@ -61,6 +70,10 @@ class Cluster:
                 raise PlacementError(f"{device} is listed {count} times. List each device once.")
         link_of = np.array(hardware.link_of, np.int64)
         self._native = _core.Cluster(hardware.devices, hardware.links, link_of)
+
+    def _by_core(self) -> Cluster:
+        has_cores = any(spec.cores for spec in self._hardware.devices)
+        return Cluster._of(one_device_per_core(self._hardware)) if has_cores else self
 
     def _select(self, name: str | Device) -> list[int]:
         """The positions of a device, or of all devices of a type."""

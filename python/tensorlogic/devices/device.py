@@ -17,6 +17,7 @@ from tensorlogic.errors import FormatError, PlacementError
 _SELECTOR = re.compile(r"\s*([^\W\d][\w.-]*)\s*(?::\s*([0-9]{1,9})\s*)?")
 # Typical of eager PyTorch, with the Python code around each operator. A card's preset has its own.
 DISPATCH_NS = 30_000
+MAX_CORES = 1_000_000
 # FLOPs or bytes per second in a file, whose range msgspec checks.
 Rate = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -100,6 +101,8 @@ class DeviceSpec:
     capability: tuple[Amount, Amount] | msgspec.UnsetType = msgspec.UNSET
     # Unset on the first machine.
     machine: Amount | msgspec.UnsetType = msgspec.UNSET
+    # How many tasks it runs at once, each at the rates above. Unset for one.
+    cores: Annotated[int, msgspec.Meta(ge=2, le=MAX_CORES)] | msgspec.UnsetType = msgspec.UNSET
 
     def __post_init__(self) -> None:
         if self.memory_bytes is not None and self.headroom_bytes > self.memory_bytes:
@@ -110,6 +113,14 @@ class DeviceSpec:
     @property
     def name(self) -> str:
         return f"{self.type}:{self.id}"
+
+    @property
+    def core_count(self) -> int:
+        return self.cores or 1
+
+    @property
+    def machine_number(self) -> int:
+        return self.machine or 0
 
     @property
     def host_ns(self) -> int:

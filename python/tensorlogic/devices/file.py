@@ -8,12 +8,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from tensorlogic import _core
 from tensorlogic._files import StrPath, read_text
 from tensorlogic.devices import efficiency, presets, units
-from tensorlogic.devices.device import DeviceSpec, DeviceType, Hardware, Link, parse_selector
+from tensorlogic.devices.device import (
+    MAX_CORES,
+    DeviceSpec,
+    DeviceType,
+    Hardware,
+    Link,
+    parse_selector,
+)
 from tensorlogic.errors import FormatError, PlacementError, TensorLogicError
 
 Table = Mapping[str, Any]
@@ -29,6 +36,7 @@ _OPTIONAL = [
     "unsupported",
     "efficiency",
     "machine",
+    "cores",
     "capability",
 ]
 
@@ -131,7 +139,14 @@ def read_device(given: Table) -> DeviceSpec:
         efficiency=efficiency.resolve(preset, given) or UNSET,
         capability=_capability(entry["capability"]) if "capability" in entry else UNSET,
         machine=_whole(entry, "machine", 0) or UNSET,
+        cores=_cores(entry),
     )
+
+
+def _cores(entry: Table) -> int | UnsetType:
+    if (cores := _whole(entry, "cores", 1)) > MAX_CORES:
+        raise FormatError(f"cores = {cores} is past the limit of {MAX_CORES:,} for one machine.")
+    return UNSET if cores == 1 else cores
 
 
 def _capability(value: object) -> tuple[int, int]:

@@ -49,6 +49,9 @@ def _expand(text: str) -> list[dict[str, Any]]:
             (match[1], int(match[2] or 1), match[4]) if match else (None, 1, term)
         )
         entry = {"preset": _find(name.strip()), "count": count}
+        if machines is not None and entry["preset"] == "core" and count:
+            entry |= {"count": 1, "cores": count, "memory": host.memory()}
+            count = 1
         total += int(machines or 1) * count
         check_count(total)
         if machines is None:
@@ -57,7 +60,7 @@ def _expand(text: str) -> list[dict[str, Any]]:
         check_count(int(machines) * count)
         entries += [entry | {"machine": used + machine} for machine in range(int(machines))]
         used += int(machines)
-    cores = [entry for entry in entries if entry["preset"] == "core"]
+    cores = [entry for entry in entries if entry["preset"] == "core" and "cores" not in entry]
     for entry in cores:
         entry["memory"] = host.memory() // max(1, sum(core["count"] for core in cores))
     return entries

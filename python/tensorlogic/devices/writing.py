@@ -45,6 +45,7 @@ def _device(spec: DeviceSpec, count: int) -> dict[str, Any]:
         "count": count,
         "preset": spec.preset,
         "machine": spec.machine or None,
+        "cores": spec.cores or None,
         "capability": ".".join(map(str, spec.capability or ())) or None,
         "memory": "unlimited" if spec.memory_bytes is None else _size(spec.memory_bytes),
         "headroom": _size(spec.headroom_bytes),

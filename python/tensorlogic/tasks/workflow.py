@@ -1,8 +1,10 @@
 """Workflows in WfFormat, the JSON of WfCommons. Version 1.4 lists each task just once.
 
-A file is a tensor, so one that several tasks read is sent to each device once.
+A file is a tensor, so one that several tasks read is sent to each device once. Files are on disk,
+and a task takes its own memory and cores while it runs.
 """
 
+import math
 import re
 from collections.abc import Set
 from typing import Annotated, Any
@@ -10,7 +12,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tensorlogic import _core, _files
-from tensorlogic._records import Cost, Detail
+from tensorlogic._records import Cost, Detail, Execution, Workflow
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
 from tensorlogic.graph._edges import unpadded
@@ -18,6 +20,7 @@ from tensorlogic.tasks.fields import Fields, spelled
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 Bytes = Annotated[float, msgspec.Meta(ge=0, le=9e18)]
+Cores = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 # Keys of WfFormat that may mention a task or a file without depending on it.
 _DESCRIPTIVE = {"arguments", "category", "command", "machine", "machines", "type"}
 
@@ -41,6 +44,10 @@ class _Task(msgspec.Struct, rename="camel"):
     files: list[_File] = []
     runtime_in_seconds: Seconds | None = None
     runtime: Seconds | None = None
+    memory_in_bytes: Bytes = 0
+    core_count: Cores = 1
+    # In version 1.4.
+    cores: Cores = 1
 
 
 class _Part(msgspec.Struct):
@@ -109,6 +116,9 @@ def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
     }
     for before, after in (pair for pair in pairs if pair not in carried):
         native.add_dependencies([numbers[before]], [numbers[after]])
+    memory = [round(task.memory_in_bytes) for task in tasks.values()]
+    cores = [math.ceil(max(1, task.core_count, task.cores)) for task in tasks.values()]
+    native.set_execution(Execution("dataflow", workflow=Workflow(memory, cores)))
     return graph
 
 
@@ -134,7 +144,10 @@ def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task],
             )
         if runs.setdefault(run.id, run) is not run:
             raise FormatError(f"In '{path}', the execution lists '{run.id}' twice. Keep one entry.")
-        tasks[run.id].runtime_in_seconds = run.runtime_in_seconds
+        task = tasks[run.id]
+        task.runtime_in_seconds = run.runtime_in_seconds
+        task.memory_in_bytes = max(task.memory_in_bytes, run.memory_in_bytes)
+        task.core_count = max(task.core_count, run.core_count, run.cores)
     files = listed.files if listed else [file for task in tasks.values() for file in task.files]
     for file in (file for file in files if file.size is not None and not file.size_in_bytes):
         raise FormatError(

@@ -407,6 +407,10 @@ impl<K: Key, T> Lists<K, T> {
         &self.items
     }
 
+    pub fn items_mut(&mut self) -> &mut [T] {
+        &mut self.items
+    }
+
     /// Where a list lies within [`Self::items`].
     pub fn span(&self, key: K) -> std::ops::Range<usize> {
         let key = key.at();

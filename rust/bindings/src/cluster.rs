@@ -27,6 +27,10 @@ struct Spec {
     #[pyo3(attribute("host_ns"))]
     dispatch_ns: u64,
     overlaps_transfers: bool,
+    #[pyo3(attribute("core_count"))]
+    cores: u32,
+    #[pyo3(attribute("machine_number"))]
+    machine: u32,
     unsupported: Vec<String>,
 }
 
@@ -53,7 +57,7 @@ impl Spec {
             efficiency: self.efficiency,
         });
         let (capacity, dispatch_ns) = (self.capacity_bytes.map(Bytes), Nanos(self.dispatch_ns));
-        let Self { kind, id, preset, overlaps_transfers, unsupported, .. } = self;
+        let Self { kind, id, preset, overlaps_transfers, cores, machine, unsupported, .. } = self;
         Ok(Device {
             kind,
             id,
@@ -61,6 +65,8 @@ impl Spec {
             roofline,
             capacity,
             overlaps_transfers,
+            cores,
+            machine,
             dispatch_ns,
             unsupported,
         })

@@ -46,6 +46,13 @@ pub fn runtimes() -> Vec<&'static str> {
     Runtime::ALL.iter().map(|runtime| runtime.name).collect()
 }
 
+/// The runtime of this name, or else the usual one.
+#[pyfunction]
+pub fn runtime_for(graph: &Graph, cluster: &Cluster, name: Option<&str>) -> Result<&'static str> {
+    let usual = || Ok(job::Job::default_runtime(&graph.get(), &cluster.0));
+    Ok(name.map_or_else(usual, str::parse)?.name)
+}
+
 /// The solved constraints.
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
 pub struct Choices {
@@ -79,19 +86,15 @@ impl Job {
         graph: &Graph,
         cluster: Py<Cluster>,
         constraints: &Constraints,
-        runtime: Option<&str>,
+        runtime: &str,
     ) -> Result<Self> {
         let graph = graph.snapshot(py)?;
-        let runtime = runtime.map_or(Ok(graph.execution().runtime), str::parse)?;
+        let runtime = runtime.parse()?;
         let constraints = match constraints.0.patterns().next() {
             Some(_) => watch(py, None, |control| constraints.0.matching(&graph, control))?,
             None => constraints.0.clone(),
         };
         Ok(Self { graph, cluster, constraints, runtime })
-    }
-
-    fn runtime(&self) -> &'static str {
-        self.runtime.name
     }
 
     fn resolve(&self, py: Python) -> Result<Choices> {

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use pyo3::prelude::*;
 use tensorlogic_core::explain::SingleDeviceBaseline::{Cannot, Runs};
 use tensorlogic_core::graph::{NodeId, TensorId};
-use tensorlogic_core::model::{self, Timer};
+use tensorlogic_core::model::{self, Resource, Timer};
 use tensorlogic_core::units::{Bytes, Nanos};
 use tensorlogic_core::{explain, job, plan, transfers};
 
@@ -63,6 +63,18 @@ pub struct Bottleneck {
     with_faster_device_ns: u64,
     link: Option<(u32, u32)>,
     with_faster_link_ns: Option<u64>,
+    network: Option<NetworkLoad>,
+}
+
+/// The busiest port, or a bus, and the plan's time if all links were twice as fast.
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
+#[derive(Clone)]
+pub struct NetworkLoad {
+    /// `out`, `in` or `bus`, and the position of the device or the number of the bus.
+    kind: &'static str,
+    number: u32,
+    load_ns: u64,
+    with_faster_links_ns: u64,
 }
 
 /// The weakest source of a plan's times, and their expected relative error.
@@ -309,6 +321,16 @@ impl Plan {
             with_faster_device_ns: found.device.1.0,
             link: found.link.map(|((a, b), _)| (a.0, b.0)),
             with_faster_link_ns: found.link.map(|(_, time)| time.0),
+            network: found.network.and_then(|own| {
+                let (kind, number) = match own.busiest {
+                    Resource::Out(device) => ("out", device.0),
+                    Resource::In(device) => ("in", device.0),
+                    Resource::Bus(bus) => ("bus", bus),
+                    _ => return None,
+                };
+                let (load_ns, with_faster_links_ns) = (own.load.0, own.with_faster_links.0);
+                Some(NetworkLoad { kind, number, load_ns, with_faster_links_ns })
+            }),
         })
     }
 

@@ -108,6 +108,25 @@ pub struct Execution {
     skipped: Vec<u32>,
     holds_are_total: bool,
     qdq_groups: Vec<(u32, u32)>,
+    workflow: Option<Workflow>,
+}
+
+#[derive(FromPyObject)]
+struct Workflow {
+    memory_bytes: Vec<u64>,
+    cores: Vec<u32>,
+}
+
+impl Workflow {
+    fn convert(self) -> graph::Workflow {
+        let held = self.memory_bytes.into_iter().zip(0..).filter(|&(nbytes, _)| nbytes > 0);
+        let hold = |(nbytes, at)| graph::Hold {
+            node: NodeId(at),
+            nbytes: Bytes(nbytes),
+            until: Some(NodeId(at)),
+        };
+        graph::Workflow { holds: held.map(hold).collect(), cores: self.cores }
+    }
 }
 
 #[derive(FromPyObject)]
@@ -126,6 +145,7 @@ impl Execution {
             until: until.map(NodeId),
         };
         Ok(graph::Execution {
+            workflow: self.workflow.map(Workflow::convert),
             runtime: self.runtime.parse()?,
             writes: self.writes.into_iter().map(|(a, b)| (TensorId(a), TensorId(b))).collect(),
             qdq_groups: self.qdq_groups.into_iter().map(|(a, b)| (NodeId(a), NodeId(b))).collect(),

@@ -29,6 +29,23 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
+    /// What the graph's importer names. For a plain graph that is `workers` if a machine has cores,
+    /// or some transfer's time would come from a link's bandwidth.
+    pub fn default_runtime(graph: &Graph, cluster: &Cluster) -> Runtime {
+        let has_bandwidth =
+            cluster.len() > 1 && cluster.links.iter().any(|link| link.bytes_per_second.is_finite());
+        let takes_bandwidth = |tensor| {
+            !graph.is_static(tensor)
+                && !graph.known_bytes(tensor).is_zero()
+                && graph.transfer_cost(tensor).is_none()
+        };
+        let has_network = has_bandwidth && graph.tensors().any(takes_bandwidth);
+        match graph.execution().runtime {
+            Runtime::DATAFLOW if has_network || cluster.has_cores() => Runtime::WORKERS,
+            runtime => runtime,
+        }
+    }
+
     /// Scores a mapping made elsewhere, whether or not it fits. With `arranges`, its order gives
     /// way to the one that the runtime would take.
     pub fn evaluate(
@@ -62,7 +79,11 @@ impl<'a> Job<'a> {
         }
         let placement = whole.placement(mapping);
         let problem = whole.with_groups(mapping.groups.clone(), &placement.devices)?;
-        let placement = if arranges { problem.arranged(placement) } else { placement };
+        let placement = match arranges {
+            true if runtime.has_ports() => search::well_ordered(&problem, placement, 1.0),
+            true => problem.arranged(placement),
+            false => placement,
+        };
         let plan = self.checked(&needs, &problem, &placement, objective, Claims::NONE, control)?;
         Ok(plan.bounded_by(bound))
     }
@@ -211,7 +232,8 @@ fn replay<'a>(
     control: &Control,
 ) -> Result<Checker<'a>> {
     // The checker keeps a timeline of its own, so the simulation needs one only to wait for room.
-    let policy = if policy.room.is_some() { policy } else { &MemoryPolicy::default() };
+    let plain = MemoryPolicy { timetable: policy.timetable.clone(), ..MemoryPolicy::default() };
+    let policy = if policy.room.is_some() { policy } else { &plain };
     let pass_on = &mut |block: &Block| checker.replay(block).and_then(|()| control.check());
     problem.try_simulate(placement, policy, pass_on)?;
     Ok(checker)

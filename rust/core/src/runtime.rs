@@ -16,6 +16,8 @@ use crate::{Error, Result, error};
 pub enum Schedule {
     /// A node starts when its operands arrive, and links are not contended.
     Dataflow,
+    /// As `Dataflow`, but transfers share the ports of their two ends, and their bus.
+    Workers,
     /// A stage starts when all its inputs are there, and hands over its outputs when it ends.
     /// Each stage is a model of its own, with its own weights and arena.
     Stages,
@@ -41,7 +43,8 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub const ALL: &[Self] = &[Self::DATAFLOW, Self::STAGES, Self::EAGER, Self::COMPILED];
+    pub const ALL: &[Self] =
+        &[Self::DATAFLOW, Self::WORKERS, Self::STAGES, Self::EAGER, Self::COMPILED];
 
     /// The model of the scheduling literature.
     pub const DATAFLOW: Self = Self {
@@ -53,6 +56,10 @@ impl Runtime {
         max_launch: Nanos::MAX,
         stage_overhead: Nanos::ZERO,
     };
+
+    /// Dask, Ray and workflow engines.
+    pub const WORKERS: Self =
+        Self { name: "workers", schedule: Schedule::Workers, ..Self::DATAFLOW };
 
     /// ONNX Runtime sessions. A stage wakes a thread, calls in from Python, and has cold caches.
     pub const STAGES: Self = Self {
@@ -87,8 +94,13 @@ impl Runtime {
         Self { schedule: Schedule::ProgramOrder, has_python_lifetimes: false, ..self }
     }
 
+    /// Whether a node starts when its operands arrive, and a tensor leaves when it is made.
     pub fn is_dataflow(&self) -> bool {
-        self.schedule == Schedule::Dataflow
+        matches!(self.schedule, Schedule::Dataflow | Schedule::Workers)
+    }
+
+    pub fn has_ports(&self) -> bool {
+        self.schedule == Schedule::Workers
     }
 
     pub fn runs_stages(&self) -> bool {

@@ -40,6 +40,8 @@ pub fn device(id: u32, capacity: Option<Bytes>, overlaps_transfers: bool) -> Dev
         roofline,
         capacity,
         overlaps_transfers,
+        cores: 1,
+        machine: 0,
         dispatch_ns,
         unsupported,
     }
@@ -183,7 +185,11 @@ impl Case {
             device.dispatch_ns = Nanos(rng.random_range(0..3) * 4);
             device.capacity = device.capacity.map(|bytes| bytes * 2);
         }
-        Self { runtime: *Runtime::ALL.choose(rng).unwrap(), ..self }
+        let runtime = *Runtime::ALL.choose(rng).unwrap();
+        for device in self.cluster.devices.iter_mut().filter(|_| runtime.has_ports()) {
+            device.cores = rng.random_range(1..=2);
+        }
+        Self { runtime, ..self }
     }
 
     pub fn job(&self) -> Job<'_> {

@@ -24,6 +24,7 @@ impl Checker<'_> {
             self.check_final_layouts()?;
         }
         self.check_times(stated)?;
+        self.check_ports()?;
         self.check_loads(stated)?;
         self.check_memory(stated)?;
         self.check_value(stated)
@@ -139,6 +140,9 @@ impl Checker<'_> {
         let replicas = |device| self.groups.role(device).data_parallel;
         let sends = self.links.iter().map(|(&wire, &(_, sending))| match wire {
             Resource::Link(a, b) => (wire, Nanos(sending.0.div_ceil(replicas(a).max(replicas(b))))),
+            Resource::Out(own) | Resource::In(own) => {
+                (wire, Nanos(sending.0.div_ceil(replicas(own))))
+            }
             _ => (wire, sending),
         });
         let mut loads: FxHashMap<_, _> = sends.collect();

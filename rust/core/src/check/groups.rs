@@ -102,6 +102,7 @@ impl Checker<'_> {
             (
                 &cost_model.timers[id],
                 own.overlaps_transfers,
+                own.cores,
                 own.dispatch_ns,
                 own.is_host(),
                 &own.unsupported,

@@ -30,6 +30,7 @@ mod figures;
 mod groups;
 mod layouts;
 mod memory;
+mod ports;
 mod replay;
 mod resources;
 #[cfg(test)]

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::check_mapping;
 use super::memory::Tally;
+use super::ports::{Cores, Passage};
 use super::resources::OpenStage;
 use crate::graph::{Layout, NodeId, PerNode, Snapshot, TensorId};
 use crate::job::Job;
@@ -89,6 +90,8 @@ pub struct Checker<'a> {
     /// When the host is free; and per link or bus, that and the time of its sends.
     pub(super) host: Nanos,
     pub(super) links: FxHashMap<Resource, (Nanos, Nanos)>,
+    pub(super) passages: FxHashMap<Resource, Vec<Passage>>,
+    pub(super) cores: PerDevice<Cores>,
     pub(super) stage: Option<OpenStage>,
     /// Stages count from 1, so a node that is in none has 0.
     pub(super) stage_of: Column<NodeId, usize>,
@@ -137,6 +140,8 @@ impl<'a> Checker<'a> {
             holds: FxHashMap::default(),
             host: Nanos::ZERO,
             links: FxHashMap::default(),
+            passages: FxHashMap::default(),
+            cores: cluster.per_device(Cores::default()),
             stage: None,
             stage_of: Column::default(),
             stage_ends: Vec::new(),
@@ -360,7 +365,7 @@ impl<'a> Checker<'a> {
         require!(action.time == time, "'{}' does not last the {time} that it takes.", name());
         self.take_turn(action, start, node, device)?;
         self.finishes[node] = finish;
-        self.totals[device].busy += time;
+        self.totals[device].busy += self.cost_model.load(node, device, time);
         if self.holds.is_empty() { Ok(()) } else { self.hold(action.takes, start..finish, node) }
     }
 
@@ -460,7 +465,12 @@ impl<'a> Checker<'a> {
             time =
                 cluster.handover_time(senders, receivers, |a, b| hop(a, b).unwrap_or(Nanos::MAX));
         }
-        require!(time_ns == time, "Sending '{}' to {to} takes {time}, not {time_ns}.", name());
+        let is_slowed = self.runtime.has_ports() && time_ns > time;
+        require!(
+            time_ns == time || is_slowed,
+            "Sending '{}' to {to} takes {time}, not {time_ns}.",
+            name()
+        );
 
         self.sent.0 += receivers.len() as u128 * u128::from(graph.known_bytes(tensor));
         self.sent.1 += graph.transfer_cost(tensor).map_or(0, u128::from);
@@ -472,6 +482,9 @@ impl<'a> Checker<'a> {
         self.sending = Some((tensor, slowest.max(time)));
         self.totals[source].moving += time.saturating_sub(slowest);
         self.totals[destination].moving += time;
+        if self.runtime.has_ports() {
+            self.pass_ports(transfer, time);
+        }
         if self.runtime.is_dataflow() { Ok(()) } else { self.carry(transfer) }
     }
 }

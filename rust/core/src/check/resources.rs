@@ -87,6 +87,9 @@ impl Checker<'_> {
             let ready = self.finishes[graph.order()[self.step - 2]];
             require!(start >= ready, "'{}' starts before the node before it has ended.", name());
         }
+        if self.cluster.devices[device].cores > 1 {
+            return self.take_cores(node, device, start, action.time);
+        }
         // Such a node is worked out wherever it is needed.
         let is_passive = action.resources.is_empty() && action.time.is_zero();
         if !self.runtime.is_dataflow() && is_passive && graph.is_folded(node) {

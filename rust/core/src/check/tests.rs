@@ -164,6 +164,47 @@ fn a_program_that_outruns_its_runtime_is_refused_by_name() {
     );
 }
 
+/// Nodes 0 and 1 start at once on the two cores of a machine, and each sends 100 bytes to node 2.
+///
+/// The program is: start, node 0, its send, node 1, its send, node 2.
+fn two_sends_through_one_port() -> Run {
+    let edges = EdgeList {
+        src: &[0, 1],
+        dst: &[2, 2],
+        num_nodes: None,
+        cost: Some((&[10; 3], None)),
+        data: EdgeData::NodeBytes(&[100; 3]),
+    };
+    let graph = Snapshot::new(Arc::new(Graph::from_edges(&edges).unwrap())).unwrap();
+    let devices = (0..2).map(|id| Device { cores: 2, ..device(id, None, true) }).collect();
+    let link = Link { latency_ns: Nanos(5), bytes_per_second: 1e9, ..Link::FREE };
+    let cluster = Cluster::new(devices, vec![link], vec![0; 4]).unwrap();
+    let case =
+        Case { graph, cluster, constraints: Constraints::default(), runtime: Runtime::WORKERS };
+    let on = [0, 0, 1].into_iter().map(DeviceId).collect();
+    let plan = case.evaluate(on, Default::default(), Objective::Latency).unwrap();
+    assert_eq!(plan.figures.start_ns.as_slice(), [0, 0, 215].map(Nanos));
+    Run { program: program_of(&case, &plan), case, plan }
+}
+
+#[test]
+fn a_program_that_overloads_a_port_or_the_cores_is_refused_by_name() {
+    assert_each_refused(
+        two_sends_through_one_port,
+        &[
+            ("cannot carry all that is said to arrive by 214 ns", |run| {
+                [2, 4].into_iter().for_each(|at| run.program[at].0.time = Nanos(204))
+            }),
+            ("takes 105 ns, not 104 ns", |run| run.program[2].0.time = Nanos(104)),
+            ("busy device", |run| run.case.cluster.devices[DeviceId(0)].cores = 1),
+            ("out of turn", |run| {
+                run.program[1].1 = Nanos(1);
+                (run.program[2].1, run.program[2].0.time) = (Nanos(11), Nanos(204));
+            }),
+        ],
+    );
+}
+
 fn redirect(send: &mut Draft, to: DeviceId) {
     if let Work::Send { destination, .. } = &mut send.work {
         *destination = to;

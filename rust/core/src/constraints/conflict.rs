@@ -46,6 +46,10 @@ impl Solver<'_> {
                 };
                 format!("'{name}' uses {operator}, which {only} supports")
             }
+            (Cause::TooFewCores, subject) => {
+                let cores = subject.node().map_or(1, |node| self.graph.cores(node));
+                format!("'{name}' takes {cores} cores, which {only} has")
+            }
             (Cause::NoCost, _) => format!("'{name}' has a cost for {only}"),
         }
     }

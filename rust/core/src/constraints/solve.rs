@@ -91,6 +91,7 @@ pub(super) enum Cause {
     Pin(usize),
     Unsupported,
     NoCost,
+    TooFewCores,
 }
 
 /// A limit on where one subject may be.
@@ -197,6 +198,13 @@ impl Solver<'_> {
                     cause: Cause::NoCost,
                 });
             }
+        }
+        for node in graph.nodes().take_while(|_| graph.workflow().is_some() && cluster.has_cores())
+        {
+            let has_enough =
+                |d| cluster.devices[d].cores == 1 || cluster.devices[d].cores >= graph.cores(node);
+            let (subject, devices) = (Subject::Node(node), sets.intern(cluster.subset(has_enough)));
+            all.push(Restriction { subject, devices, cause: Cause::TooFewCores });
         }
         all.retain(|restriction| restriction.devices != Some(SetId::ALL));
         Ok(all)

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::Result;
 use crate::graph::NodeId;
 use crate::job::Job;
-use crate::model::{DeviceId, Placement, Problem, Work};
+use crate::model::{DeviceId, Placement, Problem, Resource, Work};
 use crate::plan::{Objective, Plan, Transfer};
 use crate::tables::Table;
 use crate::units::Nanos;
@@ -23,6 +23,15 @@ pub struct Bottleneck {
     pub device: (DeviceId, Nanos),
     /// The link that counts most, and the time if its transfers took half as long.
     pub link: Option<(Pair, Nanos)>,
+    /// In its place under `workers`.
+    pub network: Option<NetworkLoad>,
+}
+
+/// The busiest port or bus, its load, and the time if all transfers took half as long.
+pub struct NetworkLoad {
+    pub busiest: Resource,
+    pub load: Nanos,
+    pub with_faster_links: Nanos,
 }
 
 fn pair(a: DeviceId, b: DeviceId) -> Pair {
@@ -107,8 +116,16 @@ impl Job<'_> {
             let own = sends().filter(|&((a, b), _)| a == device || b == device);
             (Objective::Throughput, device, heaviest(own))
         };
-        problem.demand.speed_up(device, 2);
+        let loads = problem.loads(&placement);
+        problem.halve_times(device);
         let device = (device, Nanos(problem.value(objective, &placement)));
+        if let Some(busiest) = loads.busiest.filter(|_| problem.runtime.has_ports()) {
+            let mut problem = self.placed(plan)?.0;
+            (0..self.cluster.links.len()).for_each(|link| problem.halve_prices(link));
+            let with_faster_links = Nanos(problem.value(objective, &placement));
+            let network = Some(NetworkLoad { busiest, load: loads.link, with_faster_links });
+            return Ok(Bottleneck { critical_path, device, link: None, network });
+        }
         let with_faster = |(a, b): Pair| {
             let cluster = &self.cluster.with_own_link(a, b);
             let mut problem = Job { cluster, ..self }.placed(plan)?.0;
@@ -116,6 +133,6 @@ impl Job<'_> {
             Ok(((a, b), Nanos(problem.value(objective, &placement))))
         };
         let link = link.or_else(|| heaviest(sends())).map(with_faster).transpose()?;
-        Ok(Bottleneck { critical_path, device, link })
+        Ok(Bottleneck { critical_path, device, link, network: None })
     }
 }

@@ -136,7 +136,7 @@ fn live_at_peak(
         action.frees.iter().for_each(|&buffer| live[buffer].0 = Bytes::ZERO);
         Ok(())
     };
-    _ = problem.lower(placement, |block| block.try_for_each(&mut until_peak));
+    _ = problem.lower(placement, None, |block| block.try_for_each(&mut until_peak));
     live.to_vec()
 }
 

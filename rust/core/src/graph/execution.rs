@@ -17,6 +17,17 @@ pub struct Execution {
     /// parts them unless a constraint does.
     #[serde(rename = "units")]
     pub qdq_groups: Vec<(NodeId, NodeId)>,
+    pub workflow: Option<Workflow>,
+}
+
+/// The tasks of a workflow are programs. Its tensors are files on disk, and take no memory.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Workflow {
+    /// The memory of each task while it runs.
+    pub holds: Vec<Hold>,
+    /// The cores that each task takes. Any task past the end takes one.
+    pub cores: Vec<u32>,
 }
 
 /// What one eager pass through the model was seen to do.
@@ -68,8 +79,34 @@ impl Graph {
             }
             Bytes::checked_sum(holds.iter().map(|hold| hold.nbytes), "The memory of a pass")?;
         }
+        if let Some(Workflow { holds, cores }) = &execution.workflow {
+            let is_sound = |hold: &Hold| {
+                hold.until == Some(hold.node) && hold.node.index() < graph.num_nodes()
+            };
+            if !holds.iter().all(is_sound) || cores.len() > graph.num_nodes() || cores.contains(&0)
+            {
+                bail!(
+                    Graph,
+                    "The record of a workflow's memory and cores does not suit its tasks."
+                );
+            }
+            Bytes::checked_sum(holds.iter().map(|hold| hold.nbytes), "The memory of a workflow")?;
+        }
         self.set_setting(Arc::new(Setting { execution, ..Setting::clone(&self.setting) }));
         Ok(())
+    }
+
+    /// It says nothing about a graph that has since been fused.
+    pub fn workflow(&self) -> Option<&Workflow> {
+        self.execution()
+            .workflow
+            .as_ref()
+            .filter(|_| self.unfused().num_nodes() == self.num_nodes())
+    }
+
+    /// How many cores the node takes on a machine that has several.
+    pub fn cores(&self, node: NodeId) -> u32 {
+        self.workflow().and_then(|workflow| workflow.cores.get(node.index()).copied()).unwrap_or(1)
     }
 
     /// Each state that is in use, with the node that it lives with: its first writer, or else its

@@ -33,7 +33,7 @@ pub use build::{NewNode, NewTensor};
 pub use bulk::{EdgeData, EdgeList};
 pub use costs::{CostKey, Costs};
 pub use dtype::DType;
-pub use execution::{EagerPass, Execution, Hold};
+pub use execution::{EagerPass, Execution, Hold, Workflow};
 pub use kernel::{Kernel, KernelKind};
 pub use names::NameIndex;
 pub use op::{BinaryOp, Detail, Inner, Op, ReduceOp, Role, UnaryOp};

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use itertools::Itertools;
 
 use super::{Cluster, DeviceId, PerDevice, Portion, Timer};
-use crate::Result;
 use crate::control::Control;
 use crate::fusion::{self, Pass};
 use crate::graph::{EagerPass, Hold, Layout, NodeId, Snapshot, TensorId};
 use crate::runtime::Runtime;
 use crate::units::{Bytes, LIMIT, Nanos};
+use crate::{Result, bail};
 
 /// A greater factor comes from activations so small that they say nothing.
 pub const MAX_ARENA_FACTOR: f64 = 8.0;
@@ -28,6 +28,12 @@ pub struct CostModel<'a> {
 
 impl<'a> CostModel<'a> {
     pub fn new(graph: &'a Snapshot, cluster: &'a Cluster, runtime: Runtime) -> Result<Self> {
+        if cluster.has_cores() && !runtime.has_ports() {
+            bail!(
+                Placement,
+                "Machines with cores cannot be sharded. Describe each core as a device."
+            );
+        }
         let fuse = || {
             let whole = Arc::new(Snapshot::new(Arc::clone(graph.graph()))?);
             let passes = [Pass::Elementwise, Pass::MapReduce];
@@ -51,6 +57,35 @@ impl<'a> CostModel<'a> {
         match self.uniform_times {
             Some(times) => Ok(times[node.index()]),
             None => self.time_of(node, device, Portion::ALL),
+        }
+    }
+
+    /// How many of the device's cores the node takes. Without `cores`, a device is taken whole.
+    #[inline]
+    pub fn width(&self, node: NodeId, device: DeviceId) -> u32 {
+        match self.cluster.devices[device].cores {
+            1 => 1,
+            cores => self.graph.cores(node).min(cores),
+        }
+    }
+
+    /// What a node of this `time` adds to the device's load.
+    #[inline]
+    pub fn load(&self, node: NodeId, device: DeviceId, time: Nanos) -> Nanos {
+        match self.cluster.devices[device].cores {
+            1 => time,
+            cores => {
+                let core_time = u128::from(time) * u128::from(self.width(node, device));
+                Nanos(core_time.div_ceil(cores.into()) as u64)
+            }
+        }
+    }
+
+    /// The part of a transfer's `time` that passes before it takes any bandwidth.
+    pub fn latency(&self, tensor: TensorId, from: DeviceId, to: DeviceId, time: Nanos) -> Nanos {
+        match self.graph.transfer_cost(tensor) {
+            Some(_) => Nanos::ZERO,
+            None => self.cluster.links[self.cluster.link(from, to)].latency_ns.min(time),
         }
     }
 
@@ -226,22 +261,27 @@ impl<'a> CostModel<'a> {
     }
 
     /// Whether the tensor's memory at home is counted in another way: as resident, or by a hold.
+    /// A workflow's files are on disk.
     #[inline]
     pub fn is_counted_apart(&self, tensor: TensorId) -> bool {
         let covers =
             |pass: &EagerPass| self.graph.producer(tensor).is_some_and(|n| n.0 < pass.nodes);
-        self.graph.is_state(tensor) || self.pass().is_some_and(covers)
+        self.graph.is_state(tensor)
+            || self.pass().is_some_and(covers)
+            || self.graph.workflow().is_some()
     }
 
     /// The memory that a copy of the tensor takes away from its home.
     pub fn copy_bytes(&self, tensor: TensorId) -> Bytes {
-        let is_covered =
-            self.pass().is_some_and(|pass| pass.is_total) && !self.graph.is_state(tensor);
+        let is_covered = (self.pass().is_some_and(|pass| pass.is_total)
+            || self.graph.workflow().is_some())
+            && !self.graph.is_state(tensor);
         if is_covered && self.is_counted_apart(tensor) { Bytes::ZERO } else { self.bytes(tensor) }
     }
 
     pub fn holds(&self) -> &'a [Hold] {
-        self.pass().map_or(&[], |pass| &pass.holds)
+        let of_tasks = self.graph.workflow().map_or(&[][..], |workflow| &workflow.holds);
+        self.pass().map_or(of_tasks, |pass| &pass.holds)
     }
 
     /// The pass, if it stands for memory. It says nothing about a graph that has since been fused.

@@ -64,6 +64,10 @@ impl Problem<'_> {
         placement: &Placement,
         limit: u64,
     ) -> Option<(u64, Bytes)> {
+        if objective == Objective::Latency && self.runtime.has_ports() && !self.memory_may_bind {
+            let latency = self.timetable(placement, None).latency.0;
+            return (latency < limit).then_some((latency, Bytes::ZERO));
+        }
         if objective == Objective::Latency || !self.runtime.is_dataflow() {
             let run = self.simulate(placement);
             let value = self.value_of(objective, placement, &run);
@@ -152,7 +156,7 @@ impl Problem<'_> {
         pass_on: &mut (dyn FnMut(&Block) -> Result<()> + Send),
     ) -> Result<Figures> {
         let run = self.try_simulate(placement, policy, pass_on)?;
-        let time = |&task: &TaskId| self.demand.time(task, placement.devices[task]);
+        let time = |&task: &TaskId| self.duration(task, placement.devices[task]);
         let starts =
             run.finish.iter().zip(&self.task_of).map(|(&finish, task)| finish - time(task));
         let start_ns = starts.collect();

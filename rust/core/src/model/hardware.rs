@@ -3,7 +3,7 @@
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
-use super::Roofline;
+use super::{Resource, Roofline};
 use crate::limits::MAX_DEVICES;
 use crate::tables::{Table, id};
 use crate::units::{Bytes, Nanos};
@@ -31,6 +31,9 @@ pub struct Device {
     /// Memory less headroom; `None` is unlimited.
     pub capacity: Option<Bytes>,
     pub overlaps_transfers: bool,
+    /// How many tasks it runs at once. They share its memory, its copies and its port.
+    pub cores: u32,
+    pub machine: u32,
     /// The host's time to issue one kernel, under the eager runtime.
     pub dispatch_ns: Nanos,
     pub unsupported: Vec<String>,
@@ -80,6 +83,8 @@ pub struct Cluster {
     /// The distinct links, at least one.
     pub links: Vec<Link>,
     link_of: Vec<u32>,
+    /// The device whose port leads from each to other machines.
+    gateways: PerDevice<DeviceId>,
 }
 
 impl Cluster {
@@ -100,7 +105,17 @@ impl Cluster {
         {
             bail!(Placement, "Every pair of devices needs a link, the same in both directions.");
         }
-        Ok(Self { devices: devices.into(), links, link_of })
+        if let Some(device) = devices.iter().find(|device| device.cores == 0) {
+            bail!(Placement, "{device} needs at least one core.");
+        }
+        // A card has its own adapter, but the processors of a machine share one.
+        let gateway = |(at, own): (usize, &Device)| {
+            let is_fellow =
+                |other: &Device| own.is_host() && other.is_host() && other.machine == own.machine;
+            DeviceId::new(devices.iter().position(is_fellow).unwrap_or(at))
+        };
+        let gateways = devices.iter().enumerate().map(gateway).collect();
+        Ok(Self { devices: devices.into(), links, link_of, gateways })
     }
 
     #[expect(clippy::len_without_is_empty, reason = "a cluster is never empty")]
@@ -119,6 +134,18 @@ impl Cluster {
     /// The index in [`Self::links`] of the link between two different devices.
     pub fn link(&self, from: DeviceId, to: DeviceId) -> usize {
         self.link_of[from.index() * self.len() + to.index()] as usize
+    }
+
+    /// What a transfer shares with others under the `workers` runtime.
+    pub fn ports(&self, from: DeviceId, to: DeviceId) -> impl Iterator<Item = Resource> + use<> {
+        let is_remote = self.devices[from].machine != self.devices[to].machine;
+        let end = |device| if is_remote { self.gateways[device] } else { device };
+        let bus = self.links[self.link(from, to)].bus.map(Resource::Bus);
+        [Resource::Out(end(from)), Resource::In(end(to))].into_iter().chain(bus)
+    }
+
+    pub fn has_cores(&self) -> bool {
+        self.devices.iter().any(|device| device.cores > 1)
     }
 
     /// The same cluster, but no other pair shares these two devices' entry in [`Self::links`].

@@ -11,7 +11,8 @@
 //! | Where stages begin and end | `stages` |
 //! | What waits for what, and how long a tensor lives | `lower` |
 //! | When each action starts | `simulate` |
-//! | What a device's memory holds, and when there is room | `memory` |
+//! | How transfers share ports, and the times that follow under `workers` | `network`, `timetable` |
+//! | What a device's memory holds, and when there is room | `memory`, `room` |
 //! | Which devices form a group, and the layouts of its tensors | `mapping` |
 //!
 //! A [`Problem`] holds a graph, a cluster and solved constraints as flat tables. A [`Placement`] is
@@ -26,13 +27,16 @@ mod hardware;
 mod lower;
 mod mapping;
 mod memory;
+mod network;
 mod problem;
 mod program;
 mod roofline;
+mod room;
 mod sends;
 mod simulate;
 mod stages;
 mod times;
+mod timetable;
 mod weights;
 
 pub use block::{Block, Draft};
@@ -43,6 +47,7 @@ pub use figures::Exchange;
 pub use hardware::{Cluster, Device, DeviceId, DeviceSet, Link, PerDevice};
 pub use mapping::{Group, Groups, Mapping, OpSharding, Role};
 pub use memory::{Footprint, Ledger};
+pub use network::Network;
 pub use problem::{Flow, FlowId, PerFlow, PerTask, Placement, Problem, TaskId};
 pub use program::{Action, Buffer, BufferId, Resource, Work};
 pub use roofline::{Efficiency, Portion, Roofline};
@@ -50,6 +55,7 @@ pub use sends::Loads;
 pub use simulate::{MemoryPolicy, Simulation};
 pub use stages::{Stage, batches_in_flight};
 pub use times::{TimeSource, Timer, VolumeUnit, node_times, transfer_time};
+pub use timetable::{Dispatcher, State, Timetable};
 pub use weights::{Residency, weight_holders};
 
 /// The revision of these rules, which a plan file records. Raise it when a figure or a bound changes.

@@ -45,7 +45,8 @@ pub enum Work {
     },
 }
 
-/// Whatever does one thing at a time, in the order of the stream.
+/// What actions compete for. Ports and buses are shared under `workers`. Otherwise each does one
+/// thing at a time, in the order of the stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Resource {
     Device(DeviceId),
@@ -53,6 +54,9 @@ pub enum Resource {
     Link(DeviceId, DeviceId),
     /// What several links share.
     Bus(u32),
+    /// The two directions of a device's port.
+    Out(DeviceId),
+    In(DeviceId),
     /// The thread that issues eager kernels.
     Host,
 }

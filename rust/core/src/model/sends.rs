@@ -3,6 +3,7 @@
 //! A flow goes from its home to each other device that reads it, once. What is written into a
 //! state also goes to the home of that. O(flows + reads).
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -14,8 +15,9 @@ use crate::units::Nanos;
 /// What one batch asks of the cluster.
 pub struct Loads {
     pub devices: PerDevice<Nanos>,
-    /// The most that any one link spends on it.
+    /// The most that any one link, bus or port spends on it, and which that is.
     pub link: Nanos,
+    pub busiest: Option<Resource>,
     pub bytes_sent: u128,
     /// As [`Problem::volume`].
     pub volume: u64,
@@ -108,15 +110,23 @@ impl Problem<'_> {
                 sending = if holds_up { sending + price } else { sending.max(price) };
                 if !self.runtime.is_dataflow() {
                     self.wires(home, device, |wire| *links.entry(wire).or_default() += price);
+                } else if self.runtime.has_ports() {
+                    let work = price
+                        - self.cost_model.latency(self.flows[flow].tensor, home, device, price);
+                    self.cluster
+                        .ports(home, device)
+                        .for_each(|port| *links.entry(port).or_default() += work);
                 }
             }
             loads[home] += sending * pays[home];
             volume += self.volume_of(&self.flows[flow]) * router.destinations().len() as u64;
         }
         for (link, load) in &mut links {
-            if let Resource::Link(a, b) = *link {
-                load.0 = load.0.div_ceil(self.copies[a].max(self.copies[b]));
-            }
+            load.0 = load.0.div_ceil(match *link {
+                Resource::Link(a, b) => self.copies[a].max(self.copies[b]),
+                Resource::Out(device) | Resource::In(device) => self.copies[device],
+                _ => 1,
+            });
         }
         if self.runtime.runs_stages() {
             let stages = self.stages(placement);
@@ -151,8 +161,10 @@ impl Problem<'_> {
             if original == id { Nanos(load.0.div_ceil(data_parallel)) } else { Nanos::ZERO }
         };
         let loads = self.cluster.devices.entries().map(load).collect();
-        let link = links.into_values().max().unwrap_or_default();
-        Loads { devices: self.contended(loads), link, bytes_sent, volume }
+        let busiest = links.into_iter().map(|(own, load)| (load, Reverse(own))).max();
+        let (link, busiest) =
+            (busiest.map_or(Nanos::ZERO, |own| own.0), busiest.map(|own| own.1.0));
+        Loads { devices: self.contended(loads), link, busiest, bytes_sent, volume }
     }
 
     /// Two cores slow each other for as long as both are busy, which is the lesser of their loads.

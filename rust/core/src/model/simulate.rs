@@ -5,6 +5,7 @@
 //! runtimes give out memory in program order, or to each stage apart, so their steps tell it all.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -22,7 +23,7 @@ pub struct Simulation {
     pub ledgers: PerDevice<Ledger>,
 }
 
-/// How a placement's timeline treats memory.
+/// How a placement's timeline treats memory, and under `workers` the times that follow.
 #[derive(Clone, Default)]
 pub struct MemoryPolicy {
     /// If producers must wait, the room that each device has for activations.
@@ -31,6 +32,8 @@ pub struct MemoryPolicy {
     pub peaks_in_time: bool,
     /// Whether the ledgers must have the timeline, even if peaks do not need it.
     pub records: bool,
+    /// Without one, transfers do not compete and each device has one core.
+    pub timetable: Option<Arc<Timetable>>,
 }
 
 /// What is known of a live buffer.
@@ -52,6 +55,7 @@ struct Simulator {
     buffers: Table<BufferId, Live>,
     within: Column<BufferId, Option<BufferId>>,
     ledgers: PerDevice<Ledger>,
+    timetable: Option<Arc<Timetable>>,
     has_stage: PerDevice<bool>,
     latency: Nanos,
 }
@@ -69,6 +73,7 @@ impl Simulator {
             buffers: Table::with_capacity(problem.flows.len() / 3),
             within: Column::default(),
             ledgers: problem.cluster.ids().map(ledger).collect(),
+            timetable: policy.timetable.clone(),
             has_stage: problem.cluster.per_device(false),
             latency: Nanos::ZERO,
         }
@@ -130,6 +135,9 @@ impl Simulator {
         action.resources.iter().for_each(|&resource| start = start.max(*self.free_at(resource)));
         action.makes.iter().for_each(|b| start = start.max(self.ledgers[b.device].ask(b.bytes)));
         action.takes.iter().for_each(|&(d, bytes)| start = start.max(self.ledgers[d].ask(bytes)));
+        if let (Work::Compute(node, _), Some(timetable)) = (action.work, &self.timetable) {
+            start = timetable.starts[node];
+        }
         let finish = start + action.time;
 
         action.resources.iter().for_each(|&resource| *self.free_at(resource) = finish);
@@ -185,7 +193,11 @@ impl Problem<'_> {
             simulator.run_block(block);
             pass_on(block)
         };
-        pipe(!self.fits_cache(), |emit| self.lower(placement, emit), run)?;
+        pipe(
+            !self.fits_cache(),
+            |emit| self.lower(placement, policy.timetable.as_deref(), emit),
+            run,
+        )?;
         Ok(simulator.finish(self, policy, &self.resident(placement)))
     }
 
@@ -203,7 +215,7 @@ impl Problem<'_> {
             block.for_each(|action, at| visit(action, block.starts[at]));
             Ok(())
         };
-        let Ok(()) = self.lower(placement, emit);
+        let Ok(()) = self.lower(placement, policy.timetable.as_deref(), emit);
         simulator.finish(self, policy, &self.resident(placement))
     }
 
@@ -212,7 +224,7 @@ impl Problem<'_> {
         self.follow(placement, &MemoryPolicy::default(), |_, _| ()).footprints
     }
 
-    /// Where times are given and memory does not bind, peaks are by step, as in the literature.
+    /// Under `dataflow`, where times are given and memory does not bind, peaks are by step, as in the literature.
     pub fn memory_policy(&self, placement: &Placement) -> MemoryPolicy {
         self.policy_and_run(placement).0
     }
@@ -225,8 +237,11 @@ impl Problem<'_> {
     /// The policy, and the simulation under it if finding it has made one.
     fn policy_and_run(&self, placement: &Placement) -> (MemoryPolicy, Option<Simulation>) {
         let can_run_ahead = self.runtime.is_dataflow();
+        let has_ports = self.runtime.has_ports();
+        let timetable = |room| has_ports.then(|| Arc::new(self.timetable(placement, room)));
         let policy = MemoryPolicy {
-            peaks_in_time: can_run_ahead && !self.times_are_given,
+            peaks_in_time: has_ports || (can_run_ahead && !self.times_are_given),
+            timetable: timetable(None),
             ..MemoryPolicy::default()
         };
         if !can_run_ahead || !self.memory_may_bind {
@@ -243,6 +258,7 @@ impl Problem<'_> {
         if free.ledgers.iter_mut().zip(&room).all(|(ledger, &room)| ledger.peak_in_time() <= room) {
             return (policy, Some(free));
         }
-        (MemoryPolicy { room: Some(room), peaks_in_time: true, records: true }, None)
+        let (timetable, room) = (timetable(Some(&room)), (!has_ports).then(|| room.clone()));
+        (MemoryPolicy { room, peaks_in_time: true, records: true, timetable }, None)
     }
 }

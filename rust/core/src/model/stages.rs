@@ -136,7 +136,7 @@ impl Problem<'_> {
     /// The placement in an order that suits its runtime, as near to its own as that allows.
     pub fn arranged(&self, placement: Placement) -> Placement {
         match self.runtime.schedule {
-            Schedule::Dataflow => placement,
+            Schedule::Dataflow | Schedule::Workers => placement,
             Schedule::Stages => self.in_fewest_stages(placement),
             Schedule::ProgramOrder => Placement::in_canonical_order(placement.devices),
         }

@@ -132,6 +132,9 @@ pub fn quick_bound(problem: &Problem, objective: Objective) -> u64 {
 /// What a bound under the rules of `dataflow` comes to under the problem's own runtime.
 pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64 {
     let is_timed = objective != Objective::MinTransfer && bound != u64::MAX;
+    if is_timed && objective == Objective::Latency && problem.has_cores() {
+        return latency_on_cores(problem).0;
+    }
     if problem.runtime.is_dataflow() || !is_timed {
         return bound;
     }
@@ -163,6 +166,63 @@ pub fn under_runtime(problem: &Problem, objective: Objective, bound: u64) -> u64
     let load = bound + if problem.has_pinned_input() { 0 } else { overhead.0 };
     let load = load.max(issuing.0.div_ceil(problem.cluster.len() as u64));
     with_contention(problem, load).min(shortest.0)
+}
+
+/// The searches take a machine for one fast core, whose schedules bound nothing. This is the longest
+/// chain, or the work less the nanosecond by which each task's share of a machine is rounded up.
+fn latency_on_cores(problem: &Problem) -> Nanos {
+    let mut finish = PerTask::<Nanos>::with_capacity(problem.len());
+    for task in problem.tasks() {
+        let usable = problem
+            .device_classes
+            .iter()
+            .map(|alike| alike[0])
+            .filter(|&d| problem.demand.allows(task, d));
+        let start = problem.predecessors(task).map(|(before, _)| finish[before]).max();
+        let least = usable.map(|device| problem.duration(task, device)).min();
+        finish.push(start.unwrap_or_default() + least.unwrap_or_default());
+    }
+    let work = round_bound(Speeds::new(problem, &problem.demand).level());
+    work.saturating_sub(Nanos(problem.len() as u64))
+        .max(finish.iter().copied().max().unwrap_or_default())
+}
+
+/// Under `workers`, each producer of a task's operands runs on the task's device, or else what it
+/// made passes that device's port. Both must be done before the task starts.
+pub fn latency_by_ports(problem: &Problem, tails: &Tails) -> Nanos {
+    let cluster = problem.cluster;
+    // Between machines, a processor has a second way in.
+    if !cluster.devices.iter().map(|device| device.machine).all_equal() || problem.has_cores() {
+        return Nanos::ZERO;
+    }
+    let work = |flow| {
+        let by_link = problem.prices(flow).iter().zip(&cluster.links);
+        by_link.map(|(price, link)| price.saturating_sub(link.latency_ns)).min().unwrap_or_default()
+    };
+    let gathering = |task: TaskId| {
+        let made =
+            problem.predecessors(task).filter_map(|(before, flow)| Some((before, work(flow?))));
+        let by_producer =
+            made.coalesce(|a, b| if a.0 == b.0 { Ok((a.0, a.1 + b.1)) } else { Err((a, b)) });
+        let mut ways = by_producer
+            .map(|(own, sent)| (problem.demand.least_time(own).as_f64(), sent.as_f64()))
+            .collect_vec();
+        ways.retain(|&(local, sent)| local > 0.0 && sent > 0.0);
+        ways.sort_by(|a, b| (a.0 / a.1).total_cmp(&(b.0 / b.1)));
+        // Those that are cheapest to keep stay, until the device is as busy as its port.
+        let (mut computing, mut receiving) = (0.0, ways.iter().map(|way| way.1).sum::<f64>());
+        for (local, sent) in ways {
+            let share = ((receiving - computing) / (local + sent)).clamp(0.0, 1.0);
+            (computing, receiving) = (computing + share * local, receiving - share * sent);
+        }
+        round_bound(computing) + tails.least(task)
+    };
+    problem
+        .tasks()
+        .filter(|&task| problem.reads[task].len() > 2)
+        .map(gathering)
+        .max()
+        .unwrap_or_default()
 }
 
 /// The busiest core works beside all the work that is not its own, and so is slowed by that.
@@ -312,6 +372,14 @@ mod tests {
             let bounds = [
                 (Objective::Latency, latency_by_windows(problem, &Tails::new(problem)).0),
                 (Objective::Throughput, heaviest_stage(&search, &graph, Nanos::ZERO).0),
+                (
+                    Objective::Latency,
+                    if problem.runtime.has_ports() {
+                        latency_by_ports(problem, &Tails::new(problem)).0
+                    } else {
+                        0
+                    },
+                ),
                 (Objective::MinTransfer, 0),
             ];
             for (objective, bound) in bounds {

@@ -21,6 +21,17 @@ pub const TRIALS_PER_TASK: usize = 600;
 /// With fewer trials than this, a run is not worth starting.
 pub const FEWEST_TRIALS: usize = 50;
 
+/// Under `workers`, a transfer takes as long to simulate as this many steps.
+pub const TRIP: usize = 25;
+/// The list schedules and partitions that are tried, and the orders for given devices.
+pub const STARTS: usize = 45_000_000;
+pub const ORDERS: usize = 10_000_000;
+/// One local search among those plans, and its moves for each task of a small graph.
+pub const WORKERS_WALK: usize = 10_000_000;
+pub const MOVES_PER_TASK: usize = 60;
+/// The most of those plans that are scored with their memory, while none fits.
+pub const MOST_JUDGED: usize = 6;
+
 /// Halvings of the ratio between a greedy pipeline's period and its bound, to well within 0.1%.
 pub const BISECTIONS: usize = 12;
 /// One run of the pipeline's dynamic program, whose steps are very cheap.

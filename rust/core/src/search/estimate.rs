@@ -3,12 +3,15 @@
 //! It is never above the simulation, so the judge may drop an offer whose estimate is too slow.
 
 use crate::model::{DeviceId, PerTask, Placement, Problem, TaskId};
+use crate::runtime::Schedule;
 use crate::tables::{Table, sorted_by_key};
 use crate::units::Nanos;
 
 /// Whether nothing that the estimate leaves out can matter.
 pub fn is_exact(problem: &Problem) -> bool {
-    problem.runtime.is_dataflow() && !problem.memory_may_bind && problem.written_into.is_blank()
+    problem.runtime.schedule == Schedule::Dataflow
+        && !problem.memory_may_bind
+        && problem.written_into.is_blank()
 }
 
 /// When all that the task waits for has reached `device`.
@@ -53,7 +56,7 @@ pub fn order_by_start(
     finish: impl Fn(TaskId) -> Nanos,
 ) -> Vec<TaskId> {
     let key = |task: TaskId| {
-        let time = problem.demand.time(task, devices[task]);
+        let time = problem.duration(task, devices[task]);
         (finish(task) - time).0 << 1 | u64::from(!time.is_zero())
     };
     sorted_by_key(problem.tasks(), key)

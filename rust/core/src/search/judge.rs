@@ -84,7 +84,9 @@ impl<'a> Best<'a> {
         if self.load_cap.is_some_and(exceeds) {
             return true;
         }
-        let is_estimable = self.objective == Objective::Latency && problem.runtime.is_dataflow();
+        let is_estimable = self.objective == Objective::Latency
+            && problem.runtime.is_dataflow()
+            && !problem.has_cores();
         let estimate = || estimate::latest(&estimate::finishes(problem, &placement));
         let estimate = is_estimable.then(|| latency.unwrap_or_else(estimate).0);
         let score = match estimate {

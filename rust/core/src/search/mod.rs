@@ -34,6 +34,7 @@ mod staging;
 mod tests;
 mod throughput;
 mod ties;
+mod workers;
 
 pub use bounds::quick_bound;
 pub use context::{Budget, MOST_THREADS, Rng, Search, Strategy, TIE_MARGIN, tied_with};
@@ -42,3 +43,4 @@ pub use judge::Best;
 pub use partition::fair_share;
 pub use run::{Outcome, run};
 pub use ties::MAX_UTILIZATION;
+pub use workers::well_ordered;

@@ -17,14 +17,19 @@ pub fn candidates(problem: &Problem) -> Vec<Vec<TaskId>> {
     orders
 }
 
-/// By the most edges on a path to each task.
-pub fn by_level(problem: &Problem) -> Vec<TaskId> {
+/// The most edges on a path to each task.
+pub fn levels(problem: &Problem) -> PerTask<u32> {
     let mut level = PerTask::<u32>::with_capacity(problem.len());
     for task in problem.tasks() {
         level.push(
             problem.predecessors(task).map(|(before, _)| level[before] + 1).max().unwrap_or(0),
         );
     }
+    level
+}
+
+pub fn by_level(problem: &Problem) -> Vec<TaskId> {
+    let level = levels(problem);
     let levels = level.iter().max().map_or(0, |&deepest| deepest as usize + 1);
     Lists::group(levels, level.iter().copied().zip(problem.tasks())).items().to_vec()
 }

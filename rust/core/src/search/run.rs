@@ -4,7 +4,9 @@ use itertools::Itertools;
 
 use super::explore::explore;
 use super::pipeline::Supernodes;
-use super::{Best, Failure, Search, Strategy, budgets, fit, quick_bound, simple, staging, ties};
+use super::{
+    Best, Failure, Search, Strategy, budgets, fit, quick_bound, simple, staging, ties, workers,
+};
 use crate::Result;
 use crate::model::{Placement, Problem};
 use crate::plan::{Claims, Objective};
@@ -40,6 +42,7 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
             explore(&mut best, strategy)?;
         }
         let is_plain = problem.runtime.is_dataflow()
+            && !staging::is_held_by_a_port(&best)
             && problem.times_are_given
             && problem.max_stages.is_none();
         let supernodes = (contiguous && !is_plain).then(|| Supernodes::new(problem)).transpose()?;
@@ -59,6 +62,13 @@ pub fn run<'a>(search: &'a Search, strategy: &Strategy) -> Result<Outcome<'a>> {
         if !contiguous || best.placement().is_some_and(|found| is_in_line(problem, found)) {
             best.gather_zero_cost();
         }
+    }
+    if problem.runtime.has_ports() && (by_rule.is_some() || objective != Objective::Latency) {
+        let reordered = |(_, placement)| {
+            let placement = workers::well_ordered(problem, placement, search.budget.effort);
+            (problem.value(objective, &placement), placement)
+        };
+        best.found = best.found.take().map(reordered);
     }
     search.control.check()?;
 

@@ -17,7 +17,8 @@ use crate::units::Nanos;
 
 pub fn search(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernodes>) -> Result<()> {
     let (search, problem, objective) = (best.search, best.search.problem, best.objective);
-    let is_plain = problem.runtime.is_dataflow() && problem.max_stages.is_none();
+    let is_held = is_held_by_a_port(best);
+    let is_plain = problem.runtime.is_dataflow() && problem.max_stages.is_none() && !is_held;
     if is_plain || best.is_settled() || (best.found.is_some() && !search.is_thorough()) {
         return Ok(());
     }
@@ -27,8 +28,12 @@ pub fn search(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernod
     }
     let mut starts = Vec::from_iter(best.placement().cloned());
     starts.extend(best.longest.take().map(|(_, placement)| placement));
-    if objective != Objective::MinTransfer && !problem.runtime.is_dataflow() {
-        let (sketch, budget) = (sketch(problem), search.budget);
+    if is_held || (objective != Objective::MinTransfer && !problem.runtime.is_dataflow()) {
+        // If devices pay for their transfers, a search spares their ports.
+        let mut cluster = problem.cluster.clone();
+        cluster.devices.iter_mut().for_each(|device| device.overlaps_transfers &= !is_held);
+        let (mut sketch, budget) = (sketch(problem), search.budget);
+        sketch.cluster = &cluster;
         let budget = Budget { effort: budget.effort / 4.0, ..budget };
         let search = Search::new(&sketch, search.control, budget);
         let mut sketched = Best::new(&search, objective);
@@ -59,6 +64,15 @@ pub fn search(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernod
         best.is_cut_short |= is_cut_short;
     }
     search.control.check()
+}
+
+/// Whether the best period so far is that of a port or a bus, which the other searches do not see.
+pub fn is_held_by_a_port(best: &Best) -> bool {
+    let problem = best.search.problem;
+    let is_held = |placement| problem.loads(placement).link.0 >= best.value();
+    problem.runtime.has_ports()
+        && best.objective == Objective::Throughput
+        && best.placement().is_some_and(is_held)
 }
 
 /// In program order only the devices are open, so trying all of them is a proof.

@@ -6,6 +6,7 @@
 //! | Runtime | A tensor is sent | The send occupies | What a stage is handed is freed |
 //! | --- | --- | --- | --- |
 //! | `dataflow` | As soon as it is made | Nothing | |
+//! | `workers` | As soon as it is made | A share of two ports, as a [`Timetable`] says | |
 //! | `stages` | When its stage ends | The link | With the batch |
 //! | `eager`, `compiled` | Just before its first reader | The link and both ends | When the stage ends |
 //!
@@ -34,6 +35,7 @@ struct Slot {
 struct Lowering<'a, F> {
     problem: &'a Problem<'a>,
     devices: &'a PerTask<DeviceId>,
+    timetable: Option<&'a Timetable>,
     emit: F,
     router: Router,
     block: Block,
@@ -59,11 +61,13 @@ impl Problem<'_> {
     pub fn lower<E>(
         &self,
         placement: &Placement,
+        timetable: Option<&Timetable>,
         emit: impl FnMut(&mut Block) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut lowering = Lowering {
             problem: self,
             devices: &placement.devices,
+            timetable,
             emit,
             router: Router::new(self),
             block: Block::default(),
@@ -81,7 +85,7 @@ impl Problem<'_> {
         lowering.emit()?;
         lowering.send_all()?;
         match self.runtime.schedule {
-            Schedule::Dataflow => lowering.task_by_task(&placement.order)?,
+            Schedule::Dataflow | Schedule::Workers => lowering.task_by_task(&placement.order)?,
             _ => lowering.stage_by_stage(placement)?,
         }
         (lowering.emit)(&mut lowering.block)
@@ -250,8 +254,7 @@ impl<E, F: FnMut(&mut Block) -> Result<(), E>> Lowering<'_, F> {
     #[inline(always)]
     fn compute(&mut self, task: TaskId) {
         let (problem, device) = (self.problem, self.devices[task]);
-        let (time, is_dataflow) =
-            (problem.demand.time(task, device), problem.runtime.is_dataflow());
+        let (time, is_dataflow) = (problem.duration(task, device), problem.runtime.is_dataflow());
         self.block.begin(Work::Compute(problem.node(task), device), time);
         if is_dataflow {
             self.occupy(device);
@@ -337,7 +340,9 @@ impl<E, F: FnMut(&mut Block) -> Result<(), E>> Lowering<'_, F> {
                 continue;
             }
             let (from, into) = (self.originals[id], self.make_copy(id, device, readers));
-            let (tensor, time) = (flow.tensor, problem.price(id, home, device));
+            let idle = || problem.price(id, home, device);
+            let (tensor, time) =
+                (flow.tensor, self.timetable.map_or_else(idle, |own| own.trips[id][at].time));
             self.leaving.push(PlainSend {
                 tensor,
                 source: home,

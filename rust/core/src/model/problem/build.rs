@@ -58,6 +58,7 @@ impl<'a> Problem<'a> {
             task_of,
             nodes: graph.order(),
             demand: demand?,
+            durations: None,
             contention: cluster.ids().map(|device| cost_model.contention(device)).collect(),
             cost_model,
             leader: Table::default(),
@@ -102,12 +103,27 @@ impl<'a> Problem<'a> {
         problem.add_weights()?;
         problem.add_holds();
         problem.check_totals(most_kept)?;
+        if cluster.has_cores() {
+            problem.share_cores();
+        }
         problem.times_are_given = graph.costs().uniform(graph.num_nodes()).is_some()
             || problem.device_classes.iter().all(|alike| {
                 let timer = &problem.cost_model.timers[alike[0]];
                 graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
             });
         Ok(problem)
+    }
+
+    fn share_cores(&mut self) {
+        let (durations, classes) = (self.demand.clone(), self.demand.classes);
+        for device in self.cluster.ids().unique_by(|&device| durations.class_of[device]) {
+            for task in self.tasks() {
+                let load =
+                    self.cost_model.load(self.node(task), device, durations.time(task, device));
+                self.demand.time[task.index() * classes + durations.class_of[device]] = load;
+            }
+        }
+        self.durations = Some(durations);
     }
 
     fn leaders(&self, rules: &Rules) -> PerTask<TaskId> {
@@ -390,7 +406,10 @@ fn task_demand(
     let mut distinct: Vec<DeviceId> = Vec::new();
     let mut class_of = Table::default();
     for (device, timer) in cost_model.timers.entries() {
-        let known = distinct.iter().position(|&other| cost_model.timers[other] == *timer);
+        let cores = |device: DeviceId| cluster.devices[device].cores;
+        let is_alike =
+            |&other: &DeviceId| cost_model.timers[other] == *timer && cores(other) == cores(device);
+        let known = distinct.iter().position(is_alike);
         class_of.push(known.unwrap_or(distinct.len()));
         distinct.extend(known.is_none().then_some(device));
     }

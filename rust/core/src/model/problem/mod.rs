@@ -61,7 +61,10 @@ pub struct Problem<'a> {
 
     pub task_of: PerNode<TaskId>,
     nodes: &'a [NodeId],
+    /// On a machine with several cores, a task's time here is its share of the machine's.
     pub demand: Demand<TaskId>,
+    /// The times from start to finish, if they differ from those.
+    durations: Option<Demand<TaskId>>,
     /// The first task of each task's group.
     pub leader: PerTask<TaskId>,
     /// Predecessors that send no data.
@@ -184,6 +187,29 @@ impl<'a> Problem<'a> {
     #[inline]
     pub fn makes(&self, task: TaskId) -> impl Iterator<Item = FlowId> + Clone + use<> {
         (self.first_made[task]..self.first_made[TaskId(task.0 + 1)]).map(FlowId)
+    }
+
+    /// From the task's start to its finish.
+    #[inline]
+    pub fn duration(&self, task: TaskId, device: DeviceId) -> Nanos {
+        self.durations.as_ref().unwrap_or(&self.demand).time(task, device)
+    }
+
+    /// How many of the device's cores the task takes.
+    #[inline]
+    pub fn width(&self, task: TaskId, device: DeviceId) -> u32 {
+        if self.durations.is_some() { self.cost_model.width(self.node(task), device) } else { 1 }
+    }
+
+    pub fn has_cores(&self) -> bool {
+        self.durations.is_some()
+    }
+
+    /// Makes the device twice as fast.
+    pub fn halve_times(&mut self, device: DeviceId) {
+        for demand in self.durations.iter_mut().chain([&mut self.demand]) {
+            demand.speed_up(device, 2);
+        }
     }
 
     /// What the flow's buffer takes where it is made.

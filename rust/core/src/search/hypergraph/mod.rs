@@ -160,6 +160,26 @@ impl<'a> Hypergraph<'a> {
         assemble(self.cluster, demand, self.nets.len(), net, pins, merge)
     }
 
+    /// The nets of these vertices, with other vertices in the place of their pins, or none.
+    pub fn around(
+        &self,
+        vertices: &[Vertex],
+        demand: Demand<Vertex>,
+        renamed: &PerVertex<Option<Vertex>>,
+    ) -> Self {
+        let nets = self.nets_of(vertices);
+        let net =
+            |at| (Net { origin: SetId::ALL, ..self.nets.get(nets[at]) }, self.prices(nets[at]));
+        let pins = |at: usize| self.pins[nets[at]].iter().filter_map(|&pin| renamed[pin]);
+        assemble(self.cluster, demand, nets.len(), net, pins, Merge::SamePins)
+    }
+
+    fn nets_of(&self, vertices: &[Vertex]) -> Vec<NetId> {
+        let mut touched = FixedBitSet::with_capacity(self.nets.len());
+        touched.extend(vertices.iter().flat_map(|&v| &self.incident[v]).map(|net| net.index()));
+        touched.ones().map(NetId::new).collect()
+    }
+
     /// These vertices alone, on a cluster with one kind of link, with nets that have no prices.
     pub fn part<'b>(
         &self,
@@ -169,9 +189,7 @@ impl<'a> Hypergraph<'a> {
     ) -> Hypergraph<'b> {
         let mut renamed = Table::filled(self.len(), None);
         vertices.iter().zip(0..).for_each(|(&vertex, new)| renamed[vertex] = Some(Vertex(new)));
-        let mut touched = FixedBitSet::with_capacity(self.nets.len());
-        touched.extend(vertices.iter().flat_map(|&v| &self.incident[v]).map(|net| net.index()));
-        let nets = touched.ones().map(NetId::new).collect_vec();
+        let nets = self.nets_of(vertices);
         let net = |at| (Net { origin: SetId::ALL, ..self.nets.get(nets[at]) }, &[Nanos::ZERO][..]);
         let pins = |at: usize| self.pins[nets[at]].iter().filter_map(|&pin| renamed[pin]);
         assemble(cluster, demand, nets.len(), net, pins, Merge::SamePins)

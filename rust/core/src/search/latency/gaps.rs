@@ -41,6 +41,10 @@ impl Timeline {
         Self { gaps: Vec::new(), tail: Nanos::ZERO, last_gap: Nanos::ZERO, shortest }
     }
 
+    pub fn tail(&self) -> Nanos {
+        self.tail
+    }
+
     /// The earliest start, from `ready` on, of a task that takes `time`.
     #[inline]
     pub fn earliest(&self, ready: Nanos, time: Nanos) -> Nanos {

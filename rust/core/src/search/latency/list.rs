@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use itertools::Itertools;
 
 use super::gaps::Timeline;
+use super::ports::{Ports, Tariff};
 use crate::constraints::SetId;
 use crate::model::{Demand, DeviceId, FlowId, PerDevice, PerTask, Placement, Residency, TaskId};
 use crate::search::bounds::Tails;
@@ -36,6 +37,8 @@ pub enum Bias<'a> {
     /// This share of the time that the rest of the graph would then take, if it ran as in an earlier
     /// schedule of the opposite direction.
     Rest(&'a Schedule, f32),
+    /// The price of the new copies, which compete for ports. Only forwards.
+    Priced(Tariff<'a>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -75,6 +78,7 @@ struct Draft<'a> {
     chosen: PerTask<Option<DeviceId>>,
     timelines: PerDevice<Timeline>,
     residency: Residency<'a>,
+    ports: Option<Ports<'a>>,
     /// Scratch, for the task at hand: when it could start on each device, and the bias there.
     ready: PerDevice<Nanos>,
     extra: PerDevice<Nanos>,
@@ -177,6 +181,8 @@ impl<'a> Lister<'a> {
             chosen: Table::filled(if needs_choices { problem.len() } else { 0 }, None),
             timelines: problem.cluster.per_device(Timeline::new(self.shortest)),
             residency: Residency::new(problem),
+            ports: matches!(bias, Bias::Priced(_))
+                .then(|| Ports::new(problem, Nanos(self.mean_price().0 / 2))),
             ready: problem.cluster.per_device(Nanos::ZERO),
             extra: problem.cluster.per_device(Nanos::ZERO),
         };
@@ -190,9 +196,9 @@ impl<'a> Lister<'a> {
                 }
                 self.find_ready(&mut draft, task);
                 let first = self.find_extra(&mut draft, task, bias, room);
-                let (device, start) = self.choose(&draft, task, first);
-                let finish = start + problem.demand.time(task, device);
-                draft.timelines[device].occupy(start, finish);
+                let (device, start) = self.choose(&mut draft, task, first);
+                draft.timelines[device].occupy(start, start + problem.demand.time(task, device));
+                let finish = start + problem.duration(task, device);
                 (draft.bookings[task], length) = (Booking { finish, device }, length.max(finish));
                 let is_new =
                     !needs_choices || draft.chosen[problem.leader[task]].replace(device).is_none();
@@ -203,7 +209,10 @@ impl<'a> Lister<'a> {
                 }
             }
         }
-        let is_exact = !is_backward && markup == 1 && problem.inputs().next().is_none();
+        let is_exact = !is_backward
+            && markup == 1
+            && draft.ports.is_none()
+            && problem.inputs().next().is_none();
         Some(Schedule { is_backward, is_exact, length, bookings: draft.bookings, sequence })
     }
 
@@ -229,6 +238,17 @@ impl<'a> Lister<'a> {
     #[inline]
     fn find_ready(&self, draft: &mut Draft, task: TaskId) {
         let problem = self.search.problem;
+        if let Some(ports) = &mut draft.ports {
+            let home = |input: FlowId| {
+                let source = draft.chosen[problem.leader[problem.flows[input].source]]?;
+                Some(problem.home_beside(input, source))
+            };
+            ports.turn_to(task, &draft.bookings, home);
+            for device in problem.cluster.ids() {
+                (draft.ready[device], draft.extra[device]) = ports.at_best(device);
+            }
+            return;
+        }
         let waits = &self.waits[usize::from(draft.is_backward)][task];
         self.arrivals(waits, &draft.bookings, draft.markup, &mut draft.ready);
         if draft.is_backward || draft.chosen.is_empty() {
@@ -305,6 +325,19 @@ impl<'a> Lister<'a> {
                     *extra = tail.saturating_sub(problem.demand.time(task, device));
                 }
             }
+            Bias::Priced(Tariff { price, devices, homes }) => {
+                let results = problem.makes(task).map(|flow| self.mean_prices[flow.index()]);
+                let toll = homes.map_or(Nanos::ZERO, |_| results.sum());
+                first = homes.map_or(first, |homes| homes[task]);
+                for (device, extra) in problem.cluster.ids().zip(extra.iter_mut()) {
+                    let copying = if device == first { *extra } else { *extra + toll };
+                    let charge =
+                        if device.index() < devices { copying.as_f64() * price } else { f64::MAX };
+                    // A task is booked for its share of a machine, but it lasts longer.
+                    let rest = problem.duration(task, device) - problem.demand.time(task, device);
+                    *extra = Nanos((charge as u64).min(LIMIT / 2)) + rest;
+                }
+            }
             Bias::Toll(earlier, toll) => {
                 first = earlier.bookings[task].device;
                 extra.fill(toll);
@@ -364,7 +397,7 @@ impl<'a> Lister<'a> {
 
     /// The task's device and start.
     #[inline]
-    fn choose(&self, draft: &Draft, task: TaskId, first: DeviceId) -> (DeviceId, Nanos) {
+    fn choose(&self, draft: &mut Draft, task: TaskId, first: DeviceId) -> (DeviceId, Nanos) {
         let demand = &self.search.problem.demand;
         let (times, count) = (demand.times(task), draft.ready.len() as u32);
         let (mut least, mut choice) = (Nanos::MAX, (first, Nanos::ZERO));
@@ -372,6 +405,7 @@ impl<'a> Lister<'a> {
             let time = times[demand.class_of[device]];
             let (ready, after) = (draft.ready[device], draft.extra[device].saturating_add(time));
             if ready.saturating_add(after) < least {
+                let ready = draft.ports.as_mut().map_or(ready, |ports| ports.ready(device, false));
                 let start = draft.timelines[device].earliest(ready, time);
                 if start.saturating_add(after) < least {
                     (least, choice) = (start.saturating_add(after), (device, start));
@@ -380,6 +414,7 @@ impl<'a> Lister<'a> {
         };
         (first.0..count).map(DeviceId).for_each(&mut consider);
         (0..first.0).map(DeviceId).for_each(consider);
+        draft.ports.iter_mut().for_each(|ports| _ = ports.ready(choice.0, true));
         choice
     }
 
@@ -394,7 +429,7 @@ impl<'a> Lister<'a> {
         let finish = |task: TaskId| {
             let Booking { finish, device } = schedule.bookings[task];
             match schedule.is_backward {
-                true => schedule.length - finish + problem.demand.time(task, device),
+                true => schedule.length - finish + problem.duration(task, device),
                 false => finish,
             }
         };

@@ -6,6 +6,7 @@ mod gaps;
 mod improve;
 mod list;
 mod passes;
+mod ports;
 
 use crate::search::budgets;
 use crate::units::Nanos;
@@ -17,7 +18,9 @@ use super::pipeline::{self, Supernodes};
 use crate::Result;
 use crate::plan::Objective;
 use crate::search::Best;
-use list::{Bias, Lister, Schedule};
+use list::Schedule;
+pub use list::{Bias, Lister};
+pub use ports::Tariff;
 
 pub fn search(best: &mut Best) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);

@@ -1,0 +1,36 @@
+"""Machines with cores, for the runtimes that place work on each core."""
+
+from collections import Counter
+from dataclasses import replace
+
+from msgspec import UNSET
+
+from tensorlogic.devices import presets
+from tensorlogic.devices.device import DeviceSpec, Hardware, Link
+from tensorlogic.devices.file import check_count
+
+
+def one_device_per_core(hardware: Hardware) -> Hardware:
+    """Each core gets an equal share of its machine's memory, and its links."""
+    check_count(sum(spec.core_count for spec in hardware.devices))
+    owners = [at for at, spec in enumerate(hardware.devices) for _ in range(spec.core_count)]
+    counts, cores = Counter[str](), []
+    for spec in (hardware.devices[owner] for owner in owners):
+        memory = spec.memory_bytes and spec.memory_bytes // spec.core_count
+        shares = {"memory_bytes": memory, "headroom_bytes": spec.headroom_bytes // spec.core_count}
+        cores.append(replace(spec, id=counts[spec.type], cores=UNSET, **shares))  # type: ignore[arg-type]
+        counts[spec.type] += 1
+    inner = [_within(spec) for spec in hardware.devices]
+
+    def between(i: int, j: int) -> Link:
+        a, b = owners[i], owners[j]
+        return inner[a] if a == b else hardware.link(a, b)
+
+    return Hardware.joined(cores, between)
+
+
+def _within(machine: DeviceSpec) -> Link:
+    if machine.preset is None:
+        return Link(0, machine.bandwidth)
+    preset = presets.find(machine.preset)
+    return preset.link_to(preset, (0, 0))
