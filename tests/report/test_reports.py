@@ -90,7 +90,8 @@ def test_names_stay_text_in_the_trace_the_terminal_and_a_notebook(tmp_path):
 
 def test_no_events_overlap_on_a_track(tmp_path):
     for seed in range(20):
-        plan = Case.random(seed, nodes=(30, 60), memory=False).plan("round-robin")
+        case = Case.random(seed, nodes=(30, 60), memory=False)
+        plan = case.plan("round-robin", runtime=["dataflow", "workers"][seed % 2])
         plan.write_trace(tmp_path / "t.json")
         tracks = defaultdict(list)
         for event in json.loads((tmp_path / "t.json").read_text())["traceEvents"]:

@@ -57,7 +57,8 @@ def describe_cluster(hardware: Hardware) -> str:
         rates = [f"{d} {text.scaled(r, 'FLOP/s')}" for d, r in spec.flops.items() if d != "default"]
         overlap = "overlaps transfers" if spec.overlaps_transfers else ""
         capability = "capability {}.{}".format(*spec.capability) if spec.capability else ""
-        facts = [capability, ", ".join(rates), overlap, _trust(spec)]
+        cores = f"{spec.cores} cores" if spec.cores else ""
+        facts = [cores, capability, ", ".join(rates), overlap, _trust(spec)]
         facts += [f"cannot run {text.name(operator)}" for operator in spec.unsupported]
         notes.append((name, "; ".join(filter(None, facts))))
     details = text.paragraphs(

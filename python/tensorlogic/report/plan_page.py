@@ -8,7 +8,7 @@ from tensorlogic.report import page, plans, sharding
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.modules import module_groups
 from tensorlogic.report.page import Lane, Page, Table, Tile
-from tensorlogic.report.routes import Route, routes
+from tensorlogic.report.routes import Route, links, routes
 from tensorlogic.report.views import Advice, PlanView
 from tensorlogic.report.why import bottleneck
 
@@ -28,7 +28,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
     def when(share: float) -> str:
         return f"at {text.duration(share * span)}"
 
-    hidden = [(len(used) - len(shown), "device"), (len(busiest) - MOST_LINKS, "link")]
+    hidden = [(len(used) - len(shown), "device"), (len(busiest) - MOST_LINKS, plan.wire)]
     left_out = "".join(
         f" Not shown: {text.plural(n, f'quieter {noun}')}." for n, noun in hidden if n > 0
     )
@@ -60,7 +60,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
         tables=[
             *_sharding(plan),
             *_modules(plan),
-            _cuts(plan, busiest),
+            _cuts(plan, sorted(links(plan), key=lambda route: -route.time_ns)),
             page.advice_table(advice),
         ],
         notes=plans.notes(plan) + caveats(plan.graph),

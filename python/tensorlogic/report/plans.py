@@ -69,7 +69,7 @@ def _answer(plan: PlanView) -> list[str]:
     elif plan.objective == "throughput":
         rows.reverse()
     rows.insert(1, ("lower bound", measure(plan, plan.claims.lower_bound), gap))
-    if plan.runtime != "dataflow":
+    if plan.runtime not in ("dataflow", "workers"):
         rows.append(("stages", f"{plan.stages:,}", f"for the {plan.runtime} runtime"))
     if alone := baselines(plan):
         device, time, period, replicas = alone
@@ -185,6 +185,8 @@ def notes(plan: PlanView) -> list[str]:
             "Where they fit, quantized operators stay with their quantizers, so that ONNX Runtime "
             "can fuse them. The lower bound also covers plans that separate them."
         )
+    if plan.runtime == "workers" and len(plan.transfers.tensors):
+        notes.append("The plan is for the workers runtime, in which transfers compete.")
     if plan.max_stages is not None:
         notes.append(f"The plan and its lower bound are for max_stages={plan.max_stages}.")
     if absorbed:

@@ -15,9 +15,8 @@ Event = dict[str, Any]
 
 
 def encode(plan: PlanView) -> bytes:
-    titles = [
-        _title("process", pid, 0, name) for pid, name in [(DEVICES, "Devices"), (LINKS, "Links")]
-    ]
+    names = [(DEVICES, "Devices"), (LINKS, f"{plan.wire.title()}s")]
+    titles = [_title("process", pid, 0, name) for pid, name in names]
     return msgspec.json.encode(
         {"displayTimeUnit": "ns", "traceEvents": [*titles, *_nodes(plan), *_transfers(plan)]}
     )
@@ -46,15 +45,24 @@ def _slice(pid: int, tid: int, name: str, start_ns: int, finish_ns: int, args: E
 def _nodes(plan: PlanView) -> Iterator[Event]:
     yield from (_title("thread", DEVICES, i + 1, str(d)) for i, d in enumerate(plan.devices))
     critical, order = set(plan.critical_path.tolist()), plan.order
+    cores = [[0] for _ in plan.devices]
     columns = (plan.assignment, plan.start_ns, plan.finish_ns)
     for node, device, start, finish in zip(
         order.tolist(), *(c[order].tolist() for c in columns), strict=True
     ):
         own = plan.placed.node(node)
         args = {"operator": own.operator, "module": own.module, "critical": node in critical}
-        yield from (
-            _slice(DEVICES, d + 1, own.name, start, finish, args) for d in plan.group(device)
-        )
+        # Slices of one track may not overlap, so each core that is in use has its own.
+        ends = cores[device]
+        core = next((at for at, end in enumerate(ends) if end <= start), len(ends))
+        tracks = [(core * len(plan.devices) + d + 1, d) for d in plan.group(device)]
+        if core == len(ends):
+            ends.append(0)
+            yield from (
+                _title("thread", DEVICES, t, f"{plan.devices[d]} core {core}") for t, d in tracks
+            )
+        ends[core] = finish
+        yield from (_slice(DEVICES, track, own.name, start, finish, args) for track, _ in tracks)
     groups = list(plan.groups.values())
     for c in plan.sharding.collectives if plan.sharding else ():
         what = {"tensor": plan.placed.tensor(c.tensor).name, "bytes": c.nbytes}
@@ -63,14 +71,17 @@ def _nodes(plan: PlanView) -> Iterator[Event]:
 
 
 def _transfers(plan: PlanView) -> Iterator[Event]:
-    """Under dataflow, transfers on one link can overlap. Those that do share one slice."""
+    """Transfers that overlap on one link or port share one slice."""
     graph = plan.placed
-    for tid, route in enumerate(routes(plan), start=len(plan.devices) + 1):
+    first_track = len(plan.devices) * max(spec.core_count for spec in plan.specs) + 1
+    for tid, route in enumerate(routes(plan), start=first_track):
         yield _title("thread", LINKS, tid, route.name)
+        # A transfer passes two ports, and counts as "bytes" at the first.
+        size = "bytes_received" if route.name.endswith(", in") else "bytes"
         reach = np.maximum.accumulate(route.finish_ns)
         firsts = np.flatnonzero(np.append(True, route.start_ns[1:] >= reach[:-1])).tolist()
         for first, end in zip(firsts, [*firsts[1:], len(reach)], strict=True):
             names = [graph.tensor(t).name for t in route.tensors[first:end][:MOST_NAMES].tolist()]
             name = names[0] if end - first == 1 else f"{end - first:,} transfers"
-            args = {"tensors": names, "bytes": int(route.nbytes[first:end].sum())}
+            args = {"tensors": names, size: int(route.nbytes[first:end].sum())}
             yield _slice(LINKS, tid, name, int(route.start_ns[first]), int(reach[end - 1]), args)

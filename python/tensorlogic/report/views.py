@@ -76,6 +76,11 @@ class PlanView:
         # Whether the times are only lower bounds.
         self.omits_work = bool(self.unknown) or (self.graph._omits_work and not is_all_measured)
 
+    @property
+    def wire(self) -> str:
+        """What transfers compete for."""
+        return "port" if self.runtime == "workers" else "link"
+
     def label(self, device: int) -> str:
         return f"{self.devices[device]} {self.specs[device].preset or ''}".strip()
 

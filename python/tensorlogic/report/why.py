@@ -15,6 +15,17 @@ def bottleneck(plan: PlanView) -> str:
     if found.link is not None and found.with_faster_link_ns is not None:
         a, b = found.link
         parts.append((found.with_faster_link_ns, f"the link between {devices[a]} and {devices[b]}"))
+    port = ""
+    if (network := found.network) is not None:
+        parts.append((network.with_faster_links_ns, "the network"))
+        load = text.duration(network.load_ns)
+        if network.kind == "bus":
+            port = f" Bus {network.number} is in use for {load}."
+        else:
+            verb = "sends" if network.kind == "out" else "receives"
+            port = (
+                f" The busiest port is that of {devices[network.number]}, which {verb} for {load}."
+            )
     (best, name), *others = sorted(parts, key=lambda part: part[0])
 
     def effect(time: int) -> str:
@@ -23,8 +34,7 @@ def bottleneck(plan: PlanView) -> str:
         return text.duration(time) + (" still" if time == now else "")
 
     if best == now:
-        return f"No one part is the bottleneck: doubling {name} would not change the {what}."
+        return f"No one part is the bottleneck: doubling {name} would not change the {what}.{port}"
     rest = "".join(f"; with {other} twice as fast, {effect(time)}" for time, other in others)
-    return (
-        f"The bottleneck is {name}. At twice its speed, the {what} would be {effect(best)}{rest}."
-    )
+    doubled = f"At twice its speed, the {what} would be {effect(best)}{rest}."
+    return f"The bottleneck is {name}. {doubled}{port}"
