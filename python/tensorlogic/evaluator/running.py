@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from tensorlogic import _core
 from tensorlogic._numbers import thread_count
 from tensorlogic.errors import GraphError, ShapeError
+from tensorlogic.evaluator.dask import run_on_dask
 from tensorlogic.evaluator.nodes import Array, Instruction, evaluate, numpy_dtype
 from tensorlogic.evaluator.slices import run_sharded
 from tensorlogic.graph import Graph, match_names, require_graph
@@ -19,9 +21,19 @@ from tensorlogic.importers.logic import CONSTANT
 from tensorlogic.planning import Plan
 
 
+@overload
 def run(
     graph: Graph | Plan, inputs: Mapping[str, ArrayLike], *, threads: int | None = None
-) -> dict[str, Array]:
+) -> dict[str, Array]: ...
+@overload
+def run(graph: Plan, *, client: Any) -> Any: ...
+def run(
+    graph: Graph | Plan,
+    inputs: Mapping[str, ArrayLike] | None = None,
+    *,
+    threads: int | None = None,
+    client: Any = None,
+) -> Any:
     """Evaluates a graph of einsum, unary, binary and reduce nodes, fused or not.
 
     `inputs` holds the inputs and the weights by name. The result holds the outputs by name, in
@@ -29,11 +41,20 @@ def run(
     a sharded plan is evaluated slice by slice.
     `threads` is for each elementwise node and reduction, and never changes a result.
 
+    With a Dask `client`, it runs a collection's plan there, and returns what `compute()` would.
+
     >>> g = Graph()
     >>> g.output(g.reduce("sum", g.unary("relu", g.input("x", (3,))), [0], name="y"))
     >>> run(g, {"x": [1, -2, 3]})
     {'y': array(4., dtype=float32)}
     """
+    source = graph.graph if isinstance(graph, Plan) else require_graph(graph)
+    if client is not None or source._dask is not None:
+        if inputs is not None or threads is not None:
+            raise GraphError(
+                "A Dask collection takes no inputs or threads. Write tl.run(plan, client=client)."
+            )
+        return run_on_dask(graph, client)
     threads = thread_count(threads)
     sharded = graph if isinstance(graph, Plan) and graph._is_sharded else None
     if isinstance(graph, Plan):
@@ -63,7 +84,7 @@ def run(
 
 
 def _bind(
-    graph: Graph, inputs: Mapping[str, ArrayLike]
+    graph: Graph, inputs: Mapping[str, ArrayLike] | None
 ) -> tuple[dict[int, Array], set[int], list[tuple[int, tuple[int, ...]]]]:
     """The values that no node makes, those that promote like Python scalars, and new shapes."""
     if not isinstance(inputs, Mapping):

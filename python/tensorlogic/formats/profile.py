@@ -32,6 +32,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     # By device, for a processor.
     memory_bytes: dict[str, Memory] | msgspec.UnsetType = msgspec.UNSET
     contention: dict[str, Contention] | msgspec.UnsetType = msgspec.UNSET
+    # Of a Dask collection: the size of each task's result.
+    nbytes: list[Amount] | msgspec.UnsetType = msgspec.UNSET
     # The inputs that were fixed.
     values: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
 

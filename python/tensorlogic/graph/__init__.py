@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import msgspec
 import numpy as np
@@ -21,6 +21,9 @@ from tensorlogic.errors import GraphError
 from tensorlogic.graph import _edges, _series
 from tensorlogic.graph.handles import Node, Tensor
 
+if TYPE_CHECKING:
+    from tensorlogic.tasks.dask import Tasks
+
 T = TypeVar("T")
 Costs = int | Mapping[str, int] | Mapping[Device, int]
 Nodes = Node | Tensor | int | Iterable[Node | Tensor | int]
@@ -35,6 +38,9 @@ class Graph:
     >>> y.shape, g.flops, g.weight_bytes
     ((2, 4), 48, 48)
     """
+
+    # The tasks behind the nodes, if the graph is that of a Dask collection. Files do not hold them.
+    _dask: Tasks | None = None
 
     def __init__(self) -> None:
         self._native = _core.Graph()
@@ -72,7 +78,7 @@ class Graph:
 
     def _snapshot(self) -> Self:
         graph = self._wrap(self._native.copy())
-        graph._lineage = self._lineage
+        graph._lineage, graph._dask = self._lineage, self._dask
         return graph
 
     @classmethod

@@ -15,6 +15,7 @@ from tensorlogic.formats.profile import Profile
 from tensorlogic.graph import Graph
 from tensorlogic.importers.json_files import Loaded, load_json
 from tensorlogic.onnx.hub import local_path
+from tensorlogic.tasks.dask import from_collection, is_collection
 from tensorlogic.tasks.fields import Fields, checked_fields
 from tensorlogic.tasks.libraries import from_library, from_npz
 from tensorlogic.tasks.workload import load_workload
@@ -28,7 +29,7 @@ __all__ = ["LoadOptions", "Model", "load", "load_with_devices", "load_workload"]
 Model = Union[StrPath, "ModelProto"]
 Profiles = Profile | StrPath | Iterable[Profile | StrPath]
 _WAYS_OUT = {
-    "profile": "A profile goes with an ONNX model.",
+    "profile": "A profile goes with an ONNX model or a Dask collection.",
     "values": "Only the inputs of an ONNX model can be fixed.",
     "dims": "It has no named dimensions. Give whole shapes instead, if it has tensors.",
     "shapes": "It has only sizes.",
@@ -64,6 +65,8 @@ def load(
     A task graph is `.json`, `.npz`, a networkx or rustworkx digraph, or a sparse matrix. Its times
     are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`. `fields` says which
     attribute is which, as in `{"cost": "minutes", "nbytes": "output"}`; `None` reads none.
+
+    A Dask array, bag or delayed value takes its times and sizes from its `profile`.
     """
     profiles = profile or ()
     profiles = [profiles] if isinstance(profiles, Profile | str | os.PathLike) else profiles
@@ -96,6 +99,10 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
             error = ShapeError if name in ("dims", "shapes") else FormatError
             raise error(f"{what} takes no {name}. {_WAYS_OUT[name]}")
 
+    if is_collection(source):
+        unused = {"values": values, "dims": sizes, "shapes": known}
+        refuse("A Dask collection", time_unit=time_unit, fields=fields, **unused)
+        return from_collection(source, taken), None, None
     if path is not None and suffix == ".json":
         refuse(f"'{path}'", profile=taken, values=values, dims=sizes)
         return load_json(local_path(path), known, fields, time_unit)

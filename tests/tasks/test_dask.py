@@ -1,0 +1,119 @@
+"""Plans of Dask collections, run on a cluster of this process."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import tensorlogic as tl
+
+distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
+da = pytest.importorskip("dask.array")
+db = pytest.importorskip("dask.bag")
+
+
+def start(workers, threads):
+    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    return distributed.LocalCluster(
+        n_workers=workers, threads_per_worker=threads, processes=False, protocol="tcp", **options
+    )
+
+
+@pytest.fixture(scope="module")
+def client():
+    with start(3, 2) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+def product():
+    x = da.random.default_rng(0).random((120, 120), chunks=40)
+    return (x @ x.T).sum(axis=0)
+
+
+def naps(count, seconds):
+    def nap(value):
+        time.sleep(seconds)
+        return value + 1
+
+    return dask.delayed(sum)([dask.delayed(nap)(dask.delayed(nap)(i)) for i in range(count)])
+
+
+def planned(collection, client, **options):
+    graph = tl.load(collection, profile=tl.profile(collection, client=client))
+    return tl.plan(graph, client, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [product, lambda: naps(5, 0), lambda: db.from_sequence(range(50), npartitions=5).map(abs)],
+)
+def test_the_result_is_that_of_compute(client, make):
+    collection = make()
+    result = tl.run(planned(collection, client), client=client)
+    np.testing.assert_equal(result, collection.compute(scheduler="sync"))
+
+
+def test_a_profile_has_each_task_s_time_and_size(client, tmp_path):
+    block = dask.delayed(lambda: time.sleep(0.2) or np.ones(1000))()
+    total = dask.delayed(np.sum)(block)
+    tl.profile(total, client=client).save(tmp_path / "profile.json")
+    graph = tl.load(total, profile=tmp_path / "profile.json")
+    assert graph.tensor(0).nbytes == 8000
+    assert tl.analyze_timing(graph).cost[0] >= 0.19e9
+    with pytest.raises(tl.FormatError, match="another computation"):
+        tl.load(product(), profile=tmp_path / "profile.json")
+
+
+def test_each_task_runs_on_its_planned_worker(client):
+    plan = planned(product(), client, strategy="round-robin")
+    assert [spec.cores for spec in plan.cluster._hardware.devices] == [2, 2, 2]
+    with distributed.get_task_stream(client) as stream:
+        tl.run(plan, client=client)
+    workers = sorted(client.nthreads())
+    ran = {str(record["key"]): workers.index(record["worker"]) for record in stream.data}
+    names = [plan.graph.node(at).name for at in range(plan.graph.num_nodes)]
+    assert ran == dict(zip(names, plan.assignment.tolist(), strict=True))
+
+
+def test_a_task_s_error_is_raised(client):
+    failing = dask.delayed(divmod)(1, 0)
+    with pytest.raises(ZeroDivisionError):
+        tl.run(tl.plan(tl.load(failing), client), client=client)
+    with pytest.raises(ZeroDivisionError):
+        tl.profile(failing, client=client)
+
+
+def test_the_run_finishes_when_a_worker_is_lost():
+    with start(2, 1) as cluster, distributed.Client(cluster, set_as_default=False) as client:
+        plan = tl.plan(tl.load(naps(8, 0.1)), client, "round-robin")
+        loss = threading.Timer(0.3, cluster.sync, [cluster.workers[1].close])
+        loss.start()
+        assert tl.run(plan, client=client) == sum(range(8)) + 16
+        loss.join()
+        with pytest.raises(tl.PlacementError, match="has left"):
+            tl.run(plan, client=client)
+
+
+def test_what_cannot_run_is_refused_before_anything_is_submitted(client):
+    graph = tl.load(product())
+    with distributed.get_task_stream(client) as stream:
+        with pytest.raises(tl.GraphError, match="Dask collection"):
+            tl.run(tl.plan(tl.Graph.from_edges([0], [1]), client), client=client)
+        with pytest.raises(tl.GraphError, match="Dask collection"):
+            tl.run(graph, client=client)
+        with pytest.raises(tl.PlacementError, match="3 workers with 6 threads"):
+            tl.run(tl.plan(graph, "2x2xcore"), client=client)
+        with pytest.raises(tl.PlacementError, match="client=client"):
+            tl.run(tl.plan(graph, client))
+    assert not stream.data
+
+
+def test_a_result_that_is_held_already_is_not_profiled_as_free(client):
+    collection = product()
+    held = client.persist(collection)
+    with pytest.raises(tl.GraphError, match="already"):
+        tl.profile(collection, client=client)
+    del held
+    assert sum(tl.profile(collection, client=client).times_ns["worker"]) > 0
