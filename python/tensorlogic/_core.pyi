@@ -295,6 +295,7 @@ class Accuracy:
 
 @final
 class SingleDeviceBaseline:
+    period_ns: Final[int | None]
     beside_replicas_ns: Final[int | None]
     time_ns: Final[int | None]
     error: Final[float]

@@ -47,8 +47,10 @@ def measure(plan: PlanView, value: int) -> str:
 
 
 def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
-    """The best single device and its time; the period of whole replicas and their number."""
-    alone = [(own.time_ns, i) for i, own in enumerate(plan.alone) if own.time_ns is not None]
+    """The best single device and its latency or period, as the plan is judged; and the period of
+    whole replicas and their number."""
+    times = [own.time_ns if plan.objective == "latency" else own.period_ns for own in plan.alone]
+    alone = [(time, at) for at, time in enumerate(times) if time is not None]
     if not alone:
         return None
     time, device = min(alone)

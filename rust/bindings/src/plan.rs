@@ -89,6 +89,7 @@ pub struct Accuracy {
 #[derive(Default)]
 pub struct SingleDeviceBaseline {
     time_ns: Option<u64>,
+    period_ns: Option<u64>,
     beside_replicas_ns: Option<u64>,
     error: f64,
     is_known: bool,
@@ -181,8 +182,9 @@ impl Plan {
     fn alone(&self, py: Python) -> Result<Vec<SingleDeviceBaseline>> {
         let job = self.job();
         let convert = |alone: &explain::SingleDeviceBaseline| match *alone {
-            Runs { time, beside_replicas, error } => SingleDeviceBaseline {
+            Runs { time, period, beside_replicas, error } => SingleDeviceBaseline {
                 time_ns: Some(time.0),
+                period_ns: Some(period.0),
                 beside_replicas_ns: Some(beside_replicas.0),
                 error,
                 is_known: true,

@@ -14,7 +14,9 @@ use crate::units::Nanos;
 pub enum SingleDeviceBaseline {
     Runs {
         time: Nanos,
-        /// The time when every other device runs a replica of its own.
+        /// The time between batches, which is less only where several cores share them.
+        period: Nanos,
+        /// The period when every other device runs a replica of its own.
         beside_replicas: Nanos,
         /// The expected relative error.
         error: f64,
@@ -51,8 +53,10 @@ impl Job<'_> {
                 let (time, error) = (plan.figures.latency_ns, problem.accuracy(&devices).1);
                 let cores = problem.contention.iter().filter(|&&share| share > 0.0).count();
                 let slowdown = 1.0 + problem.contention[device] * (cores as f64 - 1.0);
-                let beside_replicas = Nanos((time.as_f64() * slowdown) as u64);
-                return Ok(SingleDeviceBaseline::Runs { time, beside_replicas, error });
+                let has_cores = problem.cluster.devices[device].cores > 1;
+                let period = if has_cores { plan.figures.period_ns } else { time };
+                let beside_replicas = Nanos((period.as_f64() * slowdown) as u64);
+                return Ok(SingleDeviceBaseline::Runs { time, period, beside_replicas, error });
             }
             let is_proved = self.runtime.keeps_program_order()
                 || order::search(self.graph, order::STEPS / 8, control)?.lower_bound > capacity;
