@@ -14,7 +14,8 @@ use crate::search::budgets;
 use crate::tables::{Table, inverse, sorted_by_key};
 use crate::units::Nanos;
 
-/// A placement, and what it comes to if memory does not bind.
+/// A placement, and what it comes to. Waiting for memory counts only where there are cores: tasks
+/// that run side by side can then fill a machine, and no later search would mend that.
 #[derive(Clone)]
 pub struct Trial {
     pub placement: Placement,
@@ -108,7 +109,10 @@ impl Trial {
             + budgets::TRIP * trips.items().len()
             + problem.cluster.len().pow(2) / 16
             + 50;
-        Self { traffic: prices.sum(), placement: Placement { devices, order }, latency, steps }
+        let (traffic, placement) = (prices.sum(), Placement { devices, order });
+        let may_wait = problem.memory_may_bind && problem.has_cores();
+        let latency = if may_wait { problem.simulate(&placement).latency } else { latency };
+        Self { placement, latency, traffic, steps }
     }
 
     pub fn best_of(problem: &Problem, placement: &Placement, manners: &[Manner]) -> Self {
