@@ -50,6 +50,8 @@ class Job:
         self.runtime = _core.runtime_for(self.placed._native, cluster._native, name)
         self.cluster = cluster if self.runtime == "workers" else cluster._by_core()
         self.constraints = constraints = constraints or Constraints()
+        if self.cluster is not cluster and len(cluster.devices) > 1:
+            _refuse_pins_to_machines(constraints, self.runtime)
         # Per node of `graph`, the fused node of `placed` that holds it. `None` without fusion.
         self.holders = None
         if fused is not None:
@@ -68,6 +70,14 @@ class Job:
             return order
         canonical = np.array(self.graph._native.order())
         return canonical[np.argsort(np.argsort(order)[self.holders[canonical]], kind="stable")]
+
+
+def _refuse_pins_to_machines(constraints: Constraints, runtime: str) -> None:
+    for place in (place for _, places in constraints._pins for place in places if ":" in place):
+        raise PlacementError(
+            f"Under {runtime} each core is a device, so a pin to {place} could mean a core or a "
+            "machine. Use the workers runtime, or list the cores as devices."
+        )
 
 
 def _stage_count(value: int) -> int:

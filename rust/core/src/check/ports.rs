@@ -46,8 +46,14 @@ impl Checker<'_> {
             own.running.pop();
             own.taken -= width;
         }
+        let cores = self.cluster.devices[device].cores;
         require!(
-            start >= own.latest_start && width <= self.cluster.devices[device].cores - own.taken,
+            width <= cores,
+            "'{}' takes {width} cores, but its machine has {cores}.",
+            self.graph.node_name(node)
+        );
+        require!(
+            start >= own.latest_start && width <= cores - own.taken,
             "'{}' starts out of turn, or on cores that are busy.",
             self.graph.node_name(node)
         );
