@@ -117,3 +117,27 @@ def test_a_result_that_is_held_already_is_not_profiled_as_free(client):
         tl.profile(collection, client=client)
     del held
     assert sum(tl.profile(collection, client=client).times_ns["worker"]) > 0
+
+
+def test_annotations_are_refused_and_retries_go_around_the_run(client, tmp_path):
+    def flaky():
+        if not (tmp_path / "tried").exists():
+            (tmp_path / "tried").touch()
+            raise OSError
+        return 7
+
+    with dask.annotate(retries=1):
+        annotated = dask.delayed(flaky)()
+    with pytest.raises(tl.GraphError, match="annotated with retries"):
+        tl.load(annotated)
+    plan = tl.plan(tl.load(dask.delayed(flaky)()), client)
+    with dask.annotate(retries=1):
+        assert tl.run(plan, client=client) == 7
+
+
+def test_a_profile_does_not_take_a_held_result_for_a_free_task(client):
+    block = dask.delayed(np.ones)(10)
+    held = client.persist(block)
+    distributed.wait(held)
+    with pytest.raises(tl.GraphError, match="holds results"):
+        tl.profile(dask.delayed(np.sum)(block), client=client)

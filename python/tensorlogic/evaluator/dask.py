@@ -22,7 +22,8 @@ def run_on_dask(plan: object, client: Any) -> Any:
     if not isinstance(plan, Plan) or own is None or len(own.tasks) != plan.graph.num_nodes:
         raise GraphError(
             "Only the plan of a Dask collection runs on a client. Make one with "
-            "tl.plan(tl.load(collection, profile=...), client)."
+            "tl.plan(tl.load(collection, profile=...), client). A saved, pickled or copied graph "
+            "does not hold the tasks."
         )
     require_client(client, "tl.run(plan, client=client)")
     addresses, keys = _addresses(plan, client), [*own.tasks]

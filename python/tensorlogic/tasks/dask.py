@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import time
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tensorlogic.graph import Graph
 # What a profile calls the device on which it timed the tasks.
 _WORKER = "worker"
 _RELEASE_SECONDS = 2
+_UNPROFILED_NS = 1_000_000
 
 
 class Tasks(NamedTuple):
@@ -43,6 +45,13 @@ def tasks_of(collection: Any) -> Tasks:
         import dask
         from dask.order import order
 
+    for layer in getattr(collection.__dask_graph__(), "layers", {}).values():
+        if layer.annotations:
+            raise GraphError(
+                f"Some tasks are annotated with {', '.join(layer.annotations)}, which a plan would "
+                "drop. Build the collection without dask.annotate. To retry every task, put "
+                "dask.annotate(retries=...) around tl.profile and tl.run."
+            )
     [optimized] = dask.optimize(collection)  # type: ignore[attr-defined, no-untyped-call]
     tasks = dict(optimized.__dask_graph__())
     ranks = order(tasks)
@@ -59,15 +68,29 @@ def from_collection(collection: Any, profiles: list[Profile]) -> Graph:
     from dask.core import flatten, get_dependencies
 
     numbers = {key: at for at, key in enumerate(own.tasks)}
+    outputs = [*flatten(own.outputs)]  # type: ignore[no-untyped-call]
+    if not numbers.keys() >= {*outputs}:
+        raise GraphError(
+            "The cluster holds this collection's result already, so there is nothing to plan. "
+            "Load the collection as it was before persist()."
+        )
+    reads = [get_dependencies(own.tasks, key) for key in numbers]
+    if any(getattr(task, "dependencies", set()) - numbers.keys() for task in own.tasks.values()):
+        warnings.warn(
+            "Some tasks read persisted or scattered data. The plan does not know where that is, "
+            "and counts neither its memory nor its transfers.",
+            stacklevel=4,
+        )
     edges = [
         (before, at)
-        for key, at in numbers.items()
-        for before in sorted(numbers[k] for k in get_dependencies(own.tasks, key) if k in numbers)
+        for at, keys in enumerate(reads)
+        for before in sorted(numbers[key] for key in keys if key in numbers)
     ]
     src, dst = np.array(edges, np.int64).reshape(-1, 2).T
     cost, nbytes = _measured(own, profiles) if profiles else (None, None)
+    cost = np.full(len(numbers), _UNPROFILED_NS) if cost is None else cost
     graph = Graph.from_edges(src, dst, cost=cost, nbytes=nbytes, names=[*map(str, numbers)])
-    graph.output(*(graph.tensor(numbers[key]) for key in flatten(own.outputs)))  # type: ignore[no-untyped-call]
+    graph.output(*(graph.tensor(numbers[key]) for key in outputs))
     graph._dask = own
     return graph
 
@@ -94,12 +117,13 @@ def require_client(client: object, call: str) -> None:
 def await_release(own: Tasks, client: Any) -> bool:
     """Waits a little for the scheduler to forget an earlier run of these tasks, whose results and
     placement it would use again. Returns whether it has."""
-    from dask.core import flatten
+    from dask.core import flatten, istask
 
-    outputs = [*flatten(own.outputs)]  # type: ignore[no-untyped-call]
+    keys = [*flatten(own.outputs)]  # type: ignore[no-untyped-call]
+    keys += [key for key, task in own.tasks.items() if istask(task)]  # type: ignore[no-untyped-call]
     deadline = time.monotonic() + _RELEASE_SECONDS
     while client.run_on_scheduler(
-        lambda dask_scheduler: any(k in dask_scheduler.tasks for k in outputs)
+        lambda dask_scheduler: any(k in dask_scheduler.tasks for k in keys)
     ):
         if time.monotonic() > deadline:
             return False
@@ -139,8 +163,8 @@ def profile_collection(collection: Any, client: Any) -> Profile:
         )
     if not await_release(own, client):
         raise GraphError(
-            "The cluster holds this collection's result already, so nothing would run. Release "
-            "its futures, or profile the collection as it was before persist()."
+            "The cluster holds results of this collection already, so not all would run. Release "
+            "their futures, or profile the collection as it was before persist()."
         )
     with get_task_stream(client) as stream, submitted(own, client) as (_, futures):
         wait(futures)  # type: ignore[no-untyped-call]
