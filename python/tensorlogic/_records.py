@@ -87,6 +87,9 @@ class Setting(NamedTuple):
     kept: Sequence[tuple[str, list[int]]] = ()
     arena_factors: Sequence[tuple[str, float]] = ()
     contention: Sequence[tuple[str, tuple[int, float]]] = ()
+    # Of a task graph, as its source had them.
+    time_unit: str | None = None
+    is_undirected: bool = False
 
 
 class Measurements(NamedTuple):

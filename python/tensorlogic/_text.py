@@ -15,7 +15,10 @@ def size(nbytes: int | None) -> str:
     return "unlimited" if nbytes is None else _core.format_bytes(int(nbytes))
 
 
-def duration(nanoseconds: float) -> str:
+def duration(nanoseconds: float, time_unit: str | None = None) -> str:
+    """In minutes, hours or days if the user's times are, and otherwise in the unit that fits."""
+    if seconds := {"min": 60, "h": 3_600, "d": 86_400}.get(time_unit or ""):
+        return f"{nanoseconds / 1e9 / seconds:,.2f} {time_unit}"
     for unit, scale in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
         if nanoseconds >= scale:
             return f"{nanoseconds / scale:,.2f} {unit}"

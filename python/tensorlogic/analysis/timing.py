@@ -110,9 +110,10 @@ def analyze_timing(graph: Graph, *, device: Device | Devices | None = None) -> T
     >>> timing.critical_path_cost, timing.critical_path().tolist(), timing.slack.tolist()
     (10, [0, 1, 4], [0, 0, 3, 3, 0])
     """
+    require_graph(graph)._require_directed()
     if device is None:
-        return Timing(_core.Timing(require_graph(graph)._native, None))
+        return Timing(_core.Timing(graph._native, None))
     cluster = Cluster([device] if isinstance(device, Device) else device)
     if len(cluster.devices) > 1:
         raise PlacementError(f"Timing is for one device, but {device!r} names several.")
-    return Timing(_core.Timing(require_graph(graph)._native, cluster._native))
+    return Timing(_core.Timing(graph._native, cluster._native))

@@ -76,6 +76,19 @@ class Graph:
             graph._native.set_setting(old._replace(**pairs))
         return graph
 
+    def _note(self, **facts: Any) -> None:
+        """Records facts about the graph's source in its setting."""
+        if (new := self._setting._replace(**facts)) != self._setting:
+            self._native.set_setting(new)
+
+    def _require_directed(self) -> None:
+        if self._setting.is_undirected:
+            raise GraphError(
+                "The graph is undirected, so it does not say which task goes first, and cannot be "
+                "timed. Partition it with the strategy min-transfer, or give a directed graph, "
+                "such as a DiGraph, a PyDiGraph or a DOT digraph."
+            )
+
     def _snapshot(self) -> Self:
         graph = self._wrap(self._native.copy())
         graph._lineage, graph._dask = self._lineage, self._dask
@@ -102,8 +115,8 @@ class Graph:
 
         `cost` has shape (nodes,) or (nodes, devices). Node `i` makes one tensor of `nbytes[i]`.
         With `edge_cost` or `edge_bytes` instead, each edge is a tensor with that transfer time or
-        that size. Times are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`.
-        A pandas Series is matched by its index.
+        that size. Times are whole nanoseconds, unless `time_unit` is `d`, `h`, `min`, `s`, `ms`
+        or `us`. A pandas Series is matched by its index.
 
         >>> g = Graph.from_edges(["load"], ["fit"], cost=[0.5, 2], time_unit="s")
         >>> g.node(1).name, g.edges()
@@ -136,7 +149,10 @@ class Graph:
             ],
             labels,
         )
-        return cls._wrap(native)
+        graph = cls._wrap(native)
+        if time_unit is not None:
+            graph._note(time_unit=str(time_unit))
+        return graph
 
     def edges(self) -> tuple[IntArray, IntArray]:
         """The sources and the destinations, by index: each pair once, in ascending order."""

@@ -14,16 +14,19 @@ from tensorlogic import _core
 from tensorlogic._numbers import LIMIT, IntArray, integers
 from tensorlogic.errors import GraphError
 
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "µs": 10**3, "ns": 1}
+NANOSECONDS = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9}
+NANOSECONDS |= {"min": 60 * 10**9, "h": 3_600 * 10**9, "d": 86_400 * 10**9}
+TIME_UNITS = ["d", "h", "min", "s", "ms", "us", "ns"]
+UNIT_HINT = "time_unit='s' (--time-unit s), or d, h, min, ms or us"
 # A byte order mark and a zero-width space, which `str.strip` leaves.
 _INVISIBLE = "\ufeff\u200b"
 
 
 def scale_of(time_unit: str | None) -> int | None:
     """The nanoseconds in the unit."""
-    if time_unit is not None and str(time_unit) not in _NANOSECONDS:
-        raise GraphError(f"time_unit must be 's', 'ms', 'us' or 'ns', not {time_unit!r}.")
-    return None if time_unit is None else _NANOSECONDS[time_unit]
+    if time_unit is not None and str(time_unit) not in NANOSECONDS:
+        raise GraphError(f"time_unit must be one of {', '.join(TIME_UNITS)}, not {time_unit!r}.")
+    return None if time_unit is None else NANOSECONDS[time_unit]
 
 
 def require_within_limits(**arrays: Any) -> None:
@@ -70,7 +73,10 @@ def unpadded(key: object) -> str:
 
 def _names(keys: list[Any], what: str) -> list[str]:
     """Without the spaces that typing leaves around a name."""
-    if {*map(type, keys)} <= {str, int, tuple}:
+    kinds = {*map(type, keys)}
+    if kinds == {str} and all(map(str.isascii, keys)):
+        names = [*map(str.strip, keys)]
+    elif kinds <= {str, int, tuple}:
         names = [*map(unpadded, keys)]
     else:
         names = ["" if _is_blank(key) else unpadded(key) for key in keys]
@@ -178,7 +184,8 @@ def nanoseconds(
         raise refuse(int(is_sound.argmin()), "not be negative, infinite or NaN")
     if scale is None and array.dtype.kind == "f" and array.size and array.max() < 2**63:
         raise refuse(
-            int((array % 1).argmax()), "hold integers (nanoseconds) unless a time_unit is given"
+            int((array % 1).argmax()),
+            "hold integers (nanoseconds) unless a time_unit (--time-unit s) is given",
         )
     if array.size and int(array.max()) * (scale or 1) > LIMIT - (scale or 0):
         raise OverflowError(*refuse(int(array.argmax()), "not exceed 2^63 - 1 nanoseconds").args)

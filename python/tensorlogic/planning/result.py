@@ -99,10 +99,12 @@ class Plan:
 
     @cached_property
     def start_ns(self) -> IntArray:
+        self._job.graph._require_directed()
         return frozen(self._job.per_node(self._native.start_ns()))
 
     @cached_property
     def finish_ns(self) -> IntArray:
+        self._job.graph._require_directed()
         return frozen(self._job.per_node(self._native.finish_ns()))
 
     @property
@@ -114,11 +116,13 @@ class Plan:
 
     @property
     def latency_ns(self) -> int:
+        self._job.graph._require_directed()
         return self._native.latency_ns()
 
     @property
     def period_ns(self) -> int:
         """The time between batches: the greatest load of a device or a link."""
+        self._job.graph._require_directed()
         return self._native.period_ns()
 
     @property
@@ -253,7 +257,8 @@ class Plan:
     def check(self) -> None:
         """Replays the plan with the independent checker. Raises `InvalidPlanError` on a fault."""
         fresh = Plan(self._job, self._native, self.strategy)
-        figures = ("value", "lower_bound", "assignment", "order", "start_ns", "finish_ns")
+        figures = ["value", "lower_bound", "assignment", "order"]
+        figures += [] if self._job.graph._setting.is_undirected else ["start_ns", "finish_ns"]
         if not all(np.array_equal(getattr(self, name), getattr(fresh, name)) for name in figures):
             raise InvalidPlanError("The plan was altered. Score a new placement with evaluate.")
         self._native.check()
@@ -281,6 +286,7 @@ class Plan:
 
     def write_trace(self, path: StrPath) -> None:
         """Writes Chrome trace JSON for Perfetto, with a track for each device and link."""
+        self._job.graph._require_directed()
         write_whole(path, trace.encode(self._view))
 
     def _repr_html_(self) -> str:

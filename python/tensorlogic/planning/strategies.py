@@ -80,6 +80,8 @@ def search(
     job: Job, strategy: str | Custom, options: Options, progress: Callable[[str], object] | None
 ) -> Plan:
     name, options = "custom" if callable(strategy) else _strategy(strategy), options.checked()
+    if name in ("latency", "throughput"):
+        job.graph._require_directed()
     method = _ask(strategy, job) if callable(strategy) else name
     return Plan(job, job.native.plan(method, options, progress), name, options.shard)
 

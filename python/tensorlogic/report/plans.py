@@ -21,6 +21,8 @@ _SOURCES = {
 
 
 def summarize(plan: PlanView) -> str:
+    if plan.graph._setting.is_undirected:
+        return _partition(plan)
     return text.sections(
         [title(plan), *_answer(plan)],
         text.paragraphs([verdict(plan), bottleneck(plan)]),
@@ -29,6 +31,23 @@ def summarize(plan: PlanView) -> str:
         placement_by_module(plan),
         [] if plan.sharding and plan.stages == 1 else _transfers(plan),
         text.paragraphs(notes(plan) + caveats(plan.graph)),
+    )
+
+
+def _partition(plan: PlanView) -> str:
+    """An undirected graph has no times, only weights."""
+    rows = [("cut weight", f"{int(plan.transfers.nbytes.sum()):,}")]
+    if plan.objective == "min-transfer":
+        rows.append(("lower bound", f"{plan.claims.lower_bound:,}"))
+    parts = [
+        (text.name(str(device), 19), f"{nodes:,}", f"{load / (plan.usage.load_ns.sum() or 1):.1%}")
+        for device, nodes, load in zip(
+            plan.devices, plan.node_counts, plan.usage.load_ns, strict=True
+        )
+    ]
+    return text.sections(
+        [title(plan), *text.table(rows, "<>")],
+        text.table([("device", "nodes", "load"), *text.shortened(parts)], "<>>"),
     )
 
 
@@ -43,7 +62,7 @@ def measure(plan: PlanView, value: int) -> str:
     unit = plan.volume_unit if plan.objective == "min-transfer" else "ns"
     if unit == "transfers":
         return text.plural(value, "transfer")
-    return text.size(value) if unit == "bytes" else text.duration(value)
+    return text.size(value) if unit == "bytes" else text.duration(value, plan.time_unit)
 
 
 def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
@@ -63,8 +82,8 @@ def _answer(plan: PlanView) -> list[str]:
     gap = "the plan is optimal" if plan.gap == 0 else f"gap {plan.gap:.2%}"
     gap = gap if plan.has_telling_bound else "too weak to judge the plan by"
     rows = [
-        ("latency", at_least + text.duration(plan.latency_ns), "for one batch"),
-        ("period", at_least + text.duration(plan.period_ns), "between batches"),
+        ("latency", at_least + text.duration(plan.latency_ns, plan.time_unit), "for one batch"),
+        ("period", at_least + text.duration(plan.period_ns, plan.time_unit), "between batches"),
     ]
     if plan.objective == "min-transfer":
         rows.insert(0, ("transfer volume", at_least + measure(plan, plan.value), ""))
@@ -76,8 +95,16 @@ def _answer(plan: PlanView) -> list[str]:
     if alone := baselines(plan):
         device, time, period, replicas = alone
         where, copies = text.name(str(plan.devices[device]), 24), text.plural(replicas, "device")
-        rows.append(("best single device", at_least + text.duration(time), f"on {where}"))
-        rows.append(("whole replicas", at_least + text.duration(period), f"period on {copies}"))
+        rows.append(
+            ("best single device", at_least + text.duration(time, plan.time_unit), f"on {where}")
+        )
+        rows.append(
+            (
+                "whole replicas",
+                at_least + text.duration(period, plan.time_unit),
+                f"period on {copies}",
+            )
+        )
     return text.table(rows, "<><")
 
 
@@ -134,7 +161,7 @@ def _devices(plan: PlanView) -> list[str]:
     for i in shown.tolist():
         label = text.name(plan.label(i), 19)
         memory = (plan.usage.resident_bytes[i], plan.usage.peak_bytes[i], specs[i].capacity_bytes)
-        load = text.duration(plan.usage.load_ns[i])
+        load = text.duration(plan.usage.load_ns[i], plan.time_unit)
         rows.append((label, f"{nodes[i]:,}", load, *map(text.size, memory)))  # type: ignore[arg-type]
     hidden = len(specs) - len(shown)
     return text.table(rows, "<>>>>>") + ([f"  and {hidden:,} with less load"] if hidden else [])
@@ -201,7 +228,9 @@ def notes(plan: PlanView) -> list[str]:
     if native.is_imported() and _core.fusion_groups(native):
         notes.append("The figures assume a runtime that fuses as much. split writes nodes unfused.")
     if load_cap_ns is not None:
-        notes.append(f"Each device's node time is capped at {text.duration(load_cap_ns)}.")
+        notes.append(
+            f"Each device's node time is capped at {text.duration(load_cap_ns, plan.time_unit)}."
+        )
     if unknown := [spec.name for spec in specs if not spec.preset and _is_only_inferred(spec)]:
         notes.append(f"There is no preset for {text.some(unknown)}, whose speed is estimated.")
     pairs = list(zip(plan.devices, plan.is_measured, strict=True))

@@ -34,6 +34,7 @@ class PlanView:
         job, native = plan._job, plan._native
         self.graph, self.placed = job.graph, job.placed
         self.unknown = plan.unknown
+        self.time_unit = job.graph._setting.time_unit
         self.max_stages = job.max_stages
         self.strategy = plan.strategy
         self.objective = plan.objective
@@ -46,7 +47,7 @@ class PlanView:
         # A greater gap says more about the bound than about the plan.
         self.has_telling_bound = plan.gap <= 3
         self.claims = native.claims()
-        self.latency_ns, self.period_ns = plan.latency_ns, plan.period_ns
+        self.latency_ns, self.period_ns = native.latency_ns(), native.period_ns()
         self.fits = plan.fits
 
         self.assignment = native.assignment()

@@ -18,7 +18,7 @@ def bottleneck(plan: PlanView) -> str:
     port = ""
     if (network := found.network) is not None:
         parts.append((network.with_faster_links_ns, "the network"))
-        load = text.duration(network.load_ns)
+        load = text.duration(network.load_ns, plan.time_unit)
         if network.kind == "bus":
             port = f" Bus {network.number} is in use for {load}."
         else:
@@ -30,8 +30,8 @@ def bottleneck(plan: PlanView) -> str:
 
     def effect(time: int) -> str:
         if 0 < time < now:
-            return f"{text.duration(time)} ({now / time:.2f}x)"
-        return text.duration(time) + (" still" if time == now else "")
+            return f"{text.duration(time, plan.time_unit)} ({now / time:.2f}x)"
+        return text.duration(time, plan.time_unit) + (" still" if time == now else "")
 
     if best == now:
         return f"No one part is the bottleneck: doubling {name} would not change the {what}.{port}"

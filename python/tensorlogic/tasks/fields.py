@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from enum import Enum
 from functools import cached_property, lru_cache
+from itertools import compress
 from numbers import Number, Real
 from typing import Any
 
@@ -50,7 +51,7 @@ _VALUE_MODULES = {"builtins", "collections", "datetime", "numpy", "pandas", "pat
 def checked_fields(fields: Fields | None) -> Fields:
     if not isinstance(fields, Mapping | None):
         raise GraphError(f"fields is a dict, as in {{'cost': 'duration'}}, not {fields!r}.")
-    known = [*_USUAL_NAMES, "src", "dst"]
+    known = [*_USUAL_NAMES, "after", "src", "dst"]
     for field, attribute in (fields or {}).items():
         if field not in known:
             hint = _core.suggest(str(field), known) or f" They are {', '.join(known)}."
@@ -83,12 +84,21 @@ class AttributedGraph:
     edges: Columns
     # networkx drops a GraphML default that is declared `for="all"`.
     is_graphml: bool = False
+    # Whether numbers are written as text, as in a table.
+    is_text: bool = False
+    is_directed: bool = True
 
     def key(self, node: int) -> Any:
         return node if self.keys is None else self.keys[node]
 
     def columns(self, field: str) -> Columns:
         return self.edges if field.startswith("edge_") else self.nodes
+
+    def replace(self, field: str, attribute: str, values: Sequence[Any]) -> None:
+        if field.startswith("edge_"):
+            self.edges = {**self.edges, attribute: values}
+        else:
+            self.nodes = {**self.nodes, attribute: values}
 
     def place(self, field: str, at: int) -> str:
         if field.startswith("edge_"):
@@ -97,20 +107,21 @@ class AttributedGraph:
 
 
 def task_graph(source: AttributedGraph, fields: Fields, time_unit: str | None) -> Graph:
-    for field in fields.keys() - _USUAL_NAMES:
-        raise GraphError(f"A graph has its own edges, so leave '{field}' out of fields.")
-    chosen = _choose_all(source, fields)
+    return assemble(source, choose_attributes(source, fields), fields, time_unit)
+
+
+def assemble(
+    source: AttributedGraph, chosen: Fields, fields: Fields, time_unit: str | None
+) -> Graph:
     if (attribute := chosen["name"]) is not None:
         source.keys = _values(source, "name", attribute, ABSENT)
+    if not source.is_directed:
+        return _undirected(source, chosen, fields, time_unit)
     nbytes, edge_bytes = (_sizes(source, f, chosen[f]) for f in ("nbytes", "edge_bytes"))
     if chosen["cost"] is None and "cost" not in fields and chosen["edge_cost"] is not None:
         default = _default("edge_cost", chosen, fields)
         times = _times(source, "edge_cost", chosen["edge_cost"], default, time_unit)
         return _with_tasks_on_edges(source, times, nbytes, edge_bytes, time_unit)
-    cost: Any = None if time_unit is None else np.ones(source.num_nodes, np.int64)
-    if chosen["cost"] is not None:
-        default = _default("cost", chosen, fields)
-        cost = _times(source, "cost", chosen["cost"], default, time_unit)
     edge_cost = chosen["edge_cost"] and _times(
         source, "edge_cost", chosen["edge_cost"], 0, time_unit
     )
@@ -124,7 +135,7 @@ def task_graph(source: AttributedGraph, fields: Fields, time_unit: str | None) -
         source.src,
         source.dst,
         num_nodes=source.num_nodes,
-        cost=cost,
+        cost=_costs(source, chosen, fields, time_unit),
         nbytes=nbytes,
         edge_cost=edge_cost or None,
         edge_bytes=edge_bytes,
@@ -133,8 +144,38 @@ def task_graph(source: AttributedGraph, fields: Fields, time_unit: str | None) -
     )
 
 
-def _choose_all(source: AttributedGraph, fields: Fields) -> dict[str, str | None]:
+def _costs(source: AttributedGraph, chosen: Fields, fields: Fields, time_unit: str | None) -> Any:
+    if (attribute := chosen["cost"]) is not None:
+        return _times(source, "cost", attribute, _default("cost", chosen, fields), time_unit)
+    return None if time_unit is None else np.ones(source.num_nodes, np.int64)
+
+
+def _undirected(
+    source: AttributedGraph, chosen: Fields, fields: Fields, time_unit: str | None
+) -> Graph:
+    """Each edge is a tensor of its weight, from its lower end, so that the volume is the cut."""
+    weights = _sizes(source, "edge_bytes", chosen["edge_bytes"], 1) or [1] * len(source.src)
+    is_edge = source.src != source.dst
+    graph = Graph.from_edges(
+        np.minimum(source.src, source.dst)[is_edge],
+        np.maximum(source.src, source.dst)[is_edge],
+        num_nodes=source.num_nodes,
+        cost=_costs(source, chosen, fields, time_unit),
+        edge_bytes=[*compress(weights, is_edge.tolist())],
+        names=source.keys,
+        time_unit=time_unit,
+    )
+    graph._note(is_undirected=True)
+    return graph
+
+
+def choose_attributes(source: AttributedGraph, fields: Fields) -> dict[str, str | None]:
     """The attribute that is read for each field."""
+    for field in fields.keys() - _USUAL_NAMES:
+        raise GraphError(f"A graph has its own edges, so leave '{field}' out of fields.")
+    if not source.is_directed:
+        weight = _choose(source, "edge_bytes", fields, _TIMES | _USUAL_NAMES["edge_bytes"])
+        fields = {**fields, "nbytes": None, "edge_cost": None, "edge_bytes": weight}
     chosen = {field: _choose(source, field, fields, own) for field, own in _USUAL_NAMES.items()}
     has_times = any(chosen[field] or field in fields for field in ("cost", "edge_cost"))
     if has_times and not any(chosen[f] or f in fields for f in ("nbytes", "edge_bytes")):
@@ -179,7 +220,7 @@ def _refuse_unread_numbers(source: AttributedGraph, field: str, chosen: Fields) 
     if (name := _unread(source, field, chosen)) is None:
         return
     holders, on_edges = "edges" if field == "edge_cost" else "nodes", chosen["edge_cost"]
-    if any(isinstance(value, Real) for value in source.columns(field)[name]):
+    if source.is_text or any(isinstance(value, Real) for value in source.columns(field)[name]):
         found = f"have numbers in '{name}'. If those are the times, give {spelled(field, name)}"
     else:
         found = f"may have times in '{name}'. If so, give each a plain number called 'duration'"
@@ -282,7 +323,9 @@ def _default(field: str, chosen: Fields, fields: Fields) -> Any:
 
 def _values(source: AttributedGraph, field: str, attribute: str, default: Any) -> list[Any]:
     values = [default if v is ABSENT else v for v in source.columns(field)[attribute]]
-    for at in (at for at, value in enumerate(values) if value is ABSENT):
+    for at in (
+        at for at, value in enumerate(values if default is ABSENT else ()) if value is ABSENT
+    ):
         raise GraphError(f"There is no '{attribute}' for {source.place(field, at)}. Give it one.")
     return values
 
@@ -303,7 +346,7 @@ def _times(
         if not 0 <= float(time) < np.inf:
             problem = "not be negative, infinite or NaN"
         elif time_unit is None and time % 1:
-            problem = "hold integers (nanoseconds) unless a time_unit is given"
+            problem = "hold integers (nanoseconds) unless a time_unit (--time-unit s) is given"
         else:
             continue
         place = source.place(field, at)
@@ -312,10 +355,12 @@ def _times(
     return times if time_unit else [*map(int, times)]
 
 
-def _sizes(source: AttributedGraph, field: str, attribute: str | None) -> list[int] | None:
+def _sizes(
+    source: AttributedGraph, field: str, attribute: str | None, default: int = 0
+) -> list[int] | None:
     if attribute is None:
         return None
-    sizes = _values(source, field, attribute, 0)
+    sizes = _values(source, field, attribute, default)
     if {*map(type, sizes)} <= {int} and min(sizes, default=0) >= 0:
         return sizes
     try:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from itertools import chain, compress
 from numbers import Number
 from typing import Any
 
@@ -32,26 +32,17 @@ def from_library(source: object, fields: Fields, time_unit: str | None) -> Graph
     """`None` if the object is of none of these libraries."""
     packages = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
     if "networkx" in packages:
-        return task_graph(_from_networkx(source), fields, time_unit)
+        return task_graph(from_networkx(source), fields, time_unit)
     if "rustworkx" in packages or type(source).__name__ in ("PyDiGraph", "PyGraph"):
         return task_graph(_from_rustworkx(source), fields, time_unit)
     if "scipy" in packages and hasattr(source, "tocoo"):
-        graph = task_graph(_from_matrix(source, fields), fields, time_unit)
+        graph = task_graph(from_matrix(source, fields), fields, time_unit)
         graph._native.name_by_number()
         return graph
     return None
 
 
-def _require_directed(is_directed: bool, source: object, instead: str) -> None:
-    if not is_directed:
-        raise GraphError(
-            f"The {type(source).__name__} is undirected, so it does not say which task goes first. "
-            f"Give a {instead}."
-        )
-
-
-def _from_networkx(source: Any) -> AttributedGraph:
-    _require_directed(source.is_directed(), source, "DiGraph")
+def from_networkx(source: Any) -> AttributedGraph:
     keys, on_nodes = list(source), [own for _, own in source.nodes(data=True)]
     numbers, successors = dict(zip(keys, range(len(keys)), strict=True)), dict(source.adjacency())
     lists = [successors[key] for key in keys]
@@ -62,16 +53,22 @@ def _from_networkx(source: Any) -> AttributedGraph:
         counts = [*map(len, on_edges)]
         src, dst = np.repeat(src, counts), np.repeat(dst, counts)
         on_edges = [own for parallel in on_edges for own in parallel.values()]
+    if not (is_directed := source.is_directed()):
+        # Each edge is listed from both ends.
+        is_first = src < dst
+        src, dst, on_edges = src[is_first], dst[is_first], [*compress(on_edges, is_first.tolist())]
     # GraphML's defaults are kept beside the graph.
     on_keys = {f"node.{name}": values for name, values in _payload_columns(keys).items()}
-    nodes = _merge_spellings({**_columns(on_nodes, source.graph.get("node_default")), **on_keys})
-    edges = _columns(on_edges, source.graph.get("edge_default"))
-    return AttributedGraph(src, dst, len(keys), keys, nodes, edges, "node_default" in source.graph)
+    nodes = _merge_spellings({**columns_of(on_nodes, source.graph.get("node_default")), **on_keys})
+    edges = columns_of(on_edges, source.graph.get("edge_default"))
+    is_graphml = "node_default" in source.graph
+    return AttributedGraph(
+        src, dst, len(keys), keys, nodes, edges, is_graphml, is_directed=is_directed
+    )
 
 
 def _from_rustworkx(source: Any) -> AttributedGraph:
     """A node's key is its payload, or the `name` in that, or else its index."""
-    _require_directed(hasattr(source, "in_degree"), source, "PyDiGraph")
     indices, payloads = np.asarray(source.node_indices(), np.int64), source.nodes()
     nodes = _payload_columns([{"payload": p} if isinstance(p, float) else p for p in payloads])
     keys = [own if isinstance(own, str | int | tuple) else ABSENT for own in payloads]
@@ -81,10 +78,11 @@ def _from_rustworkx(source: Any) -> AttributedGraph:
     # Removing a node leaves a gap among the indices.
     src, dst = np.searchsorted(indices, np.asarray(source.edge_list(), np.int64).reshape(-1, 2)).T
     weighted = [{"weight": own} if isinstance(own, Number) else own for own in source.edges()]
-    return AttributedGraph(src, dst, len(keys), keys, nodes, _payload_columns(weighted))
+    edges, is_directed = _payload_columns(weighted), hasattr(source, "in_degree")
+    return AttributedGraph(src, dst, len(keys), keys, nodes, edges, is_directed=is_directed)
 
 
-def _columns(rows: Sequence[Mapping[Any, Any]], defaults: Any = None) -> Columns:
+def columns_of(rows: Sequence[Mapping[Any, Any]], defaults: Any = None) -> Columns:
     """The attributes of an object that is itself an attribute count too, as `owner.name`."""
     defaults = defaults if isinstance(defaults, Mapping) and rows else {}
     columns: dict[str, Sequence[Any]] = {}
@@ -116,9 +114,9 @@ def _payload_columns(payloads: Sequence[Any], nested: bool = False) -> Columns:
     if nested:
         # Objects may refer to each other without end, so only their plain values are read.
         rows = [{k: v for k, v in row.items() if isinstance(v, Number | str)} for row in rows]
-        return _columns(rows)
+        return columns_of(rows)
     # The payloads themselves are searched for numbers that none of their attributes shows.
-    return {"payload": [p if type(p) in records else ABSENT for p in payloads], **_columns(rows)}
+    return {"payload": [p if type(p) in records else ABSENT for p in payloads], **columns_of(rows)}
 
 
 def _declared(kind: type) -> list[str]:
@@ -143,7 +141,7 @@ def _is_copy(a: Any, b: Any) -> bool:
     return isinstance(a, Number | str) and isinstance(b, Number | str) and a == b
 
 
-def _from_matrix(matrix: Any, fields: Fields) -> AttributedGraph:
+def from_matrix(matrix: Any, fields: Fields) -> AttributedGraph:
     """Every stored entry is an edge. The entries' values are the edges' attribute `data`."""
     if len(matrix.shape) != 2 or matrix.shape[0] != matrix.shape[1]:
         raise GraphError(

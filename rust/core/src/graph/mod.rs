@@ -136,6 +136,12 @@ pub struct Setting {
     /// Whether a task with no name is called by its bare index, as a row of a matrix is.
     #[serde(skip_serializing_if = "is_default")]
     pub is_named_by_number: bool,
+    /// The unit in which the user gave the times, and gets them back in tables.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_unit: Option<String>,
+    /// Whether the edges' directions are arbitrary, so that only a partition means anything.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_undirected: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub execution: Execution,
 }
