@@ -1,4 +1,4 @@
-"""Workflows in WfFormat, the JSON of WfCommons. Version 1.4 lists each task just once.
+"""Workflows, and WfFormat, the JSON of WfCommons. Up to version 1.4 it lists each task just once.
 
 A file is a tensor, so one that several tasks read is sent to each device once. Files are on disk,
 and a task takes its own memory and cores while it runs.
@@ -6,7 +6,8 @@ and a task takes its own memory and cores while it runs.
 
 import math
 import re
-from collections.abc import Set
+import warnings
+from collections.abc import Mapping, Set
 from typing import Annotated, Any
 
 import msgspec
@@ -21,6 +22,7 @@ from tensorlogic.tasks.fields import Fields, spelled
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=9e9)]
 Bytes = Annotated[float, msgspec.Meta(ge=0, le=9e18)]
 Cores = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+_SIZE_UNITS = {"bytes": 1, "kb": 1000}
 # Keys of WfFormat that may mention a task or a file without depending on it.
 _DESCRIPTIVE = {"arguments", "category", "command", "machine", "machines", "type"}
 
@@ -28,13 +30,13 @@ _DESCRIPTIVE = {"arguments", "category", "command", "machine", "machines", "type
 class _File(msgspec.Struct, rename="camel"):
     id: str | None = None
     name: str = ""
-    size_in_bytes: Bytes = 0
+    size_in_bytes: Bytes | None = None
     link: str | None = None
-    # Before version 1.4, in units that differ from file to file.
-    size: object = None
+    # Before version 1.4. The schema says KB, but many files have bytes.
+    size: Bytes | None = None
 
 
-class _Task(msgspec.Struct, rename="camel"):
+class Task(msgspec.Struct, rename="camel"):
     id: str | None = None
     name: str = ""
     parents: list[str] = []
@@ -51,14 +53,16 @@ class _Task(msgspec.Struct, rename="camel"):
 
 
 class _Part(msgspec.Struct):
-    tasks: list[_Task] = []
+    tasks: list[Task] = []
     files: list[_File] = []
 
 
 class _Workflow(msgspec.Struct):
     specification: _Part | None = None
     execution: _Part = msgspec.field(default_factory=_Part)
-    tasks: list[_Task] = []
+    tasks: list[Task] = []
+    # Before version 1.3.
+    jobs: list[Task] = []
 
 
 class _Instance(msgspec.Struct):
@@ -67,18 +71,27 @@ class _Instance(msgspec.Struct):
 
 def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
     workflow = _files.decode(text, _Instance, path, "WfFormat workflow").workflow
-    tasks, sizes = _tasks(workflow, path)
+    tasks, files = _tasks(workflow, path)
+    sizes = _sizes(files, fields.get("nbytes"), path)
     if not tasks:
         raise FormatError(f"'{path}' has no tasks, under workflow.specification or workflow.")
     written_as = _files.decode(text, dict[str, Any], path, "WfFormat workflow")["workflow"]
     _refuse_unread_keys(written_as, workflow, tasks.keys() | sizes.keys(), path)
+    try:
+        return assemble(tasks, sizes, {k: name for k, name in fields.items() if k != "nbytes"})
+    except FormatError as error:
+        raise FormatError(f"'{path}': {error}") from None
+
+
+def assemble(tasks: dict[str, Task], sizes: Mapping[str, float | None], fields: Fields) -> Graph:
+    """A size of `None` is unknown."""
     if fields not in ({}, {"cost": None}):
-        raise FormatError(f"WfFormat names its own fields. It takes only {spelled('cost', None)}.")
+        raise FormatError(f"A workflow names its own fields, but for {spelled('cost', None)}.")
     untimed = [name for name, t in tasks.items() if t.runtime is t.runtime_in_seconds is None]
     if untimed and not fields:
         raise FormatError(
-            f"In '{path}', {len(untimed):,} of {len(tasks):,} tasks have no runtimeInSeconds, such "
-            f"as '{untimed[0]}'. Add it, or give {spelled('cost', None)} for a second each."
+            f"{len(untimed):,} of {len(tasks):,} tasks have no runtime in seconds, such as "
+            f"'{untimed[0]}'. Add it, or give {spelled('cost', None)} for a second each."
         )
     graph, numbers = Graph(), {name: at for at, name in enumerate(tasks)}
     native, tensors = graph._native, dict[str, int]()
@@ -86,16 +99,13 @@ def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
     for name, task in tasks.items():
         for other in (other for other in task.parents + task.children if other not in tasks):
             hint = _core.suggest(other, [*tasks])
-            raise FormatError(
-                f"In '{path}', '{name}' names the task '{other}', which is missing.{hint}"
-            )
+            raise FormatError(f"'{name}' names the task '{other}', which is missing.{hint}")
         for file in (file for file in task.input_files + task.output_files if file not in tensors):
             if file not in sizes:
-                raise FormatError(
-                    f"In '{path}', '{name}' names the file '{file}', which is missing."
-                )
+                raise FormatError(f"'{name}' names the file '{file}', which is missing.")
             kind = "activation" if file in written else "input"
-            tensors[file] = native.add_tensor(file, kind, nbytes=round(sizes[file]))
+            nbytes = None if (size := sizes[file]) is None else round(size)
+            tensors[file] = native.add_tensor(file, kind, nbytes=nbytes)
     # A file that several tasks write, such as a log, is made by the first of them.
     makers = {file: name for name, task in reversed(tasks.items()) for file in task.output_files}
     for name, task in tasks.items():
@@ -119,13 +129,14 @@ def parse_workflow(text: str, path: _files.StrPath, fields: Fields) -> Graph:
     memory = [round(task.memory_in_bytes) for task in tasks.values()]
     cores = [math.ceil(max(1, task.core_count, task.cores)) for task in tasks.values()]
     native.set_execution(Execution("dataflow", workflow=Workflow(memory, cores)))
+    graph._note(time_unit="s")
     return graph
 
 
-def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task], dict[str, float]]:
-    """Each task by its key, with its time and the names of its files; and the files' sizes."""
-    listed, tasks = workflow.specification, dict[str, _Task]()
-    for task in listed.tasks if listed else workflow.tasks:
+def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, Task], list[_File]]:
+    """Each task by its key, with its time and the names of its files; and the files."""
+    listed, tasks = workflow.specification, dict[str, Task]()
+    for task in listed.tasks if listed else workflow.tasks + workflow.jobs:
         key = (task.id if listed else None) or task.name or task.id or ""
         if not key or key != unpadded(key):
             raise FormatError(
@@ -136,7 +147,7 @@ def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task],
             raise FormatError(f"'{path}' has two tasks called '{key}'.")
         task.input_files += [file.name for file in task.files if file.link == "input"]
         task.output_files += [file.name for file in task.files if file.link == "output"]
-    runs = dict[str, _Task]()
+    runs = dict[str, Task]()
     for run in workflow.execution.tasks:
         if run.id not in tasks:
             raise FormatError(
@@ -148,13 +159,27 @@ def _tasks(workflow: _Workflow, path: _files.StrPath) -> tuple[dict[str, _Task],
         task.runtime_in_seconds = run.runtime_in_seconds
         task.memory_in_bytes = max(task.memory_in_bytes, run.memory_in_bytes)
         task.core_count = max(task.core_count, run.core_count, run.cores)
-    files = listed.files if listed else [file for task in tasks.values() for file in task.files]
-    for file in (file for file in files if file.size is not None and not file.size_in_bytes):
-        raise FormatError(
-            f"In '{path}', the size of '{file.name}' has no unit. Give sizeInBytes, as WfFormat "
-            "does from version 1.4."
+    return tasks, listed.files if listed else [f for task in tasks.values() for f in task.files]
+
+
+def _sizes(files: list[_File], unit: str | None, path: _files.StrPath) -> dict[str, float | None]:
+    """A `size` stays unknown unless the user says which unit it is in."""
+    if unit is not None and unit.lower() not in _SIZE_UNITS:
+        raise FormatError("In a workflow, the field nbytes is the unit of 'size': bytes or KB.")
+
+    def size(file: _File) -> float | None:
+        if file.size_in_bytes is not None or not file.size:
+            return file.size_in_bytes or 0
+        return None if unit is None else min(file.size * _SIZE_UNITS[unit.lower()], 9e18)
+
+    sizes = {file.id or file.name: size(file) for file in files}
+    if None in sizes.values():
+        warnings.warn(
+            f"'{path}' does not say whether its sizes are bytes or KB, so they count as unknown. "
+            f"Give {spelled('nbytes', 'bytes')}, or KB.",
+            stacklevel=6,
         )
-    return tasks, {file.id or file.name: file.size_in_bytes for file in files}
+    return sizes
 
 
 def _refuse_unread_keys(written: Any, read: Any, names: Set[str], path: _files.StrPath) -> None:
@@ -171,7 +196,7 @@ def _refuse_unread_keys(written: Any, read: Any, names: Set[str], path: _files.S
             _refuse_unread_keys(value, getattr(read, known[key]), names, path)
         elif key not in _DESCRIPTIVE:
             is_respelled = re.sub("[-_ ]", "", key).lower() in map(str.lower, known)
-            is_unsized = isinstance(read, _File) and "sizeInBytes" not in written
+            is_unsized = isinstance(read, _File) and read.size is read.size_in_bytes is None
             mentioned = re.findall(r'"((?:[^"\\]|\\.)*)"', msgspec.json.encode(value).decode())
             if (
                 is_respelled
