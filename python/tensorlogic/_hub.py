@@ -12,7 +12,24 @@ _ADDRESS = re.compile(r"hf://|(https?://)?(www\.)?(huggingface|hf)\.co/", re.IGN
 _OWNER_AND_NAME = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@.+)?", re.ASCII)
 # The oldest repositories have no owner.
 _NAME_ALONE = re.compile(r"hf://([^/@]+)(?:@(.+?))?/?")
-_FILE_SUFFIXES = (".onnx", ".pt2", ".json", ".npz", ".csv", ".tsv", ".dot", ".graphml", ".txt")
+_FILE_SUFFIXES = (
+    ".onnx",
+    ".pt2",
+    ".json",
+    ".npz",
+    ".csv",
+    ".tsv",
+    ".dot",
+    ".graphml",
+    ".txt",
+    ".gv",
+    ".dax",
+    ".xml",
+    ".mtx",
+    ".stg",
+    ".graph",
+    ".metis",
+)
 
 
 class HubName(NamedTuple):

@@ -207,7 +207,6 @@ def test_a_task_with_no_time_is_refused_unless_unit_costs_are_asked_for(cli):
         (workflow([{"id": "a", "inputFiles": ["f"]}]), "'a' names the file 'f'"),
         (workflow([{"id": "a"}], runs=[("b", 1)]), "names the task 'b'"),
         (workflow([{"id": "a"}], runs=[("a", -1)]), r"tasks\[0\].runtimeInSeconds"),
-        (older({"name": "a", "files": [{"name": "f", "size": 9}]}), "'f' has no unit"),
         (older({"name": "a", "files": [{"name": "f", "SizeInBytes": 9}]}), "'SizeInBytes' may"),
         (older({"name": "a", "files": [{"name": "f", "bytes": 9}]}), "'bytes' may"),
         (older({"name": "a"}, {"name": "b", "Parents": ["a"]}), "'Parents' may.*parents"),
@@ -230,12 +229,3 @@ def test_a_workflow_may_have_only_ids_and_keys_that_describe_its_tasks(tmp_path)
     second = {"id": "b", "runtime": 7, "parents": ["a"], "command": {"arguments": ["a"]}}
     (tmp_path / "w.json").write_text(older(first, second))
     assert tl.analyze_timing(tl.load(tmp_path / "w.json")).critical_path_cost == 12e9
-
-
-@pytest.mark.parametrize(
-    ("name", "way_in"),
-    [("g.graphml", "read_graphml"), ("g.csv", "from_edges"), ("g.json", "node_link_graph")],
-)
-def test_a_file_that_is_not_read_names_the_way_in(name, way_in, cli):
-    Path(name).write_text('{"directed": true, "multigraph": false, "graph": {}, "nodes": []}')
-    assert way_in in cli("analyze", name, "--time-unit", "s", status=2).stderr

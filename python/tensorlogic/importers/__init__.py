@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Union, cast
 
 from tensorlogic._extras import needing
-from tensorlogic._files import StrPath
+from tensorlogic._files import StrPath, accessing
 from tensorlogic._numbers import amount, extents
 from tensorlogic.errors import FormatError, ShapeError
 from tensorlogic.formats.profile import Profile
 from tensorlogic.graph import Graph
+from tensorlogic.graph._edges import scale_of
 from tensorlogic.importers.json_files import Loaded, load_json
 from tensorlogic.onnx.hub import local_path
 from tensorlogic.tasks.dask import from_collection, is_collection
 from tensorlogic.tasks.fields import Fields, checked_fields
+from tensorlogic.tasks.files import PARSERS, load_tasks
 from tensorlogic.tasks.libraries import from_library, from_npz
 from tensorlogic.tasks.workload import load_workload
 
@@ -36,12 +38,14 @@ _WAYS_OUT = {
     "time_unit": "That is for the costs of a task graph.",
     "fields": "That is for the attributes of a task graph.",
 }
-_NETWORKX_READERS = {
-    ".graphml": "read_graphml",
-    ".gml": "read_gml",
-    ".gexf": "read_gexf",
-    ".dot": "nx_pydot.read_dot",
+_SAVE_AS_CSV = "Save it as CSV."
+_WAYS_IN = {
+    ".gml": "Load networkx.read_gml(path) in Python.",
+    ".gexf": "Load networkx.read_gexf(path) in Python.",
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".parquet"), _SAVE_AS_CSV),
 }
+# An ONNX model may have any name, and starts with the tag of its IR version.
+_ONNX_START = b"\x08"
 
 
 def load(
@@ -62,9 +66,11 @@ def load(
     shapes and measured times. `values` fixes inputs, which opens an `If` on them to one branch.
     External weight data is not read or downloaded, unless a shape depends on it.
 
-    A task graph is `.json`, `.npz`, a networkx or rustworkx digraph, or a sparse matrix. Its times
-    are whole nanoseconds, unless `time_unit` is `s`, `ms`, `us` or `ns`. `fields` says which
-    attribute is which, as in `{"cost": "minutes", "nbytes": "output"}`; `None` reads none.
+    A task graph is a table (CSV or TSV), a file of DOT, GraphML, DAX, Matrix Market, STG, METIS,
+    JSON or `.npz`, a networkx or rustworkx graph, or a sparse matrix. Times that have no unit of
+    their own are whole nanoseconds, unless `time_unit` is `d`, `h`, `min`, `s`, `ms` or `us`.
+    `fields` says which attribute or column is which, as in `{"cost": "minutes"}`.
+    `None` reads none.
 
     A Dask array, bag or delayed value takes its times and sizes from its `profile`.
     """
@@ -88,6 +94,7 @@ class LoadOptions(NamedTuple):
 def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
     dims, shapes, profiles, values, time_unit, _ = options
     fields = checked_fields(options.fields)
+    scale_of(time_unit)
     sizes = {name: amount(size, f"Dimension '{name}'", ShapeError) for name, size in dims.items()}
     known = {name: extents(shape, name) for name, shape in shapes.items()}
     taken = [p if isinstance(p, Profile) else Profile.load(p) for p in profiles]
@@ -108,18 +115,17 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
         return load_json(local_path(path), known, fields, time_unit)
     if path is not None and suffix == ".npz":
         tasks: Graph | None = from_npz(local_path(path), fields, time_unit)
+    elif path is not None and suffix in PARSERS:
+        tasks = load_tasks(local_path(path), PARSERS[suffix], fields, time_unit)
     else:
         tasks = from_library(source, fields, time_unit)
     if tasks is not None:
         refuse("A task graph", profile=taken, values=values, dims=sizes, shapes=known)
         return tasks, None, None
-    if reader := _NETWORKX_READERS.get(str(suffix)):
-        raise FormatError(f"'{path}' is not read directly. Load networkx.{reader}(path) in Python.")
-    if suffix in (".csv", ".tsv", ".parquet", ".xlsx") or type(source).__name__ == "DataFrame":
-        raise FormatError(
-            "A table is not read directly. In Python, give its columns to "
-            "Graph.from_edges(src, dst, cost=...)."
-        )
+    if type(source).__name__ == "DataFrame":
+        raise FormatError(f"A DataFrame is not read directly. {_SAVE_AS_CSV} Or use from_edges.")
+    if path is not None and suffix not in (".onnx", ".pt2"):
+        _refuse_unknown_kind(path, str(suffix))
     refuse("A model", time_unit=time_unit, fields=fields)
     if suffix == ".pt2" or type(source).__module__.startswith("torch.export"):
         if sizes or known or taken or values:
@@ -137,3 +143,16 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
     if taken:
         return load_profiled(source, sizes, known, values, taken), None, None
     return load_onnx(source, sizes, known, values), None, None
+
+
+def _refuse_unknown_kind(path: StrPath, suffix: str) -> None:
+    if not os.path.isfile(path):  # noqa: PTH113
+        return
+    with accessing(path), Path(path).open("rb") as file:
+        if file.read(1) == _ONNX_START:
+            return
+    way_in = _WAYS_IN.get(suffix, "Convert it, or mend its suffix.")
+    raise FormatError(
+        f"'{path}' is of an unknown kind. {way_in} Models are read from .onnx and .pt2, and task "
+        f"graphs from .json, .npz, {', '.join(PARSERS)}."
+    )

@@ -1,4 +1,4 @@
-"""Tells the JSON formats apart: our own graphs, compiled logic graphs, workloads and workflows."""
+"""Tells the JSON formats apart: our own graphs, compiled logic graphs, and task graphs."""
 
 from collections.abc import Mapping
 
@@ -13,6 +13,8 @@ from tensorlogic.graph import Graph, match_names
 from tensorlogic.graph.handles import Tensor
 from tensorlogic.importers.logic import parse_logic_graph
 from tensorlogic.tasks.fields import Fields
+from tensorlogic.tasks.files import load_tasks
+from tensorlogic.tasks.files.records import parse_dagbench, parse_node_link
 from tensorlogic.tasks.workflow import parse_workflow
 from tensorlogic.tasks.workload import parse_workload
 
@@ -23,7 +25,8 @@ Loaded = tuple[Graph, Cluster | None, Constraints | None]
 class _Kind(_files.Envelope):
     maxFPGAs: object = None
     model_type: object = None
-    multigraph: object = None
+    directed: object = None
+    task_graph: msgspec.Raw = msgspec.Raw()
     workflow: msgspec.Raw = msgspec.Raw()
     graph: msgspec.Raw = msgspec.Raw()
 
@@ -37,11 +40,9 @@ def load_json(
 
 def _parse(text: str, path: StrPath, fields: Fields, time_unit: str | None) -> Loaded:
     kind = _files.decode(text, _Kind, path, "graph file")
-    if kind.multigraph is not None:
-        raise FormatError(
-            f"'{path}' is in networkx's node-link format. Load networkx.node_link_graph(data) in "
-            "Python."
-        )
+    if kind.directed is not None or kind.task_graph:
+        parse = parse_dagbench if kind.task_graph else parse_node_link
+        return load_tasks(path, parse, fields, time_unit), None, None
     if time_unit not in (None, "s" if kind.workflow else None):
         raise FormatError(f"'{path}' has its own unit of time. Leave time_unit out.")
     if kind.workflow:

@@ -1,0 +1,113 @@
+"""What the columns of a table mean."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from tensorlogic import _core
+from tensorlogic.errors import FormatError
+from tensorlogic.graph._edges import unpadded
+from tensorlogic.tasks.fields import USUAL, Fields
+from tensorlogic.tasks.files.quantities import TIME_UNITS
+
+# The usual headers for each role, without their spaces.
+_ROLES = {
+    "name": "name taskname activityname jobname task tasks activity job step node label",
+    "id": "id taskid activityid jobid nodeid key no number #",
+    "after": "predecessor predecessors immediatepredecessor immediatepredecessors pred preds "
+    "dependson depends dependency dependencies deps after parent parents prerequisite "
+    "prerequisites requires needs upstream blockedby",
+    "successors": "successor successors children downstream",
+    "src": "src source from tail u parent predecessor before upstream",
+    "dst": "dst dest destination target to head v child successor after downstream",
+}
+_BRACKETED = re.compile(r"(.*?)[(\[]\s*(?:in )?([^()\[\]]*?)\s*[)\]]")
+_SIZE_UNIT = re.compile("[kmgt]i?b", re.IGNORECASE)
+_DURATIONS = {"", "dur", "effort", "estimate", "estimated"}
+_MOST_CHARACTERS = 200
+
+
+class Heading(NamedTuple):
+    """`Run time (min)` has the word `runtime`, and the unit `min`."""
+
+    word: str
+    unit: str
+
+
+@lru_cache
+def heading(cell: str) -> Heading:
+    text, unit = unpadded(cell)[:_MOST_CHARACTERS], ""
+    if match := _BRACKETED.fullmatch(text):
+        text, unit = match.groups()
+    words = re.findall(r"[^\W_]+", text) or text.split()
+    last = words[-1] if words and not unit else ""
+    # One letter alone is more likely a task's name than a unit.
+    if len("".join(words)) > 1 and (last.casefold() in TIME_UNITS or _SIZE_UNIT.fullmatch(last)):
+        words, unit = words[: -2 if words[-2:-1] == ["in"] else -1], last
+    return Heading("".join(words).casefold(), unit)
+
+
+class Header:
+    def __init__(self, cells: list[str], fields: Fields) -> None:
+        self.cells, self._fields = [*map(unpadded, cells)], fields
+        self.headings = [*map(heading, cells)]
+
+    def named(self, name: str) -> list[int]:
+        """The columns that a value of `fields` means."""
+        exact = [at for at, cell in enumerate(self.cells) if cell.casefold() == name.casefold()]
+        word = heading(name).word
+        return exact or [at for at, own in enumerate(self.headings) if word and own.word == word]
+
+    def is_given(self, role: str) -> bool:
+        return role in self._fields
+
+    def find(self, role: str) -> list[int]:
+        """The columns with this role, the likeliest first."""
+        if self.is_given(role):
+            name = self._fields[role]
+            return [] if name is None else self.named(name)
+        taken = {at for name in self._fields.values() if name for at in self.named(name)}
+        # Predecessors may fill several numbered columns.
+        digits = "0123456789" if role == "after" else ""
+        words = [own.word.rstrip(digits) for own in self.headings]
+        usual = _ROLES[role].split()
+        found = [at for at, word in enumerate(words) if word in usual and at not in taken]
+        return sorted(found, key=lambda at: usual.index(words[at]))
+
+    @property
+    def lists_tasks(self) -> bool:
+        has_links = self.find("after") or self.find("successors") or self.is_given("after")
+        is_told_of_edges = self._fields.get("src") or self._fields.get("dst")
+        return bool(has_links and (self.find("name") or self.find("id")) and not is_told_of_edges)
+
+    @property
+    def lists_edges(self) -> bool:
+        return bool(self.find("src") and self.find("dst"))
+
+    def score(self) -> int:
+        """How much this row looks like the header."""
+        if self.lists_tasks or self.lists_edges:
+            return 3
+        known = sum(own.word in USUAL for own in self.headings) + sum(
+            map(bool, map(self.find, _ROLES))
+        )
+        return min(known, 2) if len(self.cells) > 1 else 0
+
+    def attributes(self, others: set[int]) -> dict[str, int]:
+        """The columns that are not among `others`, by the name under which they are chosen."""
+        words = {at: own.word for at, own in enumerate(self.headings) if at not in others}
+        if not {"duration", "time", "runtime"} & {*words.values()}:
+            for at, word in words.items():
+                is_timed = self.headings[at].unit.casefold() in TIME_UNITS
+                if "duration" in word or (is_timed and word in _DURATIONS):
+                    words[at] = "duration"
+        found = dict[str, int]()
+        for at, word in words.items():
+            if self.cells[at]:
+                word = word or "size"
+                found[f"column {at + 1}.{word}" if word in found else word] = at
+        return found
+
+    def unknown(self, name: str) -> FormatError:
+        hint = _core.suggest(name, self.cells) or f" It has: {', '.join(self.cells[:12])}."
+        return FormatError(f"The table has no column '{name}'.{hint}")
