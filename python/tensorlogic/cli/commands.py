@@ -15,24 +15,36 @@ from tensorlogic.devices import Cluster
 from tensorlogic.fusion import fused_job
 from tensorlogic.importers import LoadOptions, load_with_devices
 from tensorlogic.planning.options import Options
+from tensorlogic.planning.result import Plan
 from tensorlogic.planning.strategies import PlacementStrategy, search
-from tensorlogic.report import analyses, hardware
+from tensorlogic.report import analyses, hardware, spreadsheets
 
 
 @click.command()
 @options.model
 @click.option("--device", metavar="SPEC", help="Time the nodes on one device, such as T4.")
+@click.option("-o", "--output", metavar="FILE.csv", help="Write each node's starts and slack.")
 @click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 def analyze(
-    model: str, loading: LoadOptions, device: str | None, as_json: bool, report: str | None
+    model: str,
+    loading: LoadOptions,
+    device: str | None,
+    output: str | None,
+    as_json: bool,
+    report: str | None,
 ) -> None:
     """Show MODEL's size, critical path, parallelism and memory, with advice."""
-    options.protect(report, model, device, *loading.profiles)
+    options.protect(output, model, device, *loading.profiles)
+    options.protect(report, model, device, *loading.profiles, output)
+    if output is not None and not spreadsheets.is_table(output):
+        raise click.UsageError(f"'{output}' should end in .csv or .tsv. For JSON, use --json.")
     graph = load_with_devices(model, loading)[0]
     if device is None and loading.profiles and graph._setting.measured:
         device = graph._setting.measured[0][0]
     result = overview.analyze(graph, device=device)
+    if output is not None:
+        spreadsheets.write_table(output, spreadsheets.timing_table(result._view()))
     if report is not None:
         result.write_report(report)
     click.echo(
@@ -92,7 +104,7 @@ def analyze(
 )
 @click.option("--effort", default=1.0, metavar="X", show_default=True, help="0 means no search.")
 @click.option("--seed", default=0, metavar="N", show_default=True)
-@click.option("-o", "--output", metavar="PLAN.json", help="Save the plan.")
+@click.option("-o", "--output", metavar="PLAN.json", help="Save the plan, or as .csv its schedule.")
 @click.option("--json", "as_json", is_flag=True, help="Print the plan file, not the summary.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 @click.option("--trace", metavar="FILE.json", help="Write a trace for Perfetto.")
@@ -122,7 +134,8 @@ def plan(
     trace: str | None,
     **workload: Any,
 ) -> None:
-    """Place MODEL on devices: an .onnx, .pt2, .json or .npz file, or hf://owner/repo/file.
+    """Place MODEL on devices: an .onnx or .pt2 file, hf://owner/repo/file, or a task graph such as
+    a .csv, .dot or .json file.
 
     For owner/repo on the hub, or a folder with a config, say whether the model fits, how fast it
     generates, and how to load it. The last six options are for that.
@@ -137,28 +150,45 @@ def plan(
         graph, own_cluster, own = load_with_devices(model, loading)
     elif not (checkpoint := hub.read(model)).model_class.can_generate():
         graph, own_cluster, own = hub.forward_pass(checkpoint, given), None, None
+    elif output is not None and spreadsheets.is_table(output):
+        raise click.UsageError("A language model's plan has no table of tasks. Save it as .json.")
     else:
         given |= {"devices": cluster or "local", "runtime": runtime or "eager", "shard": shard}
         hub.answer(checkpoint, given, output, as_json, report)
         return
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
+    if report is not None or trace is not None:
+        graph._require_directed()
     chosen = cluster or own_cluster or "local"
     job = Job(graph, chosen, constraints, runtime=runtime, max_stages=max_stages)
     with showing_progress() as progress:
         job = fused_job(job) if fuse else job
         steering = Options(not no_contiguous, imbalance, effort, seed, None, shard, replicate)
         result = search(job, strategy, steering, progress)
-    for path, write in [
-        (output, result.save),
-        (report, result.write_report),
-        (trace, result.write_trace),
-    ]:
-        if path is not None:
-            write(path)
+    if output is not None:
+        _save(result, output)
+    if report is not None:
+        result.write_report(report)
+    if trace is not None:
+        result.write_trace(trace)
     if as_json:
         click.echo(result._encode(), nl=False)
     else:
         click.echo(result.summary())
+
+
+def _save(result: Plan, path: str) -> None:
+    if not spreadsheets.is_table(path):
+        result.save(path)
+        return
+    job, native = result._job, result._native
+    names = [*map(str, result.cluster.devices)]
+    devices = [
+        "+".join(names[at] for at in result._groups.get(first, [first]))
+        for first in result.assignment.tolist()
+    ]
+    times = job.per_node(native.start_ns()), job.per_node(native.finish_ns())
+    spreadsheets.write_table(path, spreadsheets.schedule_table(job.graph, devices, *times))
 
 
 @click.command()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
+from tensorlogic.graph._edges import TIME_UNITS
 from tensorlogic.importers import LoadOptions
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -112,8 +113,8 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
     )
     @click.option(
         "--time-unit",
-        type=click.Choice(["s", "ms", "us", "ns"], False),
-        help="Of the costs in an .npz file.  [default: whole nanoseconds]",
+        type=click.Choice(TIME_UNITS, False),
+        help="Of a task graph's times, if it does not say.  [default: whole nanoseconds]",
     )
     @values
     @click.option(
@@ -124,7 +125,7 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
             r".+", "cost=duration", lambda name: None if name.lower() == "none" else name
         ),
         metavar="FIELD=NAME",
-        help="Which array of a task graph is which, as in cost=duration. 'none' reads nothing.",
+        help="Which column or attribute is which, as in cost=duration. 'none' reads nothing.",
     )
     @wraps(command)
     def with_loading(**given: Any) -> None:

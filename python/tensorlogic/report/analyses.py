@@ -1,10 +1,13 @@
 """What `tensorlogic analyze` prints."""
 
+from functools import partial
+
 from tensorlogic import _text as text
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.views import Advice, AnalysisView
 
 MOST_MODULES = 4
+MOST_TASKS = 12
 
 
 def describe(found: AnalysisView) -> str:
@@ -13,7 +16,8 @@ def describe(found: AnalysisView) -> str:
     at_least = "at least " if graph._omits_work else ""
     # With no FLOPs, every cost was given as a time.
     are_times = bool(device) or not graph.flops
-    cost = text.duration if are_times else "{:,.0f}".format
+    in_own_unit = partial(text.duration, time_unit=graph._setting.time_unit)
+    cost = in_own_unit if are_times else "{:,.0f}".format
     total = timing.cost.sum(dtype=float)
     unit = f"on {text.name(device)}" if device else "as given" if are_times else "in abstract cost"
     levels, path = text.plural(len(widths), "level"), len(timing.critical_path())
@@ -38,10 +42,22 @@ def describe(found: AnalysisView) -> str:
     ]
     return text.sections(
         text.table(figures, "<<"),
+        [] if graph.flops or graph._native.is_imported() else _critical_tasks(found),
         ["Heaviest modules", *text.table(modules, "<>>")],
         recommendations(found.advice),
         text.paragraphs(caveats(graph)),
     )
+
+
+def _critical_tasks(found: AnalysisView) -> list[str]:
+    graph, timing, unit = found.graph, found.timing, found.graph._setting.time_unit
+    path = timing.critical_path().tolist()
+    rows = [
+        (text.name(graph.node(at).name, 51), text.duration(timing.cost[at], unit))
+        for at in path[:MOST_TASKS]
+    ]
+    rest = [f"  and {len(path) - MOST_TASKS:,} more"] if len(path) > MOST_TASKS else []
+    return ["Critical path", *text.table(rows, "<>"), *rest]
 
 
 def recommendations(advice: Advice) -> list[str]:
