@@ -59,7 +59,7 @@ def test_checked_schedule(race, ordered, ids):
     edges = ordered if ids == "in order" else shuffled
     plan, theirs = race(
         f"Build and checked latency plan on 8xT4, effort 0, ids {ids}",
-        lambda: tl.plan(edges.graph(), "8xT4", effort=0, threads=1),
+        lambda: tl.plan(edges.graph(), "8xT4", effort=0, threads=1, runtime="dataflow"),
         "rustworkx's build and timing, shuffled",
         rustworkx_timing(shuffled),
     )
@@ -141,7 +141,8 @@ def shuffled_edges(nodes):
 
 
 def planner(strategy, **options):
-    return lambda edges: tl.plan(edges.graph(), "8xT4", strategy, threads=1, **options)
+    options = {"threads": 1, "runtime": "dataflow", **options}
+    return lambda edges: tl.plan(edges.graph(), "8xT4", strategy, **options)
 
 
 GROWTH = {
@@ -149,6 +150,7 @@ GROWTH = {
     "Build and timing, ids shuffled": (1_000_000, shuffled_edges, timing),
     "analyze": (100_000, layered, lambda edges: str(tl.analyze(edges.graph()))),
     "Latency plan": (100_000, layered, planner("latency")),
+    "Latency plan under workers": (100_000, layered, planner("latency", runtime="workers")),
     "Pipeline plan": (100_000, layered, planner("throughput")),
     "Free throughput plan": (100_000, layered, planner("throughput", contiguous=False)),
     "Min-transfer plan": (100_000, layered, planner("min-transfer")),
@@ -192,7 +194,8 @@ print(read("VmHWM") - before)
 """
 WORK = {
     "Build and timing": "t = tl.analyze_timing(edges.graph()); t.order, t.level, t.slack",
-    "Build and checked latency plan": "tl.plan(edges.graph(), '8xT4', effort=0, threads=1)",
+    "Build and checked latency plan": "tl.plan(edges.graph(), '8xT4', effort=0, threads=1, "
+    "runtime='dataflow')",
 }
 
 

@@ -152,3 +152,11 @@ def test_the_pytorch_page(monkeypatch):
     exec(split_points + stage_modules, names)
     assert names["pipe"].num_stages == len(names["spec"].devices) == 2
     torch.testing.assert_close(names["y"].cpu(), model(x))
+
+
+def test_the_page_on_task_files(cli):
+    text = read("docs/task-files.md")
+    run_sessions(text, {"tl": tl})
+    analysis, plan = run_commands(text, cli)
+    assert "97.00 min" in analysis
+    assert "97.00 min" in plan
