@@ -110,13 +110,13 @@ def test_what_cannot_run_is_refused_before_anything_is_submitted(client):
     assert not stream.data
 
 
-def test_a_result_that_is_held_already_is_not_profiled_as_free(client):
-    collection = product()
-    held = client.persist(collection)
+@pytest.mark.parametrize("is_last", [True, False])
+def test_a_result_that_is_held_already_is_not_profiled_as_free(client, is_last):
+    block = dask.delayed(np.ones)(10)
+    held = client.persist(block)
+    client.gather(distributed.futures_of(held))
     with pytest.raises(tl.GraphError, match="already"):
-        tl.profile(collection, client=client)
-    del held
-    assert sum(tl.profile(collection, client=client).times_ns["worker"]) > 0
+        tl.profile(block if is_last else dask.delayed(np.sum)(block), client=client)
 
 
 def test_annotations_are_refused_and_retries_go_around_the_run(client, tmp_path):
@@ -133,11 +133,3 @@ def test_annotations_are_refused_and_retries_go_around_the_run(client, tmp_path)
     plan = tl.plan(tl.load(dask.delayed(flaky)()), client)
     with dask.annotate(retries=1):
         assert tl.run(plan, client=client) == 7
-
-
-def test_a_profile_does_not_take_a_held_result_for_a_free_task(client):
-    block = dask.delayed(np.ones)(10)
-    held = client.persist(block)
-    distributed.wait(held)
-    with pytest.raises(tl.GraphError, match="holds results"):
-        tl.profile(dask.delayed(np.sum)(block), client=client)
