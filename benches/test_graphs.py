@@ -71,7 +71,9 @@ def test_loading_arrays(race, ordered, source, tmp_path):
     src, dst, nodes = ordered.src, ordered.dst, len(ordered.cost)
     np.savez(path := tmp_path / "g.npz", src=src, dst=dst)
     given = (
-        csr_array((np.ones(len(src)), (src, dst)), (nodes, nodes)) if source == "SciPy" else path
+        csr_array((np.ones(len(src), bool), (src, dst)), (nodes, nodes))
+        if source == "SciPy"
+        else path
     )
     peers = {
         "SciPy": ("our from_edges", lambda: tl.Graph.from_edges(src, dst)),

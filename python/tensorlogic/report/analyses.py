@@ -7,7 +7,7 @@ from tensorlogic.report.caveats import caveats
 from tensorlogic.report.views import Advice, AnalysisView
 
 MOST_MODULES = 4
-MOST_TASKS = 12
+MOST_TASKS = 10
 
 
 def describe(found: AnalysisView) -> str:
@@ -50,14 +50,10 @@ def describe(found: AnalysisView) -> str:
 
 
 def _critical_tasks(found: AnalysisView) -> list[str]:
-    graph, timing, unit = found.graph, found.timing, found.graph._setting.time_unit
-    path = timing.critical_path().tolist()
-    rows = [
-        (text.name(graph.node(at).name, 51), text.duration(timing.cost[at], unit))
-        for at in path[:MOST_TASKS]
-    ]
-    rest = [f"  and {len(path) - MOST_TASKS:,} more"] if len(path) > MOST_TASKS else []
-    return ["Critical path", *text.table(rows, "<>"), *rest]
+    path = found.timing.critical_path().tolist()
+    names = [text.name(found.graph.node(at).name, 24) for at in path[:MOST_TASKS]]
+    rest = f", and {len(path) - MOST_TASKS:,} more" if len(path) > MOST_TASKS else ""
+    return text.paragraph(f"Critical path: {' -> '.join(names)}{rest}", indent=2)
 
 
 def recommendations(advice: Advice) -> list[str]:
