@@ -76,6 +76,12 @@ def test_daggen_s_sizes_are_work_on_tasks_and_bytes_on_edges(load):
     assert (plan.latency_ns, plan.transfer_bytes) == (75, 512)
 
 
+def test_a_dot_dependency_is_the_arrow_that_is_drawn(load):
+    text = "digraph { a -> b [dir=back, weight=9]; a -> c [style=invis] }"
+    graph = load("g.dot", text, fields={"cost": None, "edge_cost": None})
+    assert named_edges(graph) == {("b", "a")}
+
+
 def test_a_dot_default_and_a_unit_apply(load):
     graph = load("g.gv", 'digraph { node [duration="2 min"]; a -> b; b [duration="30 s"] }')
     assert tl.analyze_timing(graph).critical_path_cost == 150e9
@@ -114,6 +120,9 @@ def test_a_matrix_s_diagonal_is_no_dependency(load):
 UNDIRECTED = {
     # Two triangles of heavy edges, which an edge of weight 2 joins.
     "g.graph": "% weighted\n6 7 1\n2 9 3 9\n1 9 3 9\n1 9 2 9 4 2\n3 2 5 9 6 9\n4 9 6 9\n4 9 5 9\n",
+    "g.csv": "Source,Target,Type,Weight\n"
+    + "".join(f"{a},{b},Undirected,9\n" for a, b in ["12", "23", "31", "45", "56", "64"])
+    + "4,3,Undirected,2",
     "g.dot": "graph { edge [weight=9]; 1--2--3--1; 4--5--6--4; 4--3 [weight=2] }",
 }
 
@@ -168,6 +177,9 @@ GRAPHML = (
         ("g.dot", "digraph { a [cost=2.5] }", "--time-unit s"),
         ("g.json", '{"directed": true, "nodes": ' + "[" * 100_000, "not a valid"),
         ("g.stg", "1\n0 0 0\n1 4 1 7\n2 0 1 1\n", "no task '7'.*line 3"),
+        ("g.json", json.dumps(nx.adjacency_data(nx.DiGraph(["ab"]))), "no 'edges' or 'links'"),
+        ("g.json", '{"nodes": [], "links": []}', "`directed`"),
+        ("g.dot", "digraph { a -> b [weight=100]; b -> c }", "only guide the layout"),
         ("g.stg", "5\n0 0 0\n", "promises 5 tasks"),
         ("g.graph", "3 2\n2\n1 3\n\n", "Line 3 joins the vertices 2 and 3"),
         ("g.mtx", "%%MatrixMarket matrix coordinate real general\n90000000 90000000 0", "short"),

@@ -26,6 +26,7 @@ class _Kind(_files.Envelope):
     maxFPGAs: object = None
     model_type: object = None
     directed: object = None
+    links: msgspec.Raw = msgspec.Raw()
     task_graph: msgspec.Raw = msgspec.Raw()
     workflow: msgspec.Raw = msgspec.Raw()
     graph: msgspec.Raw = msgspec.Raw()
@@ -40,7 +41,7 @@ def load_json(
 
 def _parse(text: str, path: StrPath, fields: Fields, time_unit: str | None) -> Loaded:
     kind = _files.decode(text, _Kind, path, "graph file")
-    if kind.directed is not None or kind.task_graph:
+    if kind.directed is not None or kind.links or kind.task_graph:
         parse = parse_dagbench if kind.task_graph else parse_node_link
         return load_tasks(path, parse, fields, time_unit), None, None
     if time_unit not in (None, "s" if kind.workflow else None):

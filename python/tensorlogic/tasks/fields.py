@@ -31,12 +31,12 @@ Columns = Mapping[str, Sequence[Any]]
 # The value where a node or an edge lacks the attribute.
 ABSENT: Any = object()
 
-_TIMES, _SIZES = {"cost", "duration", "weight", "time", "runtime"}, {"nbytes", "bytes"}
+TIMES, _SIZES = {"cost", "duration", "weight", "time", "runtime"}, {"nbytes", "bytes"}
 _USUAL_NAMES = {
     "name": set[str](),
-    "cost": _TIMES,
+    "cost": TIMES,
     "nbytes": _SIZES,
-    "edge_cost": _TIMES | {"edge_cost"},
+    "edge_cost": TIMES | {"edge_cost"},
     "edge_bytes": _SIZES | {"edge_bytes"},
 }
 USUAL = {"name", "size"}.union(*_USUAL_NAMES.values())
@@ -174,7 +174,7 @@ def choose_attributes(source: AttributedGraph, fields: Fields) -> dict[str, str 
     for field in fields.keys() - _USUAL_NAMES:
         raise GraphError(f"A graph has its own edges, so leave '{field}' out of fields.")
     if not source.is_directed:
-        weight = _choose(source, "edge_bytes", fields, _TIMES | _USUAL_NAMES["edge_bytes"])
+        weight = _choose(source, "edge_bytes", fields, TIMES | _USUAL_NAMES["edge_bytes"])
         fields = {**fields, "nbytes": None, "edge_cost": None, "edge_bytes": weight}
     chosen = {field: _choose(source, field, fields, own) for field, own in _USUAL_NAMES.items()}
     has_times = any(chosen[field] or field in fields for field in ("cost", "edge_cost"))
@@ -305,7 +305,7 @@ def _members(kind: type) -> list[tuple[str, Any]]:
     return [
         (name, property(member) if inspect.isfunction(member) else member)
         for name, member in inspect.getmembers_static(kind)
-        if not name.startswith("__") and (name.lower() in _TIMES or not inspect.isfunction(member))
+        if not name.startswith("__") and (name.lower() in TIMES or not inspect.isfunction(member))
     ]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tensorlogic._extras import needing
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
-from tensorlogic.tasks.fields import ABSENT, AttributedGraph, Fields
+from tensorlogic.tasks.fields import ABSENT, AttributedGraph, Fields, spelled
 from tensorlogic.tasks.files.building import build, distinct, edge_ends, numbers_of
 
 # Attributes that say how to draw, and so are never times or sizes.
@@ -25,10 +25,12 @@ _PARSING = threading.Lock()
 
 def parse_dot(text: str, fields: Fields, time_unit: str | None) -> Graph:
     graph = _parsed(text)
-    nodes, edges = graph.nodes(), graph.edges()
+    nodes = graph.nodes()
+    edges = [edge for edge in graph.edges() if "invis" not in (edge.attr["style"] or "")]
+    arrows = [edge[::-1] if edge.attr["dir"] == "back" else edge for edge in edges]
     ids, on_nodes = [*map(str, nodes)], _columns(nodes, graph.node_attr)
     labels = [_label(node.attr["label"] or "", key) for node, key in zip(nodes, ids, strict=True)]
-    src, dst = edge_ends([(str(a), str(b)) for a, b in edges], numbers_of(ids))
+    src, dst = edge_ends([(str(a), str(b)) for a, b in arrows], numbers_of(ids))
     if graph.name == "mygraph" and all(key.startswith(("//", "@")) for key in ids):
         # Bazel points from a target to what it needs.
         src, dst = dst, src
@@ -36,6 +38,14 @@ def parse_dot(text: str, fields: Fields, time_unit: str | None) -> Graph:
         # daggen gives a task's work as its size, and its serial share as alpha.
         fields = {"cost": "size", **fields}
     on_edges, names = _columns(edges, graph.edge_attr), distinct(labels, ids)
+    is_named = "edge_cost" in fields or "weight" in fields.values()
+    if graph.directed and ABSENT in on_edges.get("weight", ()) and not is_named:
+        raise FormatError(
+            f"Some edges have a weight, which may be a time or only guide the layout. Give "
+            f"{spelled('edge_cost', 'weight')}, or {spelled('edge_cost', None)}."
+        )
+    if "edge_cost" in fields and "weight" not in fields.values() and graph.directed:
+        on_edges.pop("weight", None)
     source = AttributedGraph(src, dst, len(ids), names, on_nodes, on_edges)
     source.is_text, source.is_directed = True, bool(graph.directed)
     return build(source, fields, time_unit)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorlogic import _core
 from tensorlogic.errors import FormatError
 from tensorlogic.graph._edges import unpadded
-from tensorlogic.tasks.fields import USUAL, Fields
+from tensorlogic.tasks.fields import TIMES, USUAL, Fields, spelled
 from tensorlogic.tasks.files.quantities import TIME_UNITS
 
 # The usual headers for each role, without their spaces.
@@ -15,15 +15,18 @@ _ROLES = {
     "name": "name taskname activityname jobname task tasks activity job step node label",
     "id": "id taskid activityid jobid nodeid key no number #",
     "after": "predecessor predecessors immediatepredecessor immediatepredecessors pred preds "
-    "dependson depends dependency dependencies deps after parent parents prerequisite "
-    "prerequisites requires needs upstream blockedby",
+    "otherpredecessors dependson depends dependency dependencies deps after prerequisite "
+    "prerequisites requires needs upstream blockedby parent parents",
+    "unit": "unit units durationunit durationunits timeunit",
     "successors": "successor successors children downstream",
     "src": "src source from tail u parent predecessor before upstream",
     "dst": "dst dest destination target to head v child successor after downstream",
 }
 _BRACKETED = re.compile(r"(.*?)[(\[]\s*(?:in )?([^()\[\]]*?)\s*[)\]]")
 _SIZE_UNIT = re.compile("[kmgt]i?b", re.IGNORECASE)
-_DURATIONS = {"", "dur", "effort", "estimate", "estimated"}
+# Units of time that have no fixed length are known, so that they can be refused.
+_UNIT_WORDS = TIME_UNITS.keys() | {"month", "months", "year", "years"}
+_MOMENTS = re.compile("start|finish|end$|due|deadline|slack|float|lag")
 _MOST_CHARACTERS = 200
 
 
@@ -40,10 +43,11 @@ def heading(cell: str) -> Heading:
     if match := _BRACKETED.fullmatch(text):
         text, unit = match.groups()
     words = re.findall(r"[^\W_]+", text) or text.split()
-    last = words[-1] if words and not unit else ""
     # One letter alone is more likely a task's name than a unit.
-    if len("".join(words)) > 1 and (last.casefold() in TIME_UNITS or _SIZE_UNIT.fullmatch(last)):
-        words, unit = words[: -2 if words[-2:-1] == ["in"] else -1], last
+    for word in reversed(words) if not unit and len("".join(words)) > 1 else ():
+        if word.casefold() in _UNIT_WORDS or _SIZE_UNIT.fullmatch(word):
+            words, unit = [other for other in words if other not in (word, "in")], word
+            break
     return Heading("".join(words).casefold(), unit)
 
 
@@ -72,6 +76,9 @@ class Header:
         words = [own.word.rstrip(digits) for own in self.headings]
         usual = _ROLES[role].split()
         found = [at for at, word in enumerate(words) if word in usual and at not in taken]
+        if role == "after":
+            # Beside predecessors, a parent is a heading over its tasks.
+            found = [at for at in found if not words[at].startswith("parent")] or found
         return sorted(found, key=lambda at: usual.index(words[at]))
 
     @property
@@ -96,17 +103,36 @@ class Header:
     def attributes(self, others: set[int]) -> dict[str, int]:
         """The columns that are not among `others`, by the name under which they are chosen."""
         words = {at: own.word for at, own in enumerate(self.headings) if at not in others}
-        if not {"duration", "time", "runtime"} & {*words.values()}:
-            for at, word in words.items():
-                is_timed = self.headings[at].unit.casefold() in TIME_UNITS
-                if "duration" in word or (is_timed and word in _DURATIONS):
-                    words[at] = "duration"
+        if (time := self._time_column(words)) is not None:
+            words = {at: f"{word} column" if word in TIMES else word for at, word in words.items()}
+            words[time] = "duration"
         found = dict[str, int]()
         for at, word in words.items():
             if self.cells[at]:
                 word = word or "size"
                 found[f"column {at + 1}.{word}" if word in found else word] = at
         return found
+
+    def _time_column(self, words: dict[int, str]) -> int | None:
+        """Beside a column with a unit of time, a cost is money and a weight is a rank."""
+        if any(self.is_given(field) for field in ("cost", "edge_cost")):
+            return None
+        timed = [
+            at
+            for at, word in words.items()
+            if self.headings[at].unit.casefold() in _UNIT_WORDS and not _MOMENTS.search(word)
+        ]
+        usual = TIMES - {"cost", "weight"} if timed else TIMES
+        found = [
+            at for at, word in words.items() if at in timed or word in usual or "duration" in word
+        ]
+        if len(found) > 1:
+            names = [self.cells[at] for at in found]
+            raise FormatError(
+                f"The table has {' and '.join(map(repr, names))}, any of which may be the time. "
+                f"Make them one column, or say which, as in {spelled('cost', names[0])}."
+            )
+        return found[0] if found else None
 
     def unknown(self, name: str) -> FormatError:
         hint = _core.suggest(name, self.cells) or f" It has: {', '.join(self.cells[:12])}."

@@ -88,6 +88,9 @@ def _from_graphml(text: str, root: _Element, fields: Fields, time_unit: str | No
     except (networkx.NetworkXError, ParseError, ValueError, LookupError, TypeError) as error:
         raise FormatError(f"This is not valid GraphML: {str(error).rstrip('.')}.") from None
 
+    # Where a node is drawn is no time.
+    source.nodes = {name: own for name, own in source.nodes.items() if name not in ("x", "y")}
+
     def line(edge: int) -> int:
         ends = (source.key(source.src[edge]).strip(), source.key(source.dst[edge]).strip())
         return edges[pairs.index(ends)].line

@@ -24,8 +24,8 @@ _SPELLINGS = {
 TIME_UNITS = {word: unit for unit, words in _SPELLINGS.items() for word in words.split()}
 _SCALES = NANOSECONDS | {"weeks": 7 * NANOSECONDS["d"]}
 
-_QUANTITY = re.compile(r"\+?([0-9.,]{1,40})([eE][+-]?[0-9]{1,3})?\s*([^\W\d_]*)\.?")
-_CLOCK = re.compile(r"([0-9]{1,9}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]{1,9})?)")
+_QUANTITY = re.compile(r"\+?([0-9.,]{1,40})([eE][+-]?[0-9]{1,3})?\s*([^\W\d_]*)[.?]?")
+_CLOCK = re.compile(r"(?:(\d{1,9}) days?,? )?(\d{1,9}):([0-5]\d):([0-5]\d(?:\.\d{1,9})?)", re.A)
 _THOUSANDS_GAP = re.compile(r"(?<=[0-9])[\s'\u2019](?=[0-9]{3}(?![0-9]))")
 # By its decimal mark, a numeral that may group thousands with the other mark.
 _NUMERALS = {
@@ -54,10 +54,10 @@ class Column(NamedTuple):
 def read_times(column: Column, time_unit: str | None) -> tuple[list[Any], str | None]:
     """Nanoseconds, and the unit in which to give them back. With no unit, whole numbers."""
     stated = TIME_UNITS.get(column.unit.casefold())
-    if column.unit and not stated and not time_unit:
+    if column.unit and not stated:
         raise FormatError(
             f"The header's '{column.unit}' is not a unit of time. Write one of "
-            f"{', '.join(_SPELLINGS)} there, or give {UNIT_HINT}."
+            f"{', '.join(_SPELLINGS)} there, or name another column with --field cost=..."
         )
     if stated and time_unit and _SCALES[stated] != _SCALES[time_unit]:
         raise FormatError(f"The header gives times in {stated}. Leave time_unit (--time-unit) out.")
@@ -106,10 +106,13 @@ def _whole_numbers(column: Column) -> list[int] | None:
 def _quantities(column: Column) -> dict[str, tuple[Decimal, str]]:
     """The number and the unit of each distinct cell. One decimal mark must fit them all."""
     parts, marks = dict[str, tuple[str, str, str]](), {".", ","}
+    clocks = dict[str, Decimal]()
     for cell in (cell for cell in dict.fromkeys(column.cells) if cell is not ABSENT):
         text = _THOUSANDS_GAP.sub("", cell.strip())
         if clock := _CLOCK.fullmatch(text):
-            text = f"{3600 * int(clock[1]) + 60 * int(clock[2]) + Decimal(clock[3])}s"
+            days, hours, minutes, seconds = map(Decimal, clock.groups("0"))
+            clocks[cell] = ((24 * days + hours) * 60 + minutes) * 60 + seconds
+            continue
         match = _QUANTITY.fullmatch(text)
         fitting = {mark for mark, form in _NUMERALS.items() if match and form.fullmatch(match[1])}
         if not match or not fitting:
@@ -123,7 +126,7 @@ def _quantities(column: Column) -> dict[str, tuple[Decimal, str]]:
         raise column.refuse(
             cell, f"is ambiguous: '{other}' can mark decimals or thousands. Write it without."
         )
-    return {
+    return {cell: (seconds, "s") for cell, seconds in clocks.items()} | {
         cell: (Decimal(digits.replace(other, "").replace(",", ".") + exponent), unit)
         for cell, (digits, exponent, unit) in parts.items()
     }

@@ -18,9 +18,9 @@ Records = list[dict[str, Any]]
 class _NodeLink(msgspec.Struct):
     nodes: Records
     directed: bool
-    edges: Records = []
+    edges: Records | None = None
     # Before networkx 3.6.
-    links: Records = []
+    links: Records | None = None
 
 
 class _TaskGraph(msgspec.Struct):
@@ -34,7 +34,9 @@ class _Problem(msgspec.Struct):
 
 def parse_node_link(text: str, fields: Fields, time_unit: str | None) -> Graph:
     own = _decoded(text, _NodeLink, "node-link JSON")
-    source = _attributed(own.nodes, "id", own.edges + own.links)
+    if own.edges is own.links is None:
+        raise FormatError("It has no 'edges' or 'links'. Write it with networkx.node_link_data.")
+    source = _attributed(own.nodes, "id", (own.edges or []) + (own.links or []))
     source.is_directed = own.directed
     return build(source, fields, time_unit)
 

@@ -65,7 +65,8 @@ class Sheet:
         return int(reader.line_num)
 
     def place(self, row: int, column: int) -> str:
-        return f"on line {self.line(row)}, column '{self.header[column].strip()}'"
+        name = self.header[column].strip()
+        return f"on line {self.line(row)}, column {repr(name) if name else column + 1}"
 
     def _fitted(self, row: list[str], line: int) -> list[str]:
         width = len(self.header)

@@ -14,13 +14,14 @@ from tensorlogic.graph import Graph
 from tensorlogic.graph._edges import unpadded
 from tensorlogic.tasks.fields import ABSENT, AttributedGraph, Fields, spelled
 from tensorlogic.tasks.files.building import build, distinct, numbers_of, unknown_task
+from tensorlogic.tasks.files.doubts import refuse_unread_meaning
 from tensorlogic.tasks.files.headers import Header
 from tensorlogic.tasks.files.quantities import Column
 from tensorlogic.tasks.files.sheet import Sheet
 
 _LINKS = ("name", "after", "src", "dst")
 _NOTHING = {"", "-", "--", "\u2013", "\u2014", "none", "null", "n/a", "na", "nan"}
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand |sub)?totals?\b.*|sum:?", re.IGNORECASE)
 # A source, a destination, and the row that says so.
 _Edge = tuple[int, int, int]
 
@@ -41,8 +42,9 @@ def parse_table(text: str, fields: Fields, time_unit: str | None) -> Graph:
     table = _Table(sheet, header)
     if not table.columns[0]:
         raise FormatError("The table has a header, but no rows.")
+    refuse_unread_meaning(sheet, header, table.columns)
     source, rows, used = table.tasks() if header.lists_tasks else table.edges()
-    positions = header.attributes(used)
+    positions = header.attributes({*used, *header.find("unit")})
     attributes = {name: table.columns[at] for name, at in positions.items()}
     if header.lists_tasks:
         source.nodes = attributes
@@ -50,7 +52,7 @@ def parse_table(text: str, fields: Fields, time_unit: str | None) -> Graph:
         source.edges = attributes
 
     def column_of(field: str, name: str) -> Column:
-        return table.quantities(positions[name], is_required=field.endswith("cost"))
+        return table.quantities(positions[name], is_time=field.endswith("cost"))
 
     own = _by_attribute(fields, header, positions)
     return build(source, own, time_unit, lambda edge: sheet.line(int(rows[edge])), column_of)
@@ -78,12 +80,14 @@ class _Table:
     def __init__(self, sheet: Sheet, header: Header) -> None:
         self._sheet, self._header, self.columns = sheet, header, sheet.columns()
 
-    def quantities(self, at: int, is_required: bool) -> Column:
+    def quantities(self, at: int, is_time: bool) -> Column:
         cells = self.columns[at]
         if not all(cells):
-            if is_required:
+            if is_time:
                 raise self._blank(cells.index(""), at)
             cells = [cell or ABSENT for cell in cells]
+        for unit_column in self._header.find("unit")[:1] if is_time else ():
+            cells = [" ".join(pair) for pair in zip(cells, self.columns[unit_column], strict=True)]
         mark, unit = "," if self._sheet.delimiter == ";" else ".", self._header.headings[at].unit
         return Column(cells, unit, mark, lambda row: self._sheet.place(row, at))
 
@@ -106,6 +110,8 @@ class _Table:
         for row in np.flatnonzero((src == a) & (dst == b)).tolist():
             raise FormatError(f"Line {self._sheet.line(row)} repeats the header. Remove it.")
         source = AttributedGraph(src, dst, len(names), names, {}, {}, is_text=True)
+        kinds = ({*map(str.lower, self.columns[at])} for at in self._header.named("type"))
+        source.is_directed = not any("undirected" in own for own in kinds)
         return source, np.arange(len(src)), {first, second}
 
     def tasks(self) -> tuple[AttributedGraph, IntArray, set[int]]:
@@ -208,6 +214,9 @@ def _listed(cell: str, numbers: Mapping[str, int], separators: str = ";|\n") -> 
         return [numbers[text]]
     if text.lower() in _NOTHING:
         return []
+    if separators and text[0] + text[-1] in ("[]", "()"):
+        # pandas writes a list as Python does.
+        return _listed(re.sub("['\"]", "", text[1:-1]), numbers, separators)
     if separators:
         weaker = "," if separators != "," else ""
         return [
