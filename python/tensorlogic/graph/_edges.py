@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from operator import length_hint
 from typing import Any
@@ -71,11 +71,15 @@ def unpadded(key: object) -> str:
     return str(key).strip().strip(_INVISIBLE).strip()
 
 
+def all_unpadded(keys: Collection[str]) -> list[str]:
+    return [*map(str.strip if all(map(str.isascii, keys)) else unpadded, keys)]
+
+
 def _names(keys: list[Any], what: str) -> list[str]:
     """Without the spaces that typing leaves around a name."""
     kinds = {*map(type, keys)}
-    if kinds == {str} and all(map(str.isascii, keys)):
-        names = [*map(str.strip, keys)]
+    if kinds == {str}:
+        names = all_unpadded(keys)
     elif kinds <= {str, int, tuple}:
         names = [*map(unpadded, keys)]
     else:

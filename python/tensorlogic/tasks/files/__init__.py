@@ -1,5 +1,6 @@
 """Task graphs from the files that people keep them in. The suffix says which kind a file is."""
 
+import gc
 from collections.abc import Callable
 
 from tensorlogic._files import StrPath, read_text
@@ -32,7 +33,14 @@ PARSERS: dict[str, Parser] = {
 
 def load_tasks(path: StrPath, parse: Parser, fields: Fields, time_unit: str | None) -> Graph:
     text = read_text(path)
+    # A parser makes millions of objects that all stay alive, and the collector would go over them
+    # again and again.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         return parse(text, fields, time_unit)
     except (FormatError, GraphError, OverflowError) as error:
         raise type(error)(f"'{path}': {error}") from None
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -11,7 +11,7 @@ import numpy as np
 from tensorlogic._numbers import IntArray
 from tensorlogic.errors import FormatError, GraphError
 from tensorlogic.graph import Graph
-from tensorlogic.graph._edges import unpadded
+from tensorlogic.graph._edges import all_unpadded, unpadded
 from tensorlogic.tasks.fields import ABSENT, AttributedGraph, Fields, spelled
 from tensorlogic.tasks.files.building import build, distinct, numbers_of, unknown_task
 from tensorlogic.tasks.files.doubts import refuse_unread_meaning
@@ -96,7 +96,7 @@ class _Table:
         pairs = zip(self.columns[first], self.columns[second], strict=True)
         written = defaultdict[str, int](count().__next__)
         ends = np.fromiter(map(written.__getitem__, chain.from_iterable(pairs)), np.int64)
-        names = [*map(unpadded, written)]
+        names = all_unpadded(written)
         if names != [*written]:
             trimmed = defaultdict[str, int](count().__next__)
             ends, names = np.array([trimmed[name] for name in names])[ends], [*trimmed]
@@ -118,7 +118,7 @@ class _Table:
         """Predecessors are given by name or by id, whichever column knows them all."""
         header = self._header
         naming = header.find("name") + header.find("id")
-        keys = {at: [*map(unpadded, self.columns[at])] for at in naming}
+        keys = {at: all_unpadded(self.columns[at]) for at in naming}
         readings, errors = dict[int, list[_Edge]](), list[FormatError | GraphError]()
         for at in naming:
             try:
