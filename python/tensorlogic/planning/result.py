@@ -98,14 +98,18 @@ class Plan:
         return frozen(self._job.expand_order(self._native.order()))
 
     @cached_property
-    def start_ns(self) -> IntArray:
+    def _timed(self) -> _core.Plan:
+        """The native plan, if its times mean anything."""
         self._job.graph._require_directed()
-        return frozen(self._job.per_node(self._native.start_ns()))
+        return self._native
+
+    @cached_property
+    def start_ns(self) -> IntArray:
+        return frozen(self._job.per_node(self._timed.start_ns()))
 
     @cached_property
     def finish_ns(self) -> IntArray:
-        self._job.graph._require_directed()
-        return frozen(self._job.per_node(self._native.finish_ns()))
+        return frozen(self._job.per_node(self._timed.finish_ns()))
 
     @property
     def gap(self) -> float:
@@ -116,14 +120,12 @@ class Plan:
 
     @property
     def latency_ns(self) -> int:
-        self._job.graph._require_directed()
-        return self._native.latency_ns()
+        return self._timed.latency_ns()
 
     @property
     def period_ns(self) -> int:
         """The time between batches: the greatest load of a device or a link."""
-        self._job.graph._require_directed()
-        return self._native.period_ns()
+        return self._timed.period_ns()
 
     @property
     def time_source(self) -> str:
