@@ -133,3 +133,11 @@ def test_annotations_are_refused_and_retries_go_around_the_run(client, tmp_path)
     plan = tl.plan(tl.load(dask.delayed(flaky)()), client)
     with dask.annotate(retries=1):
         assert tl.run(plan, client=client) == 7
+
+
+def test_data_on_the_cluster_is_not_left_out_of_a_plan(client):
+    scattered = dask.delayed(np.sum)(client.scatter(np.ones(10)))
+    persisted = client.persist(da.ones(8, chunks=4))
+    for collection in (scattered, persisted, persisted.sum()):
+        with pytest.raises(tl.GraphError, match="persist"):
+            tl.load(collection)

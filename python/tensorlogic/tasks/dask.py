@@ -3,7 +3,6 @@
 import gc
 import hashlib
 import time
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -76,10 +75,9 @@ def from_collection(collection: Any, profiles: list[Profile]) -> Graph:
         )
     reads = [get_dependencies(own.tasks, key) for key in numbers]
     if any(getattr(task, "dependencies", set()) - numbers.keys() for task in own.tasks.values()):
-        warnings.warn(
-            "Some tasks read persisted or scattered data. The plan does not know where that is, "
-            "and counts neither its memory nor its transfers.",
-            stacklevel=4,
+        raise GraphError(
+            "Some tasks read persisted or scattered data, whose place, memory and transfers a plan "
+            "would leave out. Build the collection without persist() or scatter()."
         )
     edges = [
         (before, at)
