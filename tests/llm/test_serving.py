@@ -200,3 +200,9 @@ def test_the_command_gives_a_summary_figures_and_a_page(cli, tmp_path):
     assert "<b> $(x)" not in page
     misfit = json.loads(cli(*command[:-1], "1us", "--json", status=3).stdout)
     assert [*misfit["remedies"][0]] == ["tpot"]
+
+
+def test_a_model_whose_memory_is_not_predicted_rightly_is_refused():
+    config = transformers.Zamba2Config(dtype="bfloat16")
+    with pytest.raises(tl.TensorLogicError, match="cannot be predicted"):
+        pytorch.plan_serving(config, devices="H100")
