@@ -16,6 +16,7 @@ MAX_ARENA_FACTOR: float
 MAX_DEVICES: int
 MAX_EDGES: int
 MAX_NODES: int
+ALLOCATOR_MARGIN: float
 TIE_MARGIN: float
 
 def format_bytes(nbytes: int) -> str: ...
@@ -484,6 +485,45 @@ class Scheduler:
     def simulate(
         self, shape: tuple[int, int, int], requests: int, spread: float
     ) -> list[tuple[float, float, float, int]]: ...
+
+_Allocation = tuple[int, int, int | None, int | None, int | None]
+
+@final
+class MicroBatch:
+    def __new__(
+        cls,
+        blocks: Sequence[tuple[int | None, int, Sequence[tuple[int, int]], Sequence[int]]],
+        allocations: Sequence[_Allocation],
+    ) -> Self: ...
+
+@final
+class TrainingPlan:
+    checkpointed: Final[list[int]]
+    step_ns: Final[float]
+    spans: Final[list[tuple[int | None, bool, int, int, tuple[int, int, int, int]]]]
+    peak: Final[int]
+    peak_bytes: Final[int]
+    margin_bytes: Final[int]
+    fits: Final[bool]
+
+@final
+class Ranks:
+    def __new__(
+        cls,
+        cluster: Cluster,
+        devices: Sequence[int],
+        parallelism: str,
+        weights: Sequence[tuple[int, int | None, int | None, bool]],
+        update: Sequence[_Allocation],
+        update_ns: int,
+    ) -> Self: ...
+    def plan(
+        self,
+        plain: MicroBatch,
+        checkpointed: MicroBatch,
+        accumulation: int,
+        layers: Sequence[int] | None,
+    ) -> TrainingPlan | None: ...
 
 def runtimes() -> list[str]: ...
 def runtime_for(graph: Graph, cluster: Cluster, name: str | None) -> str: ...

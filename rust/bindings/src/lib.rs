@@ -16,6 +16,7 @@ mod records;
 mod serving;
 mod sharding;
 mod timing;
+mod training;
 mod watch;
 mod workload;
 
@@ -38,6 +39,8 @@ mod _core {
     const MAX_ARENA_FACTOR: f64 = tensorlogic_core::model::MAX_ARENA_FACTOR;
     #[pymodule_export]
     const TIE_MARGIN: f64 = tensorlogic_core::search::TIE_MARGIN;
+    #[pymodule_export]
+    const ALLOCATOR_MARGIN: f64 = tensorlogic_core::workload::training::MARGIN;
     #[pymodule_export]
     const MAX_NODES: usize = tensorlogic_core::limits::MAX_NODES;
     #[pymodule_export]
@@ -63,6 +66,7 @@ mod _core {
         serving::Scheduler,
         sharding::{Division, Exchange, Layout, LayoutTerm},
         timing::Timing,
+        training::{MicroBatch, Ranks, TrainingPlan},
         workload::{BlockMemory, WorkloadPlan, place_workload, shard_workload},
     };
 

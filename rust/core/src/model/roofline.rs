@@ -6,7 +6,7 @@
 use super::times::{TimeSource, duration};
 use crate::Result;
 use crate::graph::{DType, Graph, Kernel, KernelKind, NodeId};
-use crate::units::Nanos;
+use crate::units::{Bytes, LIMIT, Nanos};
 
 /// How many times faster the cache is than memory. Only its size is fitted.
 const CACHE_SPEED: f64 = 4.0;
@@ -82,6 +82,12 @@ impl Roofline {
     pub fn greatest_gain(&self, graph: &Graph, node: NodeId) -> f64 {
         let is_cached = self.efficiency.cache.is_some() && !graph.kernel(node).kind.is_product();
         if is_cached { CACHE_SPEED } else { 1.0 }
+    }
+
+    /// One pass over dense tensors of so many bytes in all.
+    pub fn streaming_time(&self, traffic: Bytes) -> Nanos {
+        let bandwidth = self.bytes_per_second * self.efficiency.bandwidth.unwrap_or(1.0);
+        Nanos(duration(traffic.0, bandwidth).min(LIMIT.into()) as u64)
     }
 
     fn rate(&self, dtype: DType) -> f64 {

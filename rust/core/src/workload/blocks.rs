@@ -106,7 +106,7 @@ impl BlockMemory {
         let kv_cache = self.kv_cache.iter().map(sum).max().unwrap_or(0);
         let [weights, kv_cache, activations] =
             [sum(&self.weights), kv_cache, peak - kv_cache].map(Bytes);
-        MemoryUse { weights, kv_cache, activations }
+        MemoryUse { weights, kv_cache, activations, ..MemoryUse::default() }
     }
 
     /// Each room takes as many blocks as it can hold. Returns the room of each block that has one.

@@ -4,6 +4,7 @@
 //! together. Each is then an ordinary plan, which the one model scores and the one checker replays.
 
 mod blocks;
+pub mod training;
 
 use std::sync::Arc;
 
@@ -43,11 +44,14 @@ pub struct MemoryUse {
     pub weights: Bytes,
     pub kv_cache: Bytes,
     pub activations: Bytes,
+    pub gradients: Bytes,
+    pub optimizer: Bytes,
 }
 
 impl MemoryUse {
     pub fn peak(self) -> Bytes {
-        self.weights.saturating_add(self.kv_cache).saturating_add(self.activations)
+        let roles = [self.weights, self.kv_cache, self.activations, self.gradients, self.optimizer];
+        roles.into_iter().fold(Bytes::ZERO, Bytes::saturating_add)
     }
 }
 
