@@ -41,13 +41,13 @@ class LayerStructure:
         kinds = getattr(self.model.config.get_text_config(decoder=True), "layer_types", None) or ()
         alike = defaultdict(list)
         for index, (path, layer) in enumerate(layers.items()):
-            alike[_signature(layer, index), tuple(kinds[index:][:1])].append(path)
+            alike[signature(layer, index), tuple(kinds[index:][:1])].append(path)
         for paths in alike.values():
             others = [path for path in paths if path != next(iter(layers))]
             self.template |= dict.fromkeys(others[1:], others[0]) if others else {}
 
 
-def _signature(layer: torch.nn.Module, index: int) -> tuple[object, ...]:
+def signature(layer: torch.nn.Module, index: int) -> tuple[object, ...]:
     """Its classes, shapes and settings, but not its own index."""
     parts: list[object] = []
     for module in layer.modules():

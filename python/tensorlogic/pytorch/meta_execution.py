@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from tensorlogic.pytorch.importer.work import description, tensors_of
+from tensorlogic.pytorch.importer.work import arguments, description, name_of, tensors_of
 
 META, CPU = torch.device("meta"), torch.device("cpu")
 # Enough for the positions and the padding of any batch, and still quick to compute.
@@ -55,9 +55,9 @@ class ConcreteValues:
             _laid_out_like(meta, real)[once].copy_(value.detach().expand(meta.shape)[once])
 
     def knows(self, tensor: torch.Tensor) -> bool:
-        return self._value(tensor) is not None
+        return self.value(tensor) is not None
 
-    def _value(self, tensor: torch.Tensor) -> torch.Tensor | None:
+    def value(self, tensor: torch.Tensor) -> torch.Tensor | None:
         if not tensor.is_meta:
             return tensor
         real = self._real.get(tensor.untyped_storage())
@@ -66,10 +66,10 @@ class ConcreteValues:
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Runs a non-composite operator on meta tensors, and on their values if all are known."""
         given = tensors_of((args, kwargs))
-        is_known = all(t.numel() <= MOST_ELEMENTS and self._value(t) is not None for t in given)
+        is_known = all(t.numel() <= MOST_ELEMENTS and self.value(t) is not None for t in given)
 
         def run_on_cpu() -> Any:
-            real = tree_map_only(torch.Tensor, self._value, (args, kwargs))
+            real = tree_map_only(torch.Tensor, self.value, (args, kwargs))
             real_args, real_kwargs = tree_map_only(torch.device, lambda _: CPU, real)
             return operator(*real_args, **real_kwargs)
 
@@ -102,7 +102,7 @@ class ConcreteValues:
 
     def _positions(self, index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         is_mask = index is not None and index.dtype == torch.bool and index.ndim > 0
-        mask = self._value(index) if index is not None and is_mask else None
+        mask = self.value(index) if index is not None and is_mask else None
         return (index,) if mask is None else mask.nonzero(as_tuple=True)
 
     def _on_meta(self, value: Any) -> Any:
@@ -113,8 +113,10 @@ class ConcreteValues:
     def _shapes_of(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """The result on the meta device. It is memoized, as meta kernels are slow."""
         if operator.__name__.startswith("_grouped_mm") and args[0].ndim == 2:
-            # Its meta kernel accepts only bfloat16.
-            return args[0].new_empty(len(args[0]), args[1].shape[-1])
+            # Its meta kernel accepts only bfloat16. Two matrices give the experts' gradient.
+            offsets = arguments(operator, args, kwargs)["offs"]
+            experts = [len(offsets)] if args[1].ndim == 2 else []
+            return args[0].new_empty(*experts, len(args[0]), args[1].shape[-1])
         if operator.is_view or operator._schema.is_mutable:
             return operator(*args, **kwargs)
         key = (operator, repr(map_arguments(description, (args, kwargs))))
@@ -133,6 +135,16 @@ class ConcreteValues:
         meta = torch.empty_like(value, device=META)
         self.remember(meta, value)
         return meta
+
+
+class WithoutOverflow(ConcreteValues):
+    """Models in float16 ask whether their activations have overflowed, and are told no."""
+
+    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        result = super().run(operator, args, kwargs)
+        if name_of(operator) in ("any", "all") and result.ndim == 0 and not self.knows(result):
+            self.remember(result, torch.tensor(name_of(operator) == "all"))
+        return result
 
 
 @cache

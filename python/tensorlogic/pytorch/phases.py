@@ -22,7 +22,7 @@ from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.blocks import tensors_in
 from tensorlogic.pytorch.importer.work import name_of, tensors_of
 from tensorlogic.pytorch.layers import LayerStructure
-from tensorlogic.pytorch.meta_execution import ConcreteValues
+from tensorlogic.pytorch.meta_execution import WithoutOverflow
 from tensorlogic.pytorch.pretrained import quietly
 from tensorlogic.pytorch.recorder import Call, Operand, Recorder
 
@@ -103,18 +103,13 @@ def record_generate(
     return reader.phases
 
 
-class _AnyToken(ConcreteValues):
-    """Without weights the next token is unknown, but `generate` needs one. Any will do.
-
-    Models in float16 also ask whether their activations have overflowed, and are told no.
-    """
+class _AnyToken(WithoutOverflow):
+    """Without weights the next token is unknown, but `generate` needs one. Any will do."""
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = super().run(operator, args, kwargs)
         if name_of(operator) == "argmax":
             self.remember(result, torch.ones(()))
-        elif name_of(operator) in ("any", "all") and result.ndim == 0 and not self.knows(result):
-            self.remember(result, torch.tensor(name_of(operator) == "all"))
         return result
 
 

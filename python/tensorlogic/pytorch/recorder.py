@@ -118,6 +118,17 @@ class Recorder(TorchDispatchMode):
         Under `torch.inference_mode` an operator such as `linear` is one call, as in an exported
         program. In other grad modes autograd splits it first, and the parts are recorded.
         """
+        with self._quiet(), ExitStack() as stack:
+            stack.enter_context(without_weights(self._model, self._values))
+            stand_ins = tree_map_only(torch.Tensor, self._values.stand_in, inputs)
+            stack.enter_context(register_module_forward_pre_hook(self._enter))
+            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
+            with KeepingLiterals(), self:
+                yield stand_ins
+            self._is_finished = True
+
+    @contextmanager
+    def _quiet(self) -> Iterator[None]:
         with ExitStack() as stack:
             if gc.isenabled():
                 # A real run cannot count on the garbage collector to free tensors in cycles.
@@ -126,13 +137,7 @@ class Recorder(TorchDispatchMode):
             # The few real kernels are small, and idle threads would spin between them.
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
-            stack.enter_context(without_weights(self._model, self._values))
-            stand_ins = tree_map_only(torch.Tensor, self._values.stand_in, inputs)
-            stack.enter_context(register_module_forward_pre_hook(self._enter))
-            stack.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            with KeepingLiterals(), self:
-                yield stand_ins
-            self._is_finished = True
+            yield
 
     def operand(self, tensor: torch.Tensor) -> Operand:
         storage = tensor.untyped_storage()
@@ -180,6 +185,9 @@ class Recorder(TorchDispatchMode):
             # Running its parts reveals the temporaries that it allocates.
             with self:
                 return operator._op_dk(_COMPOSITE, *args, **kwargs)
+        return self._run_kernel(operator, args, kwargs)
+
+    def _run_kernel(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = self._values.run(operator, args, kwargs)
         if operator.is_view or operator._schema.is_mutable:
             return result

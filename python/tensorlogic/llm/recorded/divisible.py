@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Mapping
 
 from tensorlogic._records import Cost, Detail, Execution, Factor, Place
-from tensorlogic.llm.recorded.graphs import PhaseGraph, bytes_of
+from tensorlogic.llm.recorded.graphs import PhaseGraph
 from tensorlogic.pytorch.phases import END, Visit
+from tensorlogic.pytorch.pricing import bytes_of
 from tensorlogic.pytorch.recorder import Call, Operand
 
 
@@ -76,7 +77,7 @@ class DivisibleGraph(PhaseGraph):
         positions = [*(at for _, at in known), *range(len(reads), len(reads) + len(results))]
         factors = [
             factor._replace(places=[places[at] for at in positions])
-            for factor in self._work(step).factors
+            for factor in self._pricer.work(step).factors
             if (places := _flat(factor, operands + step.results))
         ]
         tensors = [tensor for tensor, _ in known]

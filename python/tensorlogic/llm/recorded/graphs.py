@@ -2,9 +2,6 @@
 
 from collections import ChainMap, Counter
 from collections.abc import Mapping, MutableMapping
-from math import prod
-
-from torch.utils._pytree import tree_map_only
 
 from tensorlogic._records import Cost, Detail, Execution, Hold, Kernel
 from tensorlogic.graph import Graph
@@ -12,19 +9,12 @@ from tensorlogic.llm.recorded.holding import Holding
 from tensorlogic.llm.recorded.recording import Recording
 from tensorlogic.llm.request import RequestShape
 from tensorlogic.pytorch.importer.convert import dtype_name
-from tensorlogic.pytorch.importer.rules import OperatorRules
-from tensorlogic.pytorch.importer.work import Work, is_mutable, measure_call, name_of
 from tensorlogic.pytorch.phases import END, START, Phase, Visit
+from tensorlogic.pytorch.pricing import Pricer, bytes_of
 from tensorlogic.pytorch.recorder import Call, Operand
 
 # The place of the node that holds offloaded weights.
 HOST = "(host)"
-
-
-def bytes_of(operand: Operand) -> int:
-    """The elements along an expanded (stride 0) axis are read once."""
-    extents = (size for size, stride in zip(operand.shape, operand.strides, strict=True) if stride)
-    return prod(extents) * operand.dtype.itemsize
 
 
 class PhaseGraph:
@@ -41,7 +31,7 @@ class PhaseGraph:
     ) -> None:
         self.graph, self._phase, self._is_prefill = Graph(), phase, not before.visits
         self._recording, self._holding, self._offloaded = recording, holding, offloaded
-        self._rules = OperatorRules(counts_expert_offsets=True)
+        self._pricer = Pricer(recording.works)
         self._caches = phase.cache_storages | before.cache_storages
         self._cache_scale, self._workspace = holding.cache.scale(shape), holding.workspace(phase)
         # Per node, its place. Per visit that has nodes, the first of them.
@@ -58,7 +48,7 @@ class PhaseGraph:
             )
             for name in phase.weights.values()
         }
-        self._details: dict[int, tuple[Detail, list[Operand]] | None] = {}
+        self._details: dict[int, Detail | None] = {}
 
         self._ran = {visit.place: visit for visit in phase.visits if not visit.is_skipped}
         self._add_visits()
@@ -86,10 +76,9 @@ class PhaseGraph:
         for at, step in enumerate(visit.steps):
             if id(step) not in self._details:
                 self._details[id(step)] = self._describe(step)
-            if (described := self._details[id(step)]) is None:
+            if (detail := self._details[id(step)]) is None:
                 continue
-            detail, operands = described
-            reads = [self._read(operand, visit, place, values) for operand in operands]
+            reads = [self._read(operand, visit, place, values) for operand in step.operands]
             module = None if place in (START, END) else place
             name = f"{place}.{detail.operator}_{len(self.places) if module is None else at}"
             results = self._add_node(name, detail._replace(module=module), step, reads, place)
@@ -136,38 +125,13 @@ class PhaseGraph:
             name, kind, dtype=dtype, shape=shape, nbytes=round(nbytes), view_of=base
         )
 
-    def _work(self, step: Call) -> Work:
-        works = self._recording.works
-        if step.key not in works:
-            arguments = tree_map_only(Operand, Operand.empty, step.arguments)
-            works[step.key] = measure_call(step.operator, *arguments)
-        return works[step.key]
-
-    def _describe(self, step: Call) -> tuple[Detail, list[Operand]] | None:
+    def _describe(self, step: Call) -> Detail | None:
         """`None` if it runs no kernel."""
-        name, made = name_of(step.operator), step.results
-        reads = step.operands
-        is_view = {result.storage for result in made} <= {read.storage for read in reads}
-        if (is_view and not (made and is_mutable(step.operator))) or "empty" in name:
-            return None
-        work = self._work(step)
-        flops, kernel, sizes, written, _ = self._rules.price(
-            step.operator,
-            step.arguments,
-            work,
-            shapes=[read.shape for read in reads],
-            read_bytes=[self._read_bytes(read, step) for read in reads],
-            written_bytes=sum(map(bytes_of, made)),
-            in_place=is_view,
-        )
-        if kernel and self._holding.packed_weight(self._phase, step):
-            kernel = kernel._replace(extra_dispatches=self._holding.matmul.dispatches)
-        if kernel and step.unfused_bytes:
-            # Every score is computed, and each temporary is written and read.
-            kernel, written = kernel._replace(masked_flops=0), written + 2 * step.unfused_bytes
-        traffic = round(sum(sizes)) + written
-        detail = Detail(name, flops=flops, traffic_bytes=traffic, role=work.role, kernel=kernel)
-        return detail, reads
+        detail = self._pricer.detail(step, lambda read: self._read_bytes(read, step))
+        if detail and detail.kernel and self._holding.packed_weight(self._phase, step):
+            kernel = detail.kernel._replace(extra_dispatches=self._holding.matmul.dispatches)
+            return detail._replace(kernel=kernel)
+        return detail
 
     def _read_bytes(self, read: Operand, step: Call) -> float:
         holding, name = self._holding, self._phase.weights.get(read.storage, "")

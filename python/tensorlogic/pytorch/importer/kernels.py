@@ -34,7 +34,8 @@ def product(name: str, inputs: list[torch.Tensor], result: torch.Tensor, copied:
     if "conv" not in name:
         is_allowed = torch.get_float32_matmul_precision() != "highest"
         return Kernel("product", copied, allows_tf32=is_allowed)
-    image, weight, *bias = inputs
+    # A backward kernel takes the result's gradient first.
+    image, weight, *bias = inputs[1:] if "backward" in name else inputs
     if (
         weight.shape[1] == 1
         and weight.shape[0] % image.shape[1 - weight.ndim] == 0

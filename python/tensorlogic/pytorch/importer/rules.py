@@ -5,6 +5,7 @@ only the experts that a batch reaches. Causal attention skips the scores that ar
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from tensorlogic._kernel_math import masked_flops
@@ -52,6 +53,14 @@ class OperatorRules:
             return Price(flops, kernel, [written_bytes, *read_bytes[1:]], written_bytes, True)
         elif name in _SCATTERS and in_place:
             return Price(flops, kernel, [0, *read_bytes[1:]], int(sum(read_bytes[1:])), True)
+        elif name == "gemm_4bit" and first:
+            # bitsandbytes' matmul. Its third argument is the shape of the weight.
+            return Price(
+                2 * prod(first) * given[0][2][0], Kernel("product"), read_bytes, written_bytes
+            )
+        elif is_grouped_product(name) and first and second and len(first) == len(second) == 2:
+            # The gradient of the experts' weights.
+            return Price(2 * prod(first) * second[1], Kernel("product"), read_bytes, written_bytes)
         elif is_grouped_product(name) and first and second and len(first) == 2:
             # There is a row for each of the experts that a token picks, uniformly at random.
             (rows, width), experts = first, second[0]
