@@ -163,7 +163,8 @@ def page(view: ServingView, sweeps: list[list[Point]]) -> Page:
         charts.plot(
             "Speed for each user, against throughput for each card",
             charts.Axis(
-                "tokens per second for each user", target=None if tpot == inf else 1e9 / tpot
+                "tokens per second for each user",
+                limit=None if tpot == inf else charts.Limit(1e9 / tpot, "target"),
             ),
             throughput,
             [series(*pair, lambda own: 1e9 / max(own.token_ns, 1)) for pair in pairs],
@@ -171,7 +172,9 @@ def page(view: ServingView, sweeps: list[list[Point]]) -> Page:
         charts.plot(
             "TTFT, against throughput for each card",
             charts.Axis(
-                "TTFT in ms", is_logarithmic=True, target=None if ttft == inf else ttft / 1e6
+                "TTFT in ms",
+                is_logarithmic=True,
+                limit=None if ttft == inf else charts.Limit(ttft / 1e6, "target"),
             ),
             throughput,
             [series(*pair, lambda own: own.first_token_ns / 1e6) for pair in pairs],
