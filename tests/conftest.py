@@ -12,7 +12,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent.name in ("pytorch", "llm"):
+        if item.path.parent.name in ("pytorch", "llm", "training"):
             item.add_marker("torch")
 
 

@@ -16,6 +16,7 @@ from tensorlogic._text import printable
 from tensorlogic.cli.commands import analyze, devices, plan
 from tensorlogic.cli.running import calibrate, profile, run, split
 from tensorlogic.cli.serving import plan_serving
+from tensorlogic.cli.training import plan_training
 from tensorlogic.errors import DoesNotFitError, TensorLogicError
 
 BAD_INPUT, NO_PLAN_FITS, INTERRUPTED = 2, 3, 130
@@ -67,7 +68,7 @@ class _Commands(click.Group):
 @click.group(
     "tensorlogic",
     cls=_Commands,
-    commands=[analyze, plan, plan_serving, profile, split, run, devices, calibrate],
+    commands=[analyze, plan, plan_serving, plan_training, profile, split, run, devices, calibrate],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensorlogic-planner")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tensorlogic.llm.checkpoint import Checkpoint
     from tensorlogic.llm.generation import Generation
     from tensorlogic.llm.serving import Serving
+    from tensorlogic.training.recipe import Recipe
 
 _OPTIONS: list[Callable[[Any], Any]] = [
     click.option(
@@ -109,7 +110,7 @@ def answer(
 
 
 def show(
-    result: "Generation | Serving",
+    result: "Generation | Serving | Recipe",
     format: str,
     output: str | None,
     as_json: bool,

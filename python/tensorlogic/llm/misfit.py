@@ -1,5 +1,6 @@
 """Why a request does not fit, and each least change that would."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -29,7 +30,7 @@ def misfit(engine: Engine, request: Request) -> DoesNotFitError:
             break
     if more := short.more_devices:
         card = specs[short.roomiest]
-        devices = _described([*(s for s in specs if s.machine == card.machine), *[card] * more])
+        devices = described([*(s for s in specs if s.machine == card.machine), *[card] * more])
         words = f"{more} more {card.preset or card.type}"
         if isinstance(devices, str) and any(spec.machine for spec in specs):
             words = f"one machine with {devices}"
@@ -39,21 +40,31 @@ def misfit(engine: Engine, request: Request) -> DoesNotFitError:
             remedies[words] = {"devices": devices}
 
     name, has = specs[short.device].name, text.size(short.capacity_bytes)
+    lines = [f"It does not fit. {name} needs {short.needs.spelled()}, and has {has}.", *short.notes]
+    return does_not_fit(lines, short.needs._asdict(), short.capacity_bytes, remedies)
+
+
+def does_not_fit(
+    lines: list[str],
+    needs: dict[str, int],
+    capacity_bytes: int | None,
+    remedies: Mapping[str, dict[str, Any] | None],
+) -> DoesNotFitError:
+    """Each remedy is in words, and as arguments if it can be."""
     ending = (
         "Any one of these would fit:"
         if remedies
         else "No single change would fit: use larger devices."
     )
-    lines = [f"It does not fit. {name} needs {short.needs.spelled()}, and has {has}.", *short.notes]
     return DoesNotFitError(
         "\n".join([*lines, ending, *(f"  {words}" for words in remedies)]),
-        needs=short.needs._asdict(),
-        capacity_bytes=short.capacity_bytes,
+        needs=needs,
+        capacity_bytes=capacity_bytes,
         remedies=[remedy for remedy in remedies.values() if remedy],
     )
 
 
-def _described(specs: list[DeviceSpec]) -> str | dict[str, Any] | None:
+def described(specs: list[DeviceSpec]) -> str | dict[str, Any] | None:
     """These devices as a `devices` argument for one machine, if they are all presets."""
     presets = [spec.preset or "" for spec in specs]
     if not all(presets):

@@ -15,11 +15,11 @@ from tensorlogic.llm.quantization import BY_NAME
 CACHE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "int8": 8, "int4": 4}
 
 
-class _Usual(int):
-    """A length that was not given, and so may shrink to fit a short model."""
+class Usual(int):
+    """A size that was not given, and so may give way to the model or the example."""
 
 
-PROMPT, GENERATE = _Usual(1024), _Usual(256)
+PROMPT, GENERATE = Usual(1024), Usual(256)
 
 
 class RequestShape(NamedTuple):
@@ -70,7 +70,7 @@ def checked_shape(model: Any, batch: int, prompt: int | None, generate: int | No
     counts = {
         name: amount(count, name)
         for name, count in given.items()
-        if not isinstance(count, _Usual | None)
+        if not isinstance(count, Usual | None)
     }
     if 0 in counts.values() or batch is None:
         raise GraphError(f"{', '.join(given)} must each be 1 or more.")

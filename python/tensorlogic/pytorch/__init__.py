@@ -1,7 +1,7 @@
 """Plans for PyTorch models, in the forms that accelerate and `torch.distributed.pipelining` take.
 
-`plan_generation` and `plan_serving` need only a config. Each other function traces the model on
-example inputs with `torch.export`, so give it the batch and the length that you mean to run.
+`plan_generation`, `plan_serving` and `plan_training` need only a config. Each other function traces
+the model on example inputs with `torch.export`, so give it the sizes that you mean to run.
 Only `split` and `shard` need real weights; the rest work on the meta device.
 """
 
@@ -15,10 +15,12 @@ with needing("torch"):
     from tensorlogic.pytorch.sharding.part import shard
     from tensorlogic.pytorch.stages import SplitModule, split
     from tensorlogic.pytorch.tracing import from_module
+    from tensorlogic.training.recipe import Recipe, plan_training
 
 __all__ = [
     "DeviceMap",
     "Generation",
+    "Recipe",
     "Serving",
     "SplitModule",
     "SplitSpec",
@@ -26,6 +28,7 @@ __all__ = [
     "from_module",
     "plan_generation",
     "plan_serving",
+    "plan_training",
     "shard",
     "split",
     "split_spec",

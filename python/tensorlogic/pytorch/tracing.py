@@ -113,7 +113,7 @@ def _require_inference(model: torch.nn.Module, kwargs: dict[str, Any]) -> None:
     if model.training and kwargs.get("labels") is not None:
         raise GraphError(
             "The model is in training mode and has labels, but a plan counts no gradients and no "
-            "optimizer state. To plan the forward pass alone, call model.eval() first."
+            "optimizer state. Use plan_training, or for the forward pass call model.eval() first."
         )
 
 

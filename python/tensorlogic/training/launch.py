@@ -1,0 +1,146 @@
+"""The code that runs a recipe: with Trainer for a checkpoint, and as a plain loop for a module."""
+
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from tensorlogic.devices import writing
+from tensorlogic.llm import models
+from tensorlogic.llm.engines import cards
+from tensorlogic.llm.misfit import described
+from tensorlogic.training.examples import Made
+from tensorlogic.training.optimizers import OPTIMIZERS
+from tensorlogic.training.request import Request
+from tensorlogic.training.search import Candidate
+
+
+def launch(request: Request, found: Candidate) -> str:
+    is_for_trainer = request.checkpoint is not None and isinstance(request.example, Made)
+    lines = (
+        _with_trainer(request, found)
+        if is_for_trainer and not request.loss
+        else _loop(request, found)
+    )
+    return "\n".join([*_commands(request, found), *lines])
+
+
+def _commands(request: Request, found: Candidate) -> list[str]:
+    every = request.cluster._hardware.devices
+    used = [every[at] for at in found.layout.devices]
+    machines = Counter(spec.machine for spec in used)
+    if len(machines) == 1:
+        runner = f"torchrun --nproc-per-node {len(used)}" if len(used) > 1 else "python"
+        return [f"# Run with: {cards.selection(request.cluster, used)}{runner} train.py"]
+    nodes = f'--nnodes {len(machines)} --master-addr "$FIRST_MACHINE"'
+    return [
+        f"# On machine {own}: torchrun {nodes} --node-rank {at} --nproc-per-node {count} train.py"
+        for at, (own, count) in enumerate(machines.items())
+    ]
+
+
+def _with_trainer(request: Request, found: Candidate) -> list[str]:
+    checkpoint, method, chosen = request.checkpoint, request.method, found.plan.checkpointed
+    assert checkpoint is not None
+    assert isinstance(request.example, Made)
+    loading = [
+        repr(checkpoint.name or "path/to/model"),
+        f"dtype={models.type_name(method.dtype)!r}",
+    ]
+    loading += [f"revision={checkpoint.revision!r}"] if checkpoint.revision else []
+    size = {"devices": _devices(request, found), "batch": request.batch}
+    size |= {"length": request.length, "padded": request.example.padded} if request.length else {}
+    adapters = {"rank": method.rank} | ({"targets": [*method.targets]} if method.targets else {})
+    training = {
+        "method": method.name,
+        **({} if method.name == "full" else adapters),
+        "optimizer": request.optimizer,
+    }
+    training |= {"autocast": models.type_name(method.autocast)} if method.autocast else {}
+    is_prefix = chosen == [*range(len(chosen))]
+    choices = {
+        "micro_batch": found.micro_batch,
+        "checkpointed": (range(len(chosen)) if is_prefix else chosen) or "none",
+        "parallelism": found.layout.parallelism,
+    }
+    name = checkpoint.model_class.__name__
+    extras = "transformers" if method.name == "full" else "peft"
+    return [
+        f'# pip install accelerate "tensorlogic-planner[{extras}]"',
+        "from tensorlogic import pytorch",
+        f"from transformers import {name}, Trainer, TrainingArguments",
+        "",
+        f"model = {name}.from_pretrained({', '.join(loading)})",
+        "recipe = pytorch.plan_training(",
+        *(f"    {_keywords(own)}," for own in (size, training, choices)),
+        ")",
+        "model = recipe.apply(model)",
+        "arguments = TrainingArguments('output', **recipe.trainer_arguments)",
+        "# Then: Trainer(model, arguments, train_dataset=...).train()",
+    ]
+
+
+def _keywords(values: dict[str, Any]) -> str:
+    model = "model, " if "devices" in values else ""
+    return model + ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def _devices(request: Request, found: Candidate) -> object:
+    """The recipe's own, by name if that says all. Otherwise with no limit on memory."""
+    specs = [request.cluster._hardware.devices[at] for at in found.layout.devices]
+    if isinstance(name := described(specs), str):
+        return name
+    if all(spec.preset for spec in specs):
+        counts = Counter(spec.preset for spec in specs).items()
+        return {"device": [{"preset": own, "count": n, "memory": "unlimited"} for own, n in counts]}
+    return msgspec.toml.decode(
+        writing.encode(cards.alone(request.cluster, found.layout.devices)._hardware)
+    )
+
+
+def _loop(request: Request, found: Candidate) -> list[str]:
+    kind, options, _ = OPTIMIZERS[request.optimizer]
+    count, autocast = found.accumulation, request.method.autocast
+    is_scaled = models.type_name(autocast) == "float16"
+    step = ["loss = compute_loss(model, batch)"]
+    if autocast:
+        step = [f"with torch.autocast(device.type, {autocast}):", f"    {step[0]}"]
+    share = f"loss / {count}" if count > 1 else "loss"
+    step.append(
+        f"scaler.scale({share}).backward()"
+        if is_scaled
+        else f"({share}).backward()"
+        if count > 1
+        else "loss.backward()"
+    )
+    defers = found.layout.parallelism == "ddp" and count > 1
+    if defers:
+        step = [
+            f"with model.no_sync() if number % {count} else nullcontext():",
+            *(f"    {own}" for own in step),
+        ]
+    update = ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
+    update.append("optimizer.zero_grad()")
+    if count > 1:
+        update = [f"if number % {count} == 0:", *(f"    {own}" for own in update)]
+    arguments = "".join(f", {name}={value!r}" for name, value in options.items())
+    body = [
+        f"# Each micro-batch has {found.micro_batch:,} samples, on the model's device.",
+        "model = recipe.apply(model)",
+        "trained = [p for p in model.parameters() if p.requires_grad]",
+        f"optimizer = torch.optim.{kind}(trained, lr{arguments})",
+        *(["device = trained[0].device"] if autocast else []),
+        *(["scaler = torch.amp.GradScaler(device.type)"] if is_scaled else []),
+        "for number, batch in enumerate(micro_batches, 1):"
+        if count > 1
+        else "for batch in micro_batches:",
+        *(f"    {own}" for own in [*step, *update]),
+        "return model",
+    ]
+    return [
+        *(["from contextlib import nullcontext"] if defers else []),
+        "import torch",
+        "",
+        "def train(recipe, model, micro_batches, compute_loss, lr):",
+        *(f"    {own}" for own in body),
+    ]

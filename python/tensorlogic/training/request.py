@@ -1,0 +1,249 @@
+"""What a user asks of `plan_training`, checked."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from tensorlogic import _core
+from tensorlogic._numbers import amount
+from tensorlogic.devices import Cluster
+from tensorlogic.errors import GraphError
+from tensorlogic.llm import models
+from tensorlogic.llm.checkpoint import Checkpoint
+from tensorlogic.llm.engines import cards
+from tensorlogic.llm.request import Usual
+from tensorlogic.pytorch.attention import Backend
+from tensorlogic.pytorch.pretrained import widening
+from tensorlogic.training import adapters
+from tensorlogic.training.adapters import Method
+from tensorlogic.training.examples import Given, Made
+from tensorlogic.training.layers import layers_of, transformers_model
+from tensorlogic.training.optimizers import OPTIMIZERS
+from tensorlogic.training.workload import TrainingWorkload
+
+BATCH, LENGTH = Usual(1), Usual(1024)
+METHODS, PARALLELISMS = ("full", "lora", "qlora"), ("none", "ddp", "fsdp")
+MOST_SAMPLES, MOST_TOKENS, MOST_RANK = 2**24, 2**22, 2**14
+
+
+@dataclass(frozen=True)
+class Request:
+    """A choice that is `None` is the planner's."""
+
+    model: torch.nn.Module
+    # Where the model comes from, unless the user gave a module.
+    checkpoint: Checkpoint | None
+    example: Given | Made
+    loss: Callable[[Any], torch.Tensor] | None
+    cluster: Cluster
+    method: Method
+    optimizer: str
+    batch: int
+    # `None` if the samples are not text.
+    length: int | None
+    micro_batch: int | None
+    checkpointed: tuple[int, ...] | None
+    parallelism: str | None
+    # Changed copies of a request share the recordings.
+    workloads: dict[Method, TrainingWorkload] = field(default_factory=dict, compare=False)
+
+    @property
+    def workload(self) -> TrainingWorkload:
+        if self.method not in self.workloads:
+            backend = _backend(self.cluster)
+            made = TrainingWorkload(self.model, self.method, self.example, self.loss, backend)
+            self.workloads[self.method] = made
+        return self.workloads[self.method]
+
+    @property
+    def length_limit(self) -> int | None:
+        """The longest that the planner may try, if it can change the length."""
+        if self.length is None or isinstance(self.example, Given):
+            return None
+        limit = models.length_limit(self.example.model) or MOST_TOKENS
+        return max(self.length, min(limit, MOST_TOKENS))
+
+
+def _backend(cluster: Cluster) -> Backend:
+    return Backend.of([*cards.usable(cluster._hardware.devices).values()])
+
+
+def checked_request(model: Any, args: Any, kwargs: Any, given: Mapping[str, Any]) -> Request:
+    """`given` has the keyword arguments of `plan_training`."""
+    cluster = Cluster(given["devices"])._by_core()
+    method, optimizer = _method(given), _one_of(given["optimizer"], "optimizer", OPTIMIZERS)
+    parallelism = given["parallelism"] and _one_of(
+        given["parallelism"], "parallelism", PARALLELISMS
+    )
+    micro_batch = (
+        None if given["micro_batch"] is None else _count(given, "micro_batch", MOST_SAMPLES)
+    )
+    batch, length = _count(given, "batch", MOST_SAMPLES), _count(given, "length", MOST_TOKENS)
+    if given["loss"] is not None and not callable(given["loss"]):
+        raise GraphError("loss must be a function from the model's outputs to a scalar.")
+
+    checkpoint = None
+    if not isinstance(model, torch.nn.Module):
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+        method = _for_checkpoint(checkpoint, method, _backend(cluster))
+        model = _built(checkpoint, method.dtype or checkpoint.dtype)
+    _check_types(model, method, _backend(cluster))
+
+    example: Given | Made
+    if args is not None or kwargs is not None:
+        example = _given(args, kwargs)
+        if not isinstance(given["length"], Usual) and length != example.length:
+            raise GraphError("The example sets the length. Leave length out, or the example.")
+        batch, tokens = (
+            example.samples if isinstance(given["batch"], Usual) else batch,
+            example.length,
+        )
+    elif inner := transformers_model(model):
+        # Only without a mask does Transformers pass grouped queries on, which may have no kernel.
+        heads, kv_heads = models.head_counts(models.layer_configs(inner)[0])
+        dtype = method.autocast or method.dtype or adapters.dtype_of(model)
+        is_unfused = heads != kv_heads and not _backend(cluster).fuses_grouped_queries(dtype)
+        example = Made(inner, bool(given["padded"]), is_unfused)
+        tokens = _length(inner, given["length"])
+    else:
+        raise GraphError(
+            f"Give one example batch for {type(model).__name__}, as in "
+            "plan_training(model, (inputs,), loss=...)."
+        )
+    request = Request(
+        model=model,
+        checkpoint=checkpoint,
+        example=example,
+        loss=given["loss"],
+        cluster=cluster,
+        method=method,
+        optimizer=optimizer,
+        batch=batch,
+        length=tokens,
+        micro_batch=micro_batch,
+        checkpointed=None,
+        parallelism=parallelism or None,
+    )
+    return replace(request, checkpointed=_layers(given["checkpointed"], len(layers_of(model))))
+
+
+def _one_of(value: object, what: str, names: Iterable[str]) -> str:
+    if (name := str(value).strip().lower().replace("_", "-")) not in names:
+        hint = _core.suggest(name, [*names])
+        raise GraphError(f"Unknown {what} {value!r}.{hint} Use one of: {', '.join(names)}.")
+    return name
+
+
+def _count(given: Mapping[str, Any], name: str, most: int) -> int:
+    if not 1 <= (count := amount(given[name], name)) <= most:
+        raise GraphError(f"{name} must be from 1 to {most:,}, not {count:,}.")
+    return count
+
+
+def _method(given: Mapping[str, Any]) -> Method:
+    name, targets = _one_of(given["method"], "method", METHODS), given["targets"]
+    targets = targets.replace(",", " ").split() if isinstance(targets, str) else targets
+    if targets is not None:
+        if not (isinstance(targets, Iterable) and (targets := tuple(map(str, targets)))):
+            raise GraphError("targets must be names of modules, as in ['q_proj', 'v_proj'].")
+        if name == "full":
+            raise GraphError("targets are for LoRA. Give the method lora or qlora too.")
+    dtype, autocast = given["dtype"], given["autocast"] or None
+    if autocast is not None and models.type_name(autocast) not in ("bfloat16", "float16"):
+        raise GraphError(f"autocast must be bfloat16 or float16, not {autocast!r}.")
+    types = (None if own is None else models.float_type(own) for own in (dtype, autocast))
+    return Method(name, _count(given, "rank", MOST_RANK), targets, *types)
+
+
+def _for_checkpoint(checkpoint: Checkpoint, method: Method, backend: Backend) -> Method:
+    """With the checkpoint's type, unless the cards lack that or it cannot be trained."""
+    if (stored := checkpoint.quantization) and not (
+        method.name == "qlora" and stored.config.get("load_in_4bit")
+    ):
+        way = "the method qlora" if stored.config.get("load_in_4bit") else "the unquantized one"
+        raise GraphError(f"This checkpoint is quantized, by {stored.method}. To train, give {way}.")
+    if method.dtype is not None:
+        return method
+    dtype, autocast = checkpoint.dtype, method.autocast
+    if dtype == torch.bfloat16 and backend.is_before_ampere:
+        dtype = models.without_bfloat16(checkpoint.model(dtype))
+    if dtype == torch.float16 and not backend.is_before_ampere and autocast != torch.float16:
+        dtype = torch.bfloat16 if method.name == "full" or autocast else dtype
+    if dtype == torch.float16:
+        # Gradients underflow in float16 unless the loss is scaled, which autocast brings.
+        dtype, autocast = torch.float32 if method.name == "full" else dtype, autocast or dtype
+    return method._replace(dtype=dtype, autocast=autocast)
+
+
+def _built(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """As `from_pretrained` would leave it."""
+    import transformers
+
+    is_bare = checkpoint.model_class.__name__.endswith("Model")
+    classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+    if is_bare and type(checkpoint.config) in classifiers:
+        found = classifiers[type(checkpoint.config)]
+        checkpoint.model_class = found[0] if isinstance(found, tuple) else found
+    model = checkpoint._build(dtype)
+    for name in widening(model):
+        model.get_parameter(name).data = model.get_parameter(name).data.float()
+    return model
+
+
+def _check_types(model: torch.nn.Module, method: Method, backend: Backend) -> None:
+    dtype = method.dtype or adapters.dtype_of(model)
+    if backend.is_before_ampere and torch.bfloat16 in (dtype, method.autocast):
+        raise GraphError(
+            "These cards have no bfloat16. Give the dtype float32, with autocast in float16."
+        )
+    is_full = method.name == "full" and not adapters.has_adapters(model)
+    if is_full and method.autocast == torch.float16 and dtype != torch.float32:
+        raise GraphError(
+            "Autocast in float16 scales the loss, which needs the trained weights in float32. "
+            "Give the dtype float32."
+        )
+
+
+def _given(args: Any, kwargs: Any) -> Given:
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = None, args
+    if not isinstance(kwargs, Mapping | None):
+        raise GraphError("kwargs must be a dict of the model's keyword arguments.")
+    args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
+    example = Given((args, dict(kwargs or {})))
+    if example.samples == 0:
+        raise GraphError("The example has no samples. Give a batch of at least one.")
+    return example
+
+
+def _length(model: Any, asked: int) -> int | None:
+    if model.main_input_name == "pixel_values" and not model.can_generate():
+        return None
+    limit = models.length_limit(model) or MOST_TOKENS
+    if isinstance(asked, Usual):
+        return min(int(asked), limit)
+    # Training is how a model with RoPE learns a longer context. Learned positions simply end.
+    if asked > limit and not getattr(models.layer_configs(model)[0], "rope_parameters", None):
+        raise GraphError(f"A length of {asked:,} is past the model's limit of {limit:,} tokens.")
+    return int(asked)
+
+
+def _layers(chosen: Any, count: int) -> tuple[int, ...] | None:
+    if chosen is None:
+        return None
+    if isinstance(chosen, str):
+        return tuple(
+            range(count if _one_of(chosen, "checkpointed", ("all", "none")) == "all" else 0)
+        )
+    if not isinstance(chosen, Iterable):
+        raise GraphError("checkpointed must be 'all', 'none', or indices of layers as in range(4).")
+    indices = set()
+    for index in chosen:
+        if amount(index, "Each checkpointed layer") >= count:
+            raise GraphError(
+                f"There is no layer {index} to checkpoint. The model has {count}, counted from 0."
+            )
+        indices.add(int(index))
+    return tuple(sorted(indices))

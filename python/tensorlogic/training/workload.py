@@ -1,0 +1,303 @@
+"""A model's training step, recorded once for each size of micro-batch, for any cluster."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum, auto
+from functools import cache
+from itertools import chain
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tensorlogic import _core
+from tensorlogic.devices import Cluster
+from tensorlogic.errors import GraphError, TensorLogicError
+from tensorlogic.pytorch.attention import Backend
+from tensorlogic.pytorch.importer.work import Work, storage_id, tensors_of
+from tensorlogic.pytorch.layers import signature
+from tensorlogic.pytorch.meta_execution import META
+from tensorlogic.pytorch.pretrained import quietly
+from tensorlogic.pytorch.pricing import Pricer
+from tensorlogic.training import adapters, optimizers
+from tensorlogic.training.examples import Given, Made, loss_of
+from tensorlogic.training.gpu_kernels import autocasting, gpu_kernels
+from tensorlogic.training.layers import layers_of, set_checkpoints, transformers_model
+from tensorlogic.training.recording import (
+    Allocation,
+    Block,
+    BlockReader,
+    Kernels,
+    Layer,
+    allocations_of,
+)
+from tensorlogic.training.weightless import AutogradRecorder, TrainingValues, Weightless
+
+
+class Variant(Enum):
+    """How every layer runs in a recording."""
+
+    PLAIN = auto()
+    # A layer that is not checkpointed, in a model that has others which are.
+    KEEPING = auto()
+    RECOMPUTING = auto()
+
+
+class Weight(NamedTuple):
+    """`rust/core/src/workload/training/parallel.rs` describes the fields."""
+
+    nbytes: int
+    rows: int | None
+    layer: int | None
+    is_trained: bool
+
+
+class MicroBatch(NamedTuple):
+    blocks: list[Block]
+    allocations: list[Allocation]
+    # For each block that ran, the kernels of its two passes.
+    kernels: dict[int, tuple[Kernels, Kernels]]
+    # The trained parameters that get a gradient.
+    reached: list[torch.Tensor]
+    # The allocations that hold a language model's logits, or something of their size.
+    logits: list[Allocation]
+
+    def on(self, cluster: Cluster, devices: Sequence[int]) -> _core.MicroBatch:
+        """With each block's time on the slowest of these devices."""
+        times = {
+            at: [max(own.time_ns(cluster, device) for device in devices) for own in passes]
+            for at, passes in self.kernels.items()
+        }
+        blocks = [
+            (
+                own.layer,
+                own.template,
+                [(calls.start, calls.stop) for calls in (own.forward, own.backward)],
+                times.get(at, [0, 0]),
+            )
+            for at, own in enumerate(self.blocks)
+        ]
+        return _core.MicroBatch(blocks, self.allocations)
+
+
+class TrainingWorkload:
+    """It works on a copy of the model without weights, and leaves the original alone."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        method: adapters.Method,
+        example: Given | Made,
+        loss: Callable[[Any], torch.Tensor] | None,
+        backend: Backend,
+    ) -> None:
+        self._method, self._example, self._loss, self._backend = method, example, loss, backend
+        self._values, self._works = TrainingValues(), dict[str, Work]()
+        with _silently(model):
+            self.model = adapters.adapt(_on_meta(model), method, META)
+        self.layers = layers_of(self.model)
+        self._kinds = [*self._layer_kinds()]
+        self._buffers = self._take_weights()
+        self.trained = [own for own in self.model.parameters() if own.requires_grad]
+        self.micro_batch, self.update = cache(self._record_or_explain), cache(self._record_update)
+
+    def _layer_kinds(self) -> Iterator[object | None]:
+        """The first and the last of a list always run, as what lies beside them differs."""
+        parents = [None, *(path.rpartition(".")[0] for path in self.layers), None]
+        for at, (path, layer) in enumerate(self.layers.items()):
+            index = path.rpartition(".")[2]
+            trained = tuple(own.requires_grad for own in layer.parameters())
+            kind = parents[at], signature(layer, int(index) if index.isdecimal() else at), trained
+            yield hash(kind) if len({*parents[at : at + 3]}) == 1 else None
+
+    def _take_weights(self) -> list[Weightless]:
+        """Makes each of the model's tensors weightless, and returns those that are no parameter."""
+        # Each entry keeps its original alive, so that no other tensor can take its id.
+        made: dict[int, tuple[torch.Tensor, Weightless]] = {}
+
+        def replace_in(table: dict[str, Any]) -> None:
+            for name, old in table.items():
+                if isinstance(old, torch.Tensor) and not isinstance(old, Weightless):
+                    if id(old) not in made:
+                        made[id(old)] = old, self._values.weightless(old)
+                        if isinstance(old, torch.nn.Parameter):
+                            made[id(old)][1].as_parameter(old.requires_grad)
+                    table[name] = new = made[id(old)][1]
+                    if adapters.is_packed(old):
+                        vars(new)["quant_state"] = state = vars(old)["quant_state"]
+                        replace_in(vars(state))
+                        replace_in(vars(state.state2) if state.nested else {})
+
+        for module in self.model.modules():
+            for table in (module._parameters, module._buffers, vars(module)):
+                replace_in(table)
+        others = (new for old, new in made.values() if not isinstance(old, torch.nn.Parameter))
+        return [*{storage_id(own.meta): own for own in others}.values()]
+
+    def weights(self) -> list[Weight]:
+        layers = enumerate(self.layers.values())
+        layer_of = {own: index for index, layer in layers for own in layer.parameters()}
+        return [
+            *(
+                Weight(own.nbytes, [*own.shape, 1][0], layer_of.get(own), own.requires_grad)
+                for own in self.model.parameters()
+            ),
+            *(Weight(own.nbytes, None, None, False) for own in self._buffers),
+        ]
+
+    def _record_or_explain(self, samples: int, length: int | None, variant: Variant) -> MicroBatch:
+        chosen = range(len(self.layers) if variant is Variant.RECOMPUTING else 0)
+        set_checkpoints(self.model, chosen, is_enabled=variant is not Variant.PLAIN)
+        for kinds in (self._kinds, [None] * len(self._kinds)):
+            try:
+                return self._record(samples, length, [*map(Layer, self.layers.values(), kinds)])
+            except TensorLogicError:
+                raise
+            except Exception as error:
+                # The model's own code may raise anything, perhaps as it needs the skipped layers.
+                if any(kinds):
+                    continue
+                cause = (str(error).strip().splitlines() or [""])[0]
+                raise UnrecordedError(
+                    f"{type(self.model).__name__} cannot be trained on this example without its "
+                    "weights. Check that the example runs, and that no size or branch depends on "
+                    f"a weight.\n{type(error).__name__}: {cause}"
+                ) from error
+        raise AssertionError
+
+    def _record(self, samples: int, length: int | None, layers: list[Layer]) -> MicroBatch:
+        recorder = AutogradRecorder(self._backend, self._values)
+        reader, accumulated = BlockReader(recorder, layers), dict[torch.Tensor, int]()
+        inputs = tree_map_only(
+            torch.Tensor, self._values.weightless, self._example.batch(samples, length)
+        )
+
+        def note(parameter: torch.Tensor) -> None:
+            accumulated[parameter] = len(recorder.calls)
+
+        with ExitStack() as stack:
+            for parameter in self.trained:
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(note))  # type: ignore[no-untyped-call]
+                stack.callback(setattr, parameter, "grad", None)
+            stack.enter_context(_silently(self.model))
+            with gpu_kernels(self._backend), recorder.training():
+                # As a batch is copied to its device.
+                args, kwargs = tree_map_only(torch.Tensor, torch.clone, inputs)
+                with reader.watching(), autocasting(self._backend, self._method.autocast):
+                    outputs = self.model(*args, **kwargs)
+                    loss, logits = loss_of(outputs, self._loss), _logits_size(outputs)
+                del outputs
+                turn = len(recorder.calls)
+                # A loss may read real parameters too, whose gradients must be left alone.
+                torch.autograd.backward(loss, inputs=self.trained)
+            gradients = {recorder.storage_of(own.grad): at for own, at in accumulated.items()}  # type: ignore[arg-type]
+        reader.finish(turn)
+        return self._read(recorder, reader.blocks, gradients, {*accumulated}, logits)
+
+    def _read(
+        self,
+        recorder: AutogradRecorder,
+        blocks: list[Block],
+        gradients: dict[int | None, int],
+        reached: set[torch.Tensor],
+        logits: int | None,
+    ) -> MicroBatch:
+        pricer, layers, kernels = Pricer(self._works), [*self.layers.values()], {}
+        for at, block in enumerate(blocks):
+            if block.template == at and (block.forward or block.backward):
+                passes = (
+                    recorder.calls[own.start : own.stop] for own in (block.forward, block.backward)
+                )
+                kernels[at] = Kernels(next(passes), pricer), Kernels(next(passes), pricer)
+            elif block.layer is not None:
+                own, like = (
+                    layers[b.layer or 0].parameters() for b in (block, blocks[block.template])
+                )
+                reached |= {mine for mine, other in zip(own, like, strict=True) if other in reached}
+        allocations = allocations_of(recorder, blocks, gradients)
+        calls = chain(blocks[-1].forward, blocks[-1].backward)
+        results = (result for at in calls for result in recorder.calls[at].results)
+        as_logits = {own.storage for own in results if own.elements == logits} - gradients.keys()
+        return MicroBatch(
+            blocks,
+            [*allocations.values()],
+            kernels,
+            [own for own in self.trained if own in reached],
+            [allocations[number] for number in as_logits & allocations.keys()],
+        )
+
+    def _record_update(
+        self, optimizer: str, like: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    ) -> tuple[list[Allocation], Kernels]:
+        """For parameters of these shapes and types. The first step makes the state."""
+
+        def tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Weightless:
+            return Weightless(torch.empty(shape, dtype=dtype, device=META), self._values)
+
+        parameters = [tensor(*own).as_parameter(True) for own in like]
+        for parameter, own in zip(parameters, like, strict=True):
+            parameter.grad = tensor(*own)
+        recorder = AutogradRecorder(self._backend, self._values)
+        stepper = optimizers.make(optimizer, parameters, transformers_model(self.model) is not None)
+        with recorder.training():
+            stepper.step()
+            second = len(recorder.calls)
+            stepper.step()
+        allocations = [*allocations_of(recorder, [], {}).values()]
+        return allocations, Kernels(recorder.calls[second:], Pricer(self._works))
+
+
+class UnrecordedError(GraphError):
+    """The model's own code raised."""
+
+
+def _logits_size(outputs: Any) -> int | None:
+    """Their elements, if there are some for every token."""
+    logits = (
+        getattr(outputs, "logits", None)
+        if hasattr(outputs, "logits")
+        else next(iter(tensors_of(outputs)), None)
+    )
+    return prod(logits.shape) if isinstance(logits, torch.Tensor) and logits.ndim == 3 else None
+
+
+@contextmanager
+def _silently(model: torch.nn.Module) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if transformers_model(model):
+            stack.enter_context(quietly())
+        yield
+
+
+def _on_meta(model: torch.nn.Module) -> torch.nn.Module:
+    """A deep copy, with its weights on the meta device. Whole numbers keep their values."""
+    copies: dict[int, Any] = {}
+    for tensor in chain(model.parameters(), model.buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise GraphError("The model has lazy modules. Run it once first, to give them sizes.")
+        if isinstance(tensor, torch.nn.Parameter):
+            empty = torch.empty_like(tensor.data, device=META)
+            copies[id(tensor)] = new = torch.nn.Parameter(empty, tensor.requires_grad)
+            if adapters.is_packed(tensor):
+                vars(new).update(vars(tensor), module=None)
+                state = vars(tensor)["quant_state"]
+                vars(new)["quant_state"] = copies[id(state)] = copy.copy(state)
+                copies[id(state)].state2 = copy.copy(state.state2)
+        else:
+            is_large = tensor.is_meta or (tensor.is_floating_point() and tensor.numel() > 1)
+            copies[id(tensor)] = tensor.detach().to(META if is_large else "cpu", copy=True)
+    try:
+        copied = copy.deepcopy(model, copies)
+    except (TypeError, RuntimeError) as error:
+        raise GraphError(
+            f"{type(model).__name__} cannot be copied. Give the model as it is built, before any "
+            f"forward pass, DDP or FSDP.\n{error}"
+        ) from error
+    if getattr(inner := transformers_model(copied), "use_kernels", False):
+        # Kernels from the hub cannot run without a device.
+        inner._kernels_device, inner.use_kernels = torch.device("cpu"), False
+    return copied
