@@ -1,13 +1,11 @@
 """Language models beside published runs and vLLM itself. docs/accuracy.md has the tables."""
 
-import csv
-import json
 import os
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
 import pytest
+from published import errors, runs
 
 import tensorlogic as tl
 
@@ -30,30 +28,9 @@ NAMES = {
 }
 
 
-@pytest.fixture
-def published(data, tmp_path):
-    """Gives the rows of a table, and saves each one's config before it is yielded."""
-    configs = json.loads((data("llm") / "models.json").read_text())
-
-    def rows(name, stored=STORED):
-        for run in csv.DictReader((data("llm") / name).read_text().splitlines()):
-            own = stored.get(run["quantization"])
-            config = configs[run["model"]] | ({"quantization_config": own} if own else {})
-            (tmp_path / "config.json").write_text(json.dumps(config))
-            yield run
-
-    return rows
-
-
-def errors(ratios):
-    median, tail = np.percentile(np.abs(np.subtract(ratios, 1)), [50, 90])
-    cells = {"Median error": f"{median:.0%}", "90th percentile": f"{tail:.0%}"}
-    return {"Runs": len(ratios), **cells, "Median ratio": f"{np.median(ratios):.2f}"}
-
-
-def test_the_time_of_a_batch(published, row, tmp_path):
+def test_the_time_of_a_batch(data, row, tmp_path):
     ratios = defaultdict(list)
-    for run in published("batches.csv"):
+    for run in runs(data("llm"), "batches.csv", tmp_path / "config.json", STORED):
         batch, prompt, generate = (int(run[name]) for name in ("batch", "prompt", "generate"))
         value, is_eager = float(run["value"]), run["engine"] == "transformers"
         seconds = {
@@ -81,9 +58,9 @@ def test_the_time_of_a_batch(published, row, tmp_path):
         row({"The time of a batch": kind, **errors(own)})
 
 
-def test_the_sequences_that_vllm_holds(published, row, tmp_path):
+def test_the_sequences_that_vllm_holds(data, row, tmp_path):
     ratios = []
-    for run in published("vllm_memory.csv", {}):
+    for run in runs(data("llm"), "vllm_memory.csv", tmp_path / "config.json"):
         if run["quantization"] not in ("", "config", "fp8"):
             continue
         try:

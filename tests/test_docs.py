@@ -15,6 +15,7 @@ import tensorlogic as tl
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+NEED_TORCH = ["training.md"]
 NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 BATCH = {"x": np.ones((3, 4), "float32")}
 
@@ -42,8 +43,14 @@ def run_sessions(text, names):
     names |= test.globs
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(own, marks=[pytest.mark.torch] * (own.name in NEED_TORCH)) for own in PAGES],
+    ids=lambda page: page.name,
+)
 def test_sessions_hold(page, tmp_path, monkeypatch):
+    if page.name in NEED_TORCH:
+        pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     run_sessions(read(page), {"tl": tl})
 
@@ -83,7 +90,7 @@ def follow(guide, cli, tolerance):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("guide", ["language-model", "serving"])
+@pytest.mark.parametrize("guide", ["language-model", "serving", "training"])
 def test_the_guides_to_language_models(guide, cli):
     pytest.importorskip("transformers")
     follow(guide, cli, tolerance=0.1)
