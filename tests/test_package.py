@@ -25,9 +25,21 @@ def test_the_stubs_match_the_native_module(tmp_path):
     assert "Success" in python("-m", "mypy.stubtest", "tensorlogic._core", cwd=tmp_path)
 
 
-def test_importing_loads_nothing_heavier_than_numpy():
-    loaded = set(python("-c", "import sys, tensorlogic; print(*sys.modules)").split())
-    assert not loaded & {"onnx", "onnx_ir", "click", "huggingface_hub", "psutil", "torch"}
+def loaded_by(code):
+    return set(python("-c", f"import sys, tensorlogic as tl; {code}; print(*sys.modules)").split())
+
+
+def test_importing_loads_only_what_is_used():
+    assert not loaded_by("pass") & {"numpy", "tensorlogic._core"}
+    planning = loaded_by("tl.plan(tl.Graph.from_edges([0], [1]), 2)")
+    assert not planning & {"tensorlogic.onnx", "tensorlogic.tasks", "jinja2", "rich"}
+    every = loaded_by("[getattr(tl, name) for name in tl.__all__]")
+    assert not every & {"onnx", "onnx_ir", "click", "huggingface_hub", "psutil", "torch"}
+
+
+def test_any_public_name_may_be_the_first_that_is_used():
+    for name in {getattr(tl, name).__module__: name for name in tl.__all__}.values():
+        python("-c", f"from tensorlogic import {name}")
 
 
 def test_no_submodule_shares_a_name_with_a_public_function():
@@ -59,7 +71,9 @@ except tl.TensorLogicError as error:
 
 
 def test_the_examples_in_docstrings_hold():
-    names = [name for name in MODULES if not re.search("torch|llm|__main__", name)]
+    names = [
+        name for name in MODULES if not re.search("torch|llm|^tensorlogic.training|__main__", name)
+    ]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.failed for result in results) == 0 < sum(r.attempted for r in results)
 
