@@ -1,7 +1,5 @@
 """What `tensorlogic analyze` prints."""
 
-from functools import partial
-
 from tensorlogic import _text as text
 from tensorlogic.report.caveats import caveats
 from tensorlogic.report.views import Advice, AnalysisView
@@ -11,15 +9,10 @@ MOST_TASKS = 10
 
 
 def describe(found: AnalysisView) -> str:
-    graph, device, timing = found.graph, found.device, found.timing
+    graph, timing = found.graph, found.timing
     widths = timing.level_widths()
     at_least = "at least " if graph._omits_work else ""
-    # With no FLOPs, every cost was given as a time.
-    are_times = bool(device) or not graph.flops
-    in_own_unit = partial(text.duration, time_unit=graph._setting.time_unit)
-    cost = in_own_unit if are_times else "{:,.0f}".format
-    total = timing.cost.sum(dtype=float)
-    unit = f"on {text.name(device)}" if device else "as given" if are_times else "in abstract cost"
+    cost, total, unit = found.spell, timing.cost.sum(dtype=float), found.cost_unit
     levels, path = text.plural(len(widths), "level"), len(timing.critical_path())
     held = "unknown"
     if found.peak_bytes is not None:
@@ -36,14 +29,21 @@ def describe(found: AnalysisView) -> str:
         ("parallelism", f"{found.parallelism:.2f}x: the most that more devices can cut latency"),
         ("peak memory", held),
     ]
+    if found.is_task_graph:
+        is_empty = {
+            "weights": not graph.weight_bytes,
+            "FLOPs": True,
+            "peak memory": not found.peak_bytes,
+        }
+        figures = [row for row in figures if not is_empty.get(row[0])]
     modules = [
         (text.name(m.name, 51), text.plural(m.nodes, "node"), f"{m.cost / (total or 1):.1%}")
-        for m in found.heaviest_modules(MOST_MODULES)
+        for m in found.notable_modules(MOST_MODULES)
     ]
     return text.sections(
         text.table(figures, "<<"),
-        [] if graph.flops or graph._native.is_imported() else _critical_tasks(found),
-        ["Heaviest modules", *text.table(modules, "<>>")],
+        _critical_tasks(found) if found.is_task_graph else [],
+        ["Heaviest modules", *text.table(modules, "<>>")] if modules else [],
         recommendations(found.advice),
         text.paragraphs(caveats(graph)),
     )

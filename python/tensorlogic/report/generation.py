@@ -93,7 +93,11 @@ def summarize(view: GenerationView) -> str:
 
 
 def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) -> Page:
-    plots = []
+    plots, capacities = [], [spec.capacity_bytes for spec, _ in view.devices]
+    capacity = None if None in capacities else sum(filter(None, capacities))
+    peak = max((point.peak_bytes for point in by_batch + by_length), default=0)
+    memory, scale = charts.memory_axis(peak, capacity)
+    planned = view.load[0], sum(view.load[1:])
     for what, points in (("batch", by_batch), ("length", by_length)):
         across = charts.Axis(
             "sequences" if what == "batch" else "tokens in each sequence", is_logarithmic=True
@@ -102,18 +106,12 @@ def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) ->
         for point in points:
             x, rate = getattr(point, what), point.tokens_per_second
             tip = f"{x:,} {across.label}\n{rate:,.1f} tokens/s, in {text.size(point.peak_bytes)}"
-            speeds.append(charts.Dot(x, rate, tip))
-            sizes.append(charts.Dot(x, point.peak_bytes / 2**30, tip))
+            speeds.append(charts.Dot(x, rate, tip, point[:2] == planned))
+            sizes.append(speeds[-1]._replace(y=point.peak_bytes / scale))
+        speed = charts.Axis("tokens per second")
         plots += [
-            charts.plot(
-                f"Speed, by {what}",
-                across,
-                charts.Axis("tokens per second"),
-                [charts.Series("", speeds)],
-            ),
-            charts.plot(
-                f"Memory in all, by {what}", across, charts.Axis("GiB"), [charts.Series("", sizes)]
-            ),
+            charts.plot(f"Speed, by {what}", across, speed, [charts.Series("", speeds)]),
+            charts.plot(f"Memory in all, by {what}", across, memory, [charts.Series("", sizes)]),
         ]
     tables = [memory_table(view.devices)]
     if view.sharding:
@@ -125,5 +123,6 @@ def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) ->
         tables=tables,
         notes=view.notes,
         plots=plots,
+        plots_note="Each dot is planned afresh. The large ones are the load that you gave.",
         launch=view.launch,
     )

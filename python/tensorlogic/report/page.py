@@ -9,7 +9,7 @@ import numpy as np
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath, write_whole
 from tensorlogic._numbers import IntArray
-from tensorlogic.report.charts import Plot
+from tensorlogic.report.charts import Plot, Scale
 from tensorlogic.report.views import Advice
 
 # Charts are this many columns wide. A lane with more marks shows how busy each column is.
@@ -43,6 +43,8 @@ class Curve(NamedTuple):
 
     label: str
     note: str
+    # The size at the top of the chart.
+    top: str
     points: str
     resident: float
     capacity: float | None
@@ -72,10 +74,10 @@ class Page:
     plots_note: str = ""
     timeline_note: str = ""
     lanes: Sequence[Lane] = ()
-    ticks: Sequence[str] = ()
+    timeline: Scale | None = None
     memory_note: str = ""
     curves: Sequence[Curve] = ()
-    memory_ticks: Sequence[str] = ()
+    memory_axis: Scale | None = None
 
     def write(self, path: StrPath) -> None:
         from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -90,8 +92,9 @@ class Page:
         write_whole(path, templates.get_template("page.html").render(vars(self)).encode())
 
 
-def ticks(span: int, spell: Format) -> list[str]:
-    return [spell(span * quarter / 4) if quarter else "0" for quarter in range(5)]
+def axis(label: str, span: int, spell: Format) -> Scale:
+    ticks = [(share, spell(span * share) if share else "0") for share in (0, 0.25, 0.5, 0.75, 1)]
+    return Scale(label, ticks, None)
 
 
 def marks(
@@ -169,7 +172,15 @@ def curve(
     share = f" of {text.size(capacity)} ({peak / capacity:.0%})" if capacity else ""
     limit = None if capacity is None or is_zoomed else capacity * scale
     zoom = ", zoomed in" if is_zoomed else ""
-    return Curve(label, f"{text.size(peak)}{share}{zoom}", points, resident * scale, limit, columns)
+    return Curve(
+        label,
+        f"peak {text.size(peak)}{share}{zoom}",
+        text.size(top),
+        points,
+        resident * scale,
+        limit,
+        columns,
+    )
 
 
 def advice_table(advice: Advice) -> Table:

@@ -23,15 +23,16 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
         used[np.argsort(-plan.usage.load_ns[used], kind="stable")[:MOST_DEVICES]]
     ).tolist()
     labels = {i: text.name(plan.label(i), 24) for i in shown}
-    busiest = sorted(routes(plan), key=lambda route: -route.time_ns)
+    busiest = sorted((own for own in routes(plan) if own.time_ns), key=lambda own: -own.time_ns)
 
     def when(share: float) -> str:
-        return f"at {text.duration(share * span)}"
+        return f"at {plan.spell(share * span)}"
 
     hidden = [(len(used) - len(shown), "device"), (len(busiest) - MOST_LINKS, plan.wire)]
     left_out = "".join(
         f" Not shown: {text.plural(n, f'quieter {noun}')}." for n, noun in hidden if n > 0
     )
+    cuts = sorted(links(plan), key=lambda route: -route.time_ns)
     is_pipeline = plan.objective == "throughput"
     overlap = " In a pipeline, further batches fill the idle time." if is_pipeline else ""
     return Page(
@@ -44,7 +45,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
             *_collective_lanes(plan),
             *(_link_lane(plan, route) for route in busiest[:MOST_LINKS]),
         ],
-        ticks=page.ticks(span, text.duration),
+        timeline=page.axis("time", span, plan.spell),
         memory_note="Each device's memory during one batch.",
         curves=[
             page.curve(
@@ -55,12 +56,13 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
                 when,
             )
             for i in shown
+            if plan.usage.peak_bytes.any()
         ],
-        memory_ticks=page.ticks(span, text.duration),
+        memory_axis=page.axis("time", span, plan.spell),
         tables=[
             *_sharding(plan),
             *_modules(plan),
-            _cuts(plan, sorted(links(plan), key=lambda route: -route.time_ns)),
+            *([] if plan.has_free_transfers else [_cuts(plan, cuts)]),
             page.advice_table(advice),
         ],
         notes=plans.notes(plan) + caveats(plan.graph),
@@ -69,7 +71,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
 
 def _tiles(plan: PlanView) -> list[Tile]:
     at_least, is_latency = "≥ " if plan.omits_work else "", plan.objective == "latency"
-    latency, period = (at_least + text.duration(ns) for ns in (plan.latency_ns, plan.period_ns))
+    latency, period = (at_least + plan.spell(ns) for ns in (plan.latency_ns, plan.period_ns))
     time = Tile("Predicted latency", latency, "for one batch")
     if not is_latency:
         time = Tile("Predicted period", period, f"between batches; one takes {latency}")
@@ -79,7 +81,7 @@ def _tiles(plan: PlanView) -> list[Tile]:
     ):
         device = text.name(str(plan.devices[alone[0]]))
         gain = Tile(
-            gain.label, f"{alone[1] / own:.2f}×", f"{device} alone takes {text.duration(alone[1])}"
+            gain.label, f"{alone[1] / own:.2f}×", f"{device} alone takes {plan.spell(alone[1])}"
         )
     gap = "Optimal" if plan.gap == 0 else f"{plan.gap:.2%}" if plan.has_telling_bound else "Unknown"
     measure = "volume" if plan.objective == "min-transfer" else "time"
@@ -109,9 +111,7 @@ def _device_lanes(plan: PlanView, labels: dict[int, str]) -> list[Lane]:
             node = graph.node(int(nodes[at]))
             return f"{text.name(node.name, 90)} ({text.name(node.operator)})"
 
-        return page.marks(
-            start[nodes], finish[nodes], plan.latency_ns, style, describe, text.duration
-        )
+        return page.marks(start[nodes], finish[nodes], plan.latency_ns, style, describe, plan.spell)
 
     firsts = {device: first for first, group in plan.groups.items() for device in group}
     own = {label: on == firsts.get(i, i) for i, label in labels.items()}
@@ -133,7 +133,7 @@ def _collective_lanes(plan: PlanView) -> list[Lane]:
     def describe(at: int) -> str:
         return f"{collectives[at].kind} of {_tensor(plan, collectives[at].tensor)}"
 
-    marks = page.marks(start, start + time, plan.latency_ns, "transfer", describe, text.duration)
+    marks = page.marks(start, start + time, plan.latency_ns, "transfer", describe, plan.spell)
     return [Lane("collectives", marks)]
 
 
@@ -149,7 +149,7 @@ def _link_lane(plan: PlanView, route: Route) -> Lane:
         return _tensor(plan, int(route.tensors[at]))
 
     marks = page.marks(
-        route.start_ns, route.finish_ns, plan.latency_ns, "transfer", describe, text.duration
+        route.start_ns, route.finish_ns, plan.latency_ns, "transfer", describe, plan.spell
     )
     return Lane(text.name(route.name, 24), marks)
 
@@ -177,7 +177,7 @@ def _cuts(plan: PlanView, busiest: list[Route]) -> Table:
         figures = (
             f"{len(route.tensors):,}",
             text.size(int(route.nbytes.sum())),
-            text.duration(route.time_ns),
+            plan.spell(route.time_ns),
         )
         return text.name(route.name), *figures, names
 

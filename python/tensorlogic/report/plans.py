@@ -141,7 +141,8 @@ def _payoff(plan: PlanView) -> str:
             f"{action} does not pay: {replicas} whole replicas, each with its own batches, give "
             f"about the same throughput or more.{hint}"
         )
-    if time <= own * (1 + min(error, WORTHWHILE)):
+    # A gain that would be printed as 1.00x is none.
+    if time <= own * max(1.005, 1 + min(error, WORTHWHILE)):
         return f"{action} does not pay: {device} alone is about as fast or faster."
     gain = f"{time / own:.2f}x" if own else "immeasurably"
     if time <= own * (1 + error):
@@ -167,19 +168,31 @@ def _devices(plan: PlanView) -> list[str]:
     return text.table(rows, "<>>>>>") + ([f"  and {hidden:,} with less load"] if hidden else [])
 
 
+def largest_transfers(plan: PlanView) -> list[int]:
+    order = np.lexsort((-plan.transfers.time_ns, -plan.transfers.nbytes))
+    return [*map(int, order[:MOST_TRANSFERS])]
+
+
 def _transfers(plan: PlanView) -> list[str]:
     sent = plan.transfers
     tensors, sizes, times = sent.tensors, sent.nbytes, sent.time_ns
     sources, destinations = sent.sources, sent.destinations
     if not len(tensors):
         return ["Transfers: none"]
+    if plan.has_free_transfers:
+        return [f"Transfers: {len(tensors):,}, which have no size and take no time"]
     graph, devices, rows = plan.placed, plan.devices, []
-    for i in np.lexsort((-times, -sizes))[:MOST_TRANSFERS].tolist():
+    for i in largest_transfers(plan):
         tensor = graph.tensor(int(tensors[i]))
         route = f"{devices[sources[i]]} -> {devices[destinations[i]]}"
         size = "unknown" if tensor.nbytes is None else text.size(tensor.nbytes)
         rows.append(
-            (text.name(tensor.name, 31), text.name(route, 19), size, text.duration(times[i]))
+            (
+                text.name(tensor.name, 31),
+                text.name(route, 19),
+                size,
+                text.duration(times[i], plan.time_unit),
+            )
         )
     total = f"{'at least ' if plan.unknown else ''}{text.size(int(sizes.sum()))}"
     largest = "; the largest:" if len(tensors) > MOST_TRANSFERS else ""

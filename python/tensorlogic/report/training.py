@@ -119,6 +119,11 @@ def _title(view: TrainingView) -> str:
     return f"It fits: train {what} on {cards}, for steps of {load}"
 
 
+def _count(parameters: int) -> str:
+    """As models are named: 6.816M, or 8.03B."""
+    return text.scaled(parameters, "").replace(" ", "").replace("G", "B")
+
+
 def _tiles(view: TrainingView) -> list[Tile]:
     best = view.rows[0]
     rate, unit = view.batch * 1e9 / max(best.step_ns, 1), "tokens" if view.length else "samples"
@@ -126,7 +131,7 @@ def _tiles(view: TrainingView) -> list[Tile]:
     tiles = [
         Tile("one step", text.duration(best.step_ns), f"with {view.optimizer}"),
         Tile(f"{unit} per second", f"{rate * (view.length or 1):,.0f}", "in all"),
-        Tile("trained parameters", f"{view.trained:,}", f"weights in {types}"),
+        Tile("trained parameters", _count(view.trained), f"weights in {types}"),
     ]
     if view.max_length is not None:
         why = "the model's limit" if view.is_at_limit else "with the leanest recipe"

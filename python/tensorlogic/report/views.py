@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tensorlogic import _core
+from tensorlogic import _text as text
 from tensorlogic._numbers import IntArray
 from tensorlogic.graph import Graph
 
@@ -77,6 +78,16 @@ class PlanView:
         # Whether the times are only lower bounds.
         self.omits_work = bool(self.unknown) or (self.graph._omits_work and not is_all_measured)
 
+    def spell(self, nanoseconds: float) -> str:
+        return text.duration(nanoseconds, self.time_unit)
+
+    @property
+    def has_free_transfers(self) -> bool:
+        """Whether there are some, but none has a size or takes any time."""
+        sent = self.transfers
+        is_known = len(sent.tensors) > 0 and not self.unknown
+        return is_known and not (sent.nbytes.any() or sent.time_ns.any())
+
     @property
     def wire(self) -> str:
         """What transfers compete for."""
@@ -105,6 +116,27 @@ class AnalysisView(NamedTuple):
     peak_bytes: int | None
     parallelism: float
     advice: Advice
+
+    @property
+    def is_task_graph(self) -> bool:
+        """Whether every cost was given as a time."""
+        return not (self.graph.flops or self.graph._native.is_imported())
+
+    def spell(self, cost: float) -> str:
+        if self.device or not self.graph.flops:
+            return text.duration(cost, self.graph._setting.time_unit)
+        return f"{cost:,.0f}"
+
+    @property
+    def cost_unit(self) -> str:
+        if self.device:
+            return f"on {text.name(self.device)}"
+        return "in abstract cost" if self.graph.flops else "as given"
+
+    def notable_modules(self, most: int) -> list[_core.Module]:
+        """None for tasks that have no modules, which would all be one."""
+        found = self.heaviest_modules(most)
+        return [] if [own.name for own in found] == ["task"] else found
 
     def heaviest_modules(self, most: int) -> list[_core.Module]:
         return _core.heaviest_modules(self.graph._native, self.timing.cost, most)

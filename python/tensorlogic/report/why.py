@@ -29,9 +29,9 @@ def bottleneck(plan: PlanView) -> str:
     (best, name), *others = sorted(parts, key=lambda part: part[0])
 
     def effect(time: int) -> str:
-        if 0 < time < now:
+        if 0 < 1.005 * time < now:
             return f"{text.duration(time, plan.time_unit)} ({now / time:.2f}x)"
-        return text.duration(time, plan.time_unit) + (" still" if time == now else "")
+        return text.duration(time, plan.time_unit) + (" still" if time else "")
 
     if best == now:
         return f"No one part is the bottleneck: doubling {name} would not change the {what}.{port}"
