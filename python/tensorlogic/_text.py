@@ -56,9 +56,21 @@ def some(names: Sequence[str], most: int = 3) -> str:
 def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
     """`align` has a `<` or a `>` for each column."""
     rows = list(rows)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (zip(row, align, widths, strict=True) for row in rows)
-    return ["  " + "  ".join(f"{c:{a}{w}}" for c, a, w in line).rstrip() for line in lines]
+    widths = [max(map(_columns, column)) for column in zip(*rows, strict=True)]
+
+    def padded(cell: str, side: str, width: int) -> str:
+        return f"{cell:{side}{width + len(cell) - _columns(cell)}}"
+
+    return ["  " + "  ".join(map(padded, row, align, widths)).rstrip() for row in rows]
+
+
+def _columns(text: str) -> int:
+    """On a terminal, where a Chinese character takes two."""
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def shortened(rows: list[Row], most: int = 20) -> list[Row]:

@@ -1,14 +1,19 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import click
 import onnx
 import pytest
+from click.testing import CliRunner
 from onnx_models import mlp
 
 import tensorlogic as tl
+from tensorlogic import _text
+from tensorlogic.cli import main
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +106,58 @@ def test_messages_name_the_cause(cli):
     Path("g.json").write_text('{"format": "tensorlogic-graph", "version": "1"}')
     assert "the version must be a number" in cli("analyze", "g.json", status=2).stderr
     assert "as in '2'" in cli("devices", "2xgpu", status=2).stderr
+
+
+def test_help_lists_every_option_once(cli):
+    for name, command in main.commands.items():
+        listed = re.findall(r"^  (?:-\w, )?(--[\w-]+)", cli(name, "--help").stdout, re.MULTILINE)
+        options = [own for own in command.params if own.param_type_name == "option"]
+        assert len({*listed}) == len(listed) == len(options) + 1, name
+
+
+def test_a_terminal_gets_the_same_text_with_headings_in_bold():
+    arguments = ["plan", "graph.json", "--devices", "2xT4"]
+    styled, plain = (CliRunner().invoke(main, arguments, color=own).stdout for own in (True, False))
+    assert click.unstyle(styled) == plain != styled
+
+
+def test_wide_characters_keep_columns_aligned(cli):
+    tl.Graph.from_edges(["a"], ["b"]).save("g.json")
+    lines = cli("plan", "g.json", "--devices", "显卡:0,gpu:0").stdout.splitlines()
+    wide, narrow = (
+        next(own for own in lines if own.startswith(f"  {name}")) for name in ("显", "gpu")
+    )
+    assert len(wide) + 2 == len(narrow)
+
+
+def spellings(value):
+    """Each way in which a summary may show what is in some JSON."""
+    if isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+        return [*spellings(len(value)), *(own for member in members for own in spellings(member))]
+    if not isinstance(value, int | float):
+        return [str(value)]
+    formats = (f"{value:{own}}" for own in (",.0f", ",.1f", ",.2f", ".1%", ".2%"))
+    return [*formats, _text.duration(value), _text.size(value), _text.scaled(value, "")]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "plan mlp.onnx --dim batch=8 --devices 2xT4+cpu --strategy round-robin",
+        "plan graph.json --devices 2xT4 --strategy throughput",
+        "analyze mlp.onnx --dim batch=8 --device T4",
+        pytest.param("plan llama --devices 2xT4 --batch 3 --shard", marks=pytest.mark.torch),
+        pytest.param(
+            "plan-serving llama --devices 2xL4 --users 9 --ttft 9s", marks=pytest.mark.torch
+        ),
+        pytest.param("plan-training llama --devices 2xH100 --batch 4", marks=pytest.mark.torch),
+    ],
+)
+def test_json_has_every_figure_of_the_summary(cli, command):
+    if "llama" in command:
+        config = pytest.importorskip("transformers").LlamaConfig
+        config(num_hidden_layers=4, dtype="float16").save_pretrained("llama")
+    figure = re.compile(r"\d+(?:[.,]\d+)*")
+    known = figure.findall(" ".join(spellings(json.loads(cli(*command.split(), "--json").stdout))))
+    assert not {*figure.findall(cli(*command.split()).stdout)} - {*known}

@@ -19,6 +19,7 @@ from tensorlogic.errors import EmptyGraphError
 from tensorlogic.graph import Graph, require_graph
 from tensorlogic.report.analyses import recommendations
 from tensorlogic.report.analysis_page import analysis_page
+from tensorlogic.report.caveats import caveats
 from tensorlogic.report.views import AnalysisView
 
 MOST_OPPORTUNITIES = 3
@@ -128,7 +129,7 @@ def figures(report: AnalysisReport) -> dict[str, Any]:
     """Everything, for programs."""
     found = report._view()
     graph, timing, memory = found.graph, found.timing, found.memory
-    modules = found.heaviest_modules(graph.num_nodes)
+    modules, total = found.heaviest_modules(graph.num_nodes), float(timing.cost.sum(dtype=float))
     arrays = ("order", "cost", "level", "asap", "alap", "slack")
     return {
         "num_nodes": graph.num_nodes,
@@ -139,13 +140,21 @@ def figures(report: AnalysisReport) -> dict[str, Any]:
         "uncounted_operators": Counter(graph._native.uncounted()),
         "critical_path_cost": timing.critical_path_cost,
         "critical_path": timing.critical_path().tolist(),
+        "critical_path_names": [graph.node(at).name for at in timing.critical_path().tolist()],
+        "total_cost": total,
+        "device": found.device,
+        "num_levels": len(timing.level_widths()),
         "parallelism": found.parallelism,
         "level_widths": timing.level_widths().tolist(),
         **{name: getattr(timing, name).tolist() for name in arrays},
         **{name: getattr(report, name) for name in report.__slots__ if name[0] != "_"},
         "activation_bytes": memory.activation_bytes,
         "live_bytes": memory.live_bytes.tolist(),
-        "modules": [{"name": m.name, "cost": m.cost, "nodes": m.nodes} for m in modules],
+        "modules": [
+            {"name": m.name, "cost": m.cost, "nodes": m.nodes, "share": m.cost / (total or 1)}
+            for m in modules
+        ],
+        "notes": caveats(graph),
     }
 
 

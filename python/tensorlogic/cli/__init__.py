@@ -39,7 +39,34 @@ def _ending_cleanly() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+_COMMANDS = {
+    "Language models": {
+        plan: "Whether one fits, how fast it generates, and how to load it",
+        plan_serving: "The cards and the vLLM command that serve your users",
+        plan_training: "Whether you can fine-tune it, and the fastest recipe",
+    },
+    "Task graphs, ONNX and PyTorch files": {
+        analyze: "The critical path, parallelism and memory",
+        plan: "Where and when each operation runs",
+    },
+    "Running ONNX models": {
+        profile: "Measure a model's times and memory",
+        split: "Cut it into the stages of a plan",
+        run: "Run the stages, and compare their times with the plan's",
+    },
+    "Devices": {
+        devices: "List the presets, or explain a description",
+        calibrate: "Measure this machine",
+    },
+}
+
+
 class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _COMMANDS.items():
+            with formatter.section(click.style(title, bold=True)):
+                formatter.write_dl([(f"{own.name:13}", use) for own, use in commands.items()])
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A name or a dash may have no letter in the terminal's encoding.
@@ -68,12 +95,12 @@ class _Commands(click.Group):
 @click.group(
     "tensorlogic",
     cls=_Commands,
-    commands=[analyze, plan, plan_serving, plan_training, profile, split, run, devices, calibrate],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=[command for section in _COMMANDS.values() for command in section],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tensorlogic-planner")
 def main() -> None:
-    """Plan where and when each operation of a tensor graph runs.
+    """Plan a model or a task graph for the devices that you have.
 
-    The exit status is 2 for bad input, and 3 when no plan fits.
+    Each command's --help has examples. The exit status is 2 for bad input, and 3 when no plan fits.
     """

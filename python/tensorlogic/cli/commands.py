@@ -6,9 +6,11 @@ import click
 import msgspec
 
 from tensorlogic import _core
+from tensorlogic._files import write_whole
 from tensorlogic._job import Job
 from tensorlogic.analysis import overview
-from tensorlogic.cli import hub, options
+from tensorlogic.cli import hub, layout, options
+from tensorlogic.cli.layout import Section
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.constraints import Constraints
 from tensorlogic.devices import Cluster
@@ -19,8 +21,20 @@ from tensorlogic.planning.result import Plan
 from tensorlogic.planning.strategies import PlacementStrategy, search
 from tensorlogic.report import analyses, hardware, spreadsheets
 
+_TASK_FILES = "Task graphs (.csv, .dot, .graphml, .json and others)"
+_ONNX_FILES = "ONNX models (.onnx, or hf://owner/repo/file)"
 
-@click.command()
+
+@layout.command(
+    "analyze",
+    Section(_TASK_FILES, "time_unit fields", "$ tensorlogic analyze tasks.csv --time-unit min"),
+    Section(
+        _ONNX_FILES,
+        "dims shapes profiles values",
+        "$ tensorlogic analyze model.onnx --dim batch_size=8 --device T4",
+    ),
+    Section("Any of them, or a PyTorch .pt2 file", "device"),
+)
 @options.model
 @click.option("--device", metavar="SPEC", help="Time the nodes on one device, such as T4.")
 @click.option("-o", "--output", metavar="FILE.csv", help="Write each node's starts and slack.")
@@ -39,22 +53,45 @@ def analyze(
     options.protect(report, model, device, *loading.profiles, output)
     if output is not None and not spreadsheets.is_table(output):
         raise click.UsageError(f"'{output}' should end in .csv or .tsv. For JSON, use --json.")
-    graph = load_with_devices(model, loading)[0]
-    if device is None and loading.profiles and graph._setting.measured:
-        device = graph._setting.measured[0][0]
-    result = overview.analyze(graph, device=device)
+    with showing_progress("Analyzing"):
+        graph = load_with_devices(model, loading)[0]
+        if device is None and loading.profiles and graph._setting.measured:
+            device = graph._setting.measured[0][0]
+        result = overview.analyze(graph, device=device)
     if output is not None:
         spreadsheets.write_table(output, spreadsheets.timing_table(result._view()))
     if report is not None:
         result.write_report(report)
-    click.echo(
-        msgspec.json.encode(overview.figures(result))
-        if as_json
-        else analyses.describe(result._view())
-    )
+    if as_json:
+        click.echo(msgspec.json.encode(overview.figures(result)))
+    else:
+        layout.show(analyses.describe(result._view()))
 
 
-@click.command()
+@layout.command(
+    "plan",
+    Section("Any input", "devices runtime shard"),
+    Section(
+        "Language models (owner/repo on the hub, or a folder with a config)",
+        "batch prompt generate dtype quantization cache_dtype",
+        "$ tensorlogic plan Qwen/Qwen3-8B --devices 2xT4 --batch 4",
+    ),
+    Section(
+        _TASK_FILES,
+        "time_unit fields",
+        "$ tensorlogic plan tasks.csv --devices 4 --time-unit min -o schedule.csv",
+    ),
+    Section(
+        _ONNX_FILES,
+        "dims shapes profiles values",
+        "$ tensorlogic plan model.onnx --dim batch_size=8 --devices 2xT4 -o plan.json",
+    ),
+    Section(
+        "The search, for task graphs, ONNX models and PyTorch .pt2 files",
+        "strategy pins together max_stages replicate no_contiguous imbalance fuse effort seed",
+        "$ tensorlogic plan model.pt2 --devices 2xT4+cpu --strategy throughput",
+    ),
+)
 @options.model
 @click.option(
     "--devices",
@@ -67,16 +104,24 @@ def analyze(
     "--strategy",
     type=click.Choice([strategy.value for strategy in PlacementStrategy], False),
     default="latency",
-    show_default=True,
+    metavar="S",
+    help="What to optimize: latency, throughput or min-transfer. For baselines: single, "
+    "round-robin or cost-based.  [default: latency]",
 )
 @click.option(
     "--runtime",
     type=click.Choice(_core.runtimes(), False),
-    help="What will run it.  [default: stages for ONNX, eager for PyTorch, else workers, or "
-    "dataflow if no link has a bandwidth]",
+    metavar="R",
+    help="What will run it: eager (PyTorch, Transformers), compiled (vLLM), stages (ONNX Runtime), "
+    "workers (Dask, Ray) or dataflow.  [default: the input's own]",
 )
-@click.option("--max-stages", type=click.IntRange(1), metavar="N", help="On all devices together.")
-@click.option("--shard", is_flag=True, help="Let groups of devices divide each operation.")
+@click.option(
+    "--max-stages",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The most stages, on all devices together.",
+)
+@click.option("--shard", is_flag=True, help="Allow tensor parallelism.")
 @click.option("--replicate", is_flag=True, help="For throughput: let stages have copies.")
 @click.option(
     "--pin",
@@ -103,9 +148,9 @@ def analyze(
     help="For min-transfer: how far a device may exceed its share, or 'none'.",
 )
 @click.option("--effort", default=1.0, metavar="X", show_default=True, help="0 means no search.")
-@click.option("--seed", default=0, metavar="N", show_default=True)
+@click.option("--seed", default=0, metavar="N", show_default=True, help="Of the search.")
 @click.option("-o", "--output", metavar="PLAN.json", help="Save the plan, or as .csv its schedule.")
-@click.option("--json", "as_json", is_flag=True, help="Print the plan file, not the summary.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with all that the summary has.")
 @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 @click.option("--trace", metavar="FILE.json", help="Write a trace for Perfetto.")
 @click.option(
@@ -134,11 +179,9 @@ def plan(
     trace: str | None,
     **workload: Any,
 ) -> None:
-    """Place MODEL on devices: an .onnx or .pt2 file, hf://owner/repo/file, or a task graph such as
-    a .csv, .dot or .json file.
+    """Place MODEL on devices, and say how far that plan can be from the best.
 
-    For owner/repo on the hub, or a folder with a config, say whether the model fits, how fast it
-    generates, and how to load it. The last six options are for that.
+    For a language model, say whether it fits, how fast it generates, and how to load it.
     """
     click.get_current_context().meta["as_json"] = as_json
     for written, others in ((output, ()), (report, (output,)), (trace, (output, report))):
@@ -147,40 +190,42 @@ def plan(
     given = {name: value for name, value in workload.items() if value is not None}
     if not hub.names_a_model(model):
         hub.refuse(set(workload), "is for a Transformers model, such as hf://owner/repo")
-        graph, own_cluster, own = load_with_devices(model, loading)
+        with showing_progress("Loading"):
+            graph, own_cluster, own = load_with_devices(model, loading)
     elif not (checkpoint := hub.read(model)).model_class.can_generate():
         graph, own_cluster, own = hub.forward_pass(checkpoint, given), None, None
     elif output is not None and spreadsheets.is_table(output):
         raise click.UsageError("A language model's plan has no table of tasks. Save it as .json.")
     else:
         given |= {"devices": cluster or "local", "runtime": runtime or "eager", "shard": shard}
-        hub.answer(checkpoint, given, output, as_json, report)
+        hub.answer(checkpoint, given, options.Outputs(output, as_json, report))
         return
     constraints = Constraints(pins=pins, together=together + (own._groups if own else []))
     if report is not None or trace is not None:
         graph._require_directed()
     chosen = cluster or own_cluster or "local"
     job = Job(graph, chosen, constraints, runtime=runtime, max_stages=max_stages)
-    with showing_progress() as progress:
+    with showing_progress("Planning") as progress:
         job = fused_job(job) if fuse else job
         steering = Options(not no_contiguous, imbalance, effort, seed, None, shard, replicate)
         result = search(job, strategy, steering, progress)
-    if output is not None:
-        _save(result, output)
+    is_table = output is not None and spreadsheets.is_table(output)
+    encoded = result._encode(is_explained=True) if as_json or (output and not is_table) else b""
+    if output is not None and is_table:
+        _write_schedule(result, output)
+    elif output is not None:
+        write_whole(output, encoded)
     if report is not None:
         result.write_report(report)
     if trace is not None:
         result.write_trace(trace)
     if as_json:
-        click.echo(result._encode(), nl=False)
+        click.echo(encoded, nl=False)
     else:
-        click.echo(result.summary())
+        layout.show(result.summary())
 
 
-def _save(result: Plan, path: str) -> None:
-    if not spreadsheets.is_table(path):
-        result.save(path)
-        return
+def _write_schedule(result: Plan, path: str) -> None:
     job, native = result._job, result._native
     names = [*map(str, result.cluster.devices)]
     devices = [
@@ -194,8 +239,12 @@ def _save(result: Plan, path: str) -> None:
 @click.command()
 @click.argument("spec", required=False)
 def devices(spec: str | None) -> None:
-    """List the presets, or show how SPEC is understood."""
-    click.echo(
+    """List the presets, or show how SPEC is understood.
+
+    \b
+    $ tensorlogic devices 2xT4+cpu
+    """
+    layout.show(
         hardware.list_presets()
         if spec is None
         else hardware.describe_cluster(Cluster(spec)._hardware)

@@ -1,4 +1,4 @@
-"""`plan` for a Transformers model, which is named by a repository or a folder."""
+"""Transformers models, which are named by a repository or a folder, and the answers for them."""
 
 import gc
 import os
@@ -12,7 +12,9 @@ import msgspec
 from tensorlogic import _hub
 from tensorlogic._extras import needing
 from tensorlogic._files import write_whole
-from tensorlogic.cli.options import Command
+from tensorlogic.cli import layout
+from tensorlogic.cli.options import Command, Outputs
+from tensorlogic.cli.progress import counting, showing_progress
 from tensorlogic.graph import Graph
 
 if TYPE_CHECKING:
@@ -73,12 +75,13 @@ def read(model: str) -> "Checkpoint":
     # These imports make a million objects that live to the end, which are not worth collecting.
     gc.disable()
     try:
-        with needing("transformers"):
-            import torch  # noqa: F401
-        from tensorlogic import pytorch  # noqa: F401
-        from tensorlogic.llm.checkpoint import Checkpoint
+        with showing_progress("Reading the model"):
+            with needing("transformers"):
+                import torch  # noqa: F401
+            from tensorlogic import pytorch  # noqa: F401
+            from tensorlogic.llm.checkpoint import Checkpoint
 
-        return Checkpoint(model)
+            return Checkpoint(model)
     finally:
         gc.freeze()
         gc.enable()
@@ -99,28 +102,32 @@ def forward_pass(checkpoint: "Checkpoint", load: dict[str, Any]) -> Graph:
     return pytorch.from_module(built, (), models.example(built, load.get("batch", 1), tokens))
 
 
-def answer(
-    model: "Checkpoint", load: dict[str, Any], output: str | None, as_json: bool, report: str | None
-) -> None:
+def answer(model: "Checkpoint", load: dict[str, Any], outputs: Outputs) -> None:
     from tensorlogic import pytorch
 
     given = set(click.get_current_context().params)
     refuse(given - _FOR_GENERATING - set(load), "is not for a model that generates")
-    show(pytorch.plan_generation(model, **load), "tensorlogic-generation", output, as_json, report)
+    show(lambda _: pytorch.plan_generation(model, **load), "tensorlogic-generation", outputs)
 
 
 def show(
-    result: "Generation | Serving | Recipe",
+    search: "Callable[[Callable[[int, int], None]], Generation | Serving | Recipe]",
     format: str,
-    output: str | None,
-    as_json: bool,
-    report: str | None,
+    outputs: Outputs,
 ) -> None:
-    figures = b""
-    if as_json or output is not None:
-        figures = msgspec.json.encode({"format": format, "version": 1} | result._figures())
-    if output is not None:
-        write_whole(output, figures + b"\n")
-    if report is not None:
-        result.write_report(report)
-    click.echo(figures if as_json else result.summary())
+    """`search` is given a function that it may tell how much of how much is done."""
+    output, as_json, report = outputs
+    with showing_progress("Planning") as progress:
+        result, figures = search(counting(progress)), b""
+        progress("finding its limits")
+        if as_json or output is not None:
+            figures = msgspec.json.encode({"format": format, "version": 1} | result._figures())
+        summary = "" if as_json else result.summary()
+        if output is not None:
+            write_whole(output, figures + b"\n")
+        if report is not None:
+            result.write_report(report)
+    if as_json:
+        click.echo(figures)
+    else:
+        layout.show(summary)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 import msgspec
@@ -15,6 +15,12 @@ from tensorlogic.importers import LoadOptions
 Command = TypeVar("Command", bound=Callable[..., None])
 Texts = tuple[str, ...]
 Callback = Callable[[click.Context, click.Parameter, Texts], object]
+
+
+class Outputs(NamedTuple):
+    output: str | None
+    as_json: bool
+    report: str | None
 
 
 def _split(text: str, value_pattern: str, example: str) -> tuple[str, str]:
@@ -114,7 +120,8 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--time-unit",
         type=click.Choice(TIME_UNITS, False),
-        help="Of a task graph's times, if it does not say.  [default: whole nanoseconds]",
+        metavar="U",
+        help=f"Of its times, if it does not say: {', '.join(TIME_UNITS)}.  [default: whole ns]",
     )
     @values
     @click.option(
@@ -133,6 +140,26 @@ def model(command: Callable[..., None]) -> Callable[..., None]:
         command(loading=loading, **given)
 
     return with_loading
+
+
+def answers(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds MODEL and the ways to get a language model's answer, which it receives as `outputs`."""
+
+    @click.argument("model")
+    @click.option("-o", "--output", metavar="FILE.json", help="Save the figures.")
+    @click.option(
+        "--json", "as_json", is_flag=True, help="Print JSON, with all that the summary has."
+    )
+    @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
+    @wraps(command)
+    def with_outputs(model: str, **given: Any) -> None:
+        outputs = Outputs(*(given.pop(name) for name in Outputs._fields))
+        click.get_current_context().meta["as_json"] = outputs.as_json
+        protect(outputs.output, model, f"{model}/config.json", given["devices"])
+        protect(outputs.report, model, f"{model}/config.json", given["devices"], outputs.output)
+        command(model, outputs, **given)
+
+    return with_outputs
 
 
 def protect(output: str | None, *inputs: object) -> None:

@@ -1,4 +1,4 @@
-"""Progress on stderr, once a task has run for long enough to wonder about."""
+"""Progress on stderr: a spinner on a terminal, and now and then a line in a log."""
 
 import sys
 import time
@@ -7,29 +7,31 @@ from contextlib import contextmanager
 
 import click
 
+# A log gets its first line after so many seconds, and each later one after twice as long a wait.
 QUIET_SECONDS = 1.0
+Progress = Callable[[str], None]
 
 
-def bar(done: int, total: int, width: int = 20) -> str:
-    filled = width * done // max(total, 1)
-    return f"[{'#' * filled:.<{width}}] {filled / width:.0%}"
+def counting(progress: Progress) -> Callable[[int, int], None]:
+    return lambda done, total: progress(f"searching, {done:,} of {total:,}")
 
 
 @contextmanager
-def showing_progress(activity: str = "Planning") -> Iterator[Callable[[str], None]]:
-    """A terminal gets one line that is redrawn; a log gets a line per phase."""
-    started, is_terminal, last_phase = time.monotonic(), sys.stderr.isatty(), None
+def showing_progress(activity: str) -> Iterator[Progress]:
+    """Yields a function that takes the name of each phase."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
 
-    def report(phase: str) -> None:
-        nonlocal last_phase
-        seconds = time.monotonic() - started
-        if seconds > QUIET_SECONDS and (is_terminal or phase != last_phase):
-            line = f"{activity}, {seconds:.0f} s: {phase}"
-            click.echo(f"\r{line:60}" if is_terminal else line, err=True, nl=not is_terminal)
-            last_phase = phase
+        with Console(stderr=True).status(activity, spinner="line", refresh_per_second=3) as status:
+            yield lambda phase: status.update(Text(f"{activity}: {phase}"))
+        return
+    started, due = time.monotonic(), QUIET_SECONDS
 
-    try:
-        yield report
-    finally:
-        if is_terminal and last_phase is not None:
-            click.echo(f"\r{'':60}\r", err=True, nl=False)
+    def log(phase: str) -> None:
+        nonlocal due
+        if (seconds := time.monotonic() - started) > due:
+            click.echo(f"{activity}, {seconds:.0f} s: {phase}", err=True)
+            due = 2 * seconds
+
+    yield log

@@ -9,7 +9,7 @@ import click
 from tensorlogic import _text as text
 from tensorlogic._extras import needing
 from tensorlogic._files import read_arrays
-from tensorlogic.cli import options
+from tensorlogic.cli import layout, options
 from tensorlogic.cli.progress import showing_progress
 from tensorlogic.errors import RunError
 from tensorlogic.onnx import profiling, serving, stages
@@ -28,11 +28,15 @@ from tensorlogic.report.hardware import describe_cluster
     help="Or cpu, or cores, as in 2xcore.",
 )
 def calibrate(output: str, devices: str) -> None:
-    """Time small kernels and copies on this machine, and save a device file."""
+    """Time small kernels and copies on this machine, and save a device file.
+
+    \b
+    $ tensorlogic calibrate -o devices.toml
+    """
     with showing_progress("Calibrating") as progress:
         cluster = calibration.measure(devices, progress)
     cluster.save(output)
-    click.echo(describe_cluster(cluster._hardware))
+    layout.show(describe_cluster(cluster._hardware))
 
 
 @click.command()
@@ -50,16 +54,21 @@ def calibrate(output: str, devices: str) -> None:
 def profile(
     model: str, inputs: str, output: str, device: str | None, values: dict[str, Any]
 ) -> None:
-    """Measure MODEL's shapes, memory and each node's time under ONNX Runtime."""
+    """Measure MODEL's shapes, memory and each node's time under ONNX Runtime.
+
+    \b
+    $ tensorlogic profile model.onnx --inputs in.npz -o profile.json
+    """
     options.protect(output, model, inputs)
-    result = profiling.profile(model, inputs, device=device, values=values)
+    with showing_progress("Profiling"):
+        result = profiling.profile(model, inputs, device=device, values=values)
     result.save(output)
     memory = {name: text.size(own.running) for name, own in (result.memory_bytes or {}).items()}
     rows = [
         (name, text.duration(sum(ns)), f"{result.noise[name]:.1%}", memory.get(name, ""))
         for name, ns in result.times_ns.items()
     ]
-    click.echo("\n".join(text.table([("device", "one batch", "noise", "memory"), *rows], "<>>>")))
+    layout.show("\n".join(text.table([("device", "one batch", "noise", "memory"), *rows], "<>>>")))
 
 
 @click.command()
@@ -72,8 +81,14 @@ def profile(
     "--inputs", metavar="IN.npz", help="Verify the stages against the whole model on this batch."
 )
 def split(model: str, plan: str, output: str, inputs: str | None) -> None:
-    """Cut MODEL into ONNX stages, as the plan has them."""
-    click.echo(stages.split(model, plan, output, inputs=inputs))
+    """Cut MODEL into ONNX stages, as the plan has them.
+
+    \b
+    $ tensorlogic split model.onnx --plan plan.json --inputs in.npz -o stages
+    """
+    with showing_progress("Splitting"):
+        result = stages.split(model, plan, output, inputs=inputs)
+    layout.show(result)
 
 
 @click.command()
@@ -93,17 +108,22 @@ def split(model: str, plan: str, output: str, inputs: str | None) -> None:
 def run(
     folder: str, inputs: str, output: str, scheduler: str | None, rehearse: bool, repeat: int
 ) -> None:
-    """Run the stages in DIR, and show measured times beside predicted ones."""
+    """Run the stages in DIR, and show measured times beside predicted ones.
+
+    \b
+    $ tensorlogic run stages --inputs in.npz -o out.npz
+    """
     options.protect(output, inputs)
     batch = read_arrays(inputs)
     with (
+        showing_progress("Running"),
         _client(scheduler) as client,
         serving.Pipeline.load(folder, client=client, rehearse=rehearse) as pipeline,
     ):
         for outputs in pipeline.map(batch for _ in range(repeat)):
             last = outputs
         write_batch(output, last)
-        click.echo(pipeline.summary())
+    layout.show(pipeline.summary())
 
 
 @contextmanager

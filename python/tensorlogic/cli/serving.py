@@ -4,14 +4,32 @@ from typing import Any
 
 import click
 
-from tensorlogic.cli import hub, options
-from tensorlogic.cli.progress import bar, showing_progress
+from tensorlogic.cli import hub, layout, options
+from tensorlogic.cli.layout import Section
 
 _COUNT = click.IntRange(1)
 
 
-@click.command("plan-serving")
-@click.argument("model")
+@layout.command(
+    "plan-serving",
+    Section(
+        "On the cards that you have",
+        "devices",
+        "$ tensorlogic plan-serving Qwen/Qwen3-32B --devices 4xH100 --users 200",
+    ),
+    Section(
+        "On the cheapest cards that meet a target",
+        "cards prices",
+        "$ tensorlogic plan-serving Qwen/Qwen3-32B --cards all --users 50 --tpot 33ms",
+    ),
+    Section("The load and the targets", "users prompt generate ttft tpot"),
+    Section(
+        "vLLM's settings",
+        "dtype quantization cache_dtype max_model_len gpu_memory_utilization tensor_parallel "
+        "pipeline_parallel data_parallel expert_parallel",
+    ),
+)
+@options.answers
 @click.option("--devices", metavar="SPEC", help="What you have, such as 8xH100.  [default: local]")
 @click.option("--cards", metavar="A,B|all", help="Presets of which any number may be used.")
 @click.option(
@@ -62,26 +80,13 @@ _COUNT = click.IntRange(1)
     "--data-parallel", "--data-parallel-size", type=_COUNT, metavar="N", help="[default: chosen]"
 )
 @click.option("--expert-parallel/--no-expert-parallel", default=None, help="[default: chosen]")
-@click.option("-o", "--output", metavar="FILE.json", help="Save the figures.")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON, not the summary.")
-@click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
-def plan_serving(
-    model: str, output: str | None, as_json: bool, report: str | None, **given: Any
-) -> None:
+def plan_serving(model: str, outputs: options.Outputs, **given: Any) -> None:
     """Find the cards and layout on which vLLM best serves MODEL, and the command that starts it.
 
     MODEL is owner/repo on the hub, or a folder with a config. With a target, the best is the
     cheapest that meets it. Without, it is the one with the most tokens per second.
-
-    \b
-    tensorlogic plan-serving Qwen/Qwen3-32B --cards all --users 50 --tpot 33ms
     """
-    click.get_current_context().meta["as_json"] = as_json
-    for written, others in ((output, ()), (report, (output,))):
-        options.protect(written, model, f"{model}/config.json", given["devices"], *others)
     checkpoint = hub.read(model)
     from tensorlogic.llm.serving import search
 
-    with showing_progress("Searching") as progress:
-        best = search(checkpoint, lambda done, total: progress(bar(done, total)), **given)
-    hub.show(best, "tensorlogic-serving", output, as_json, report)
+    hub.show(lambda progress: search(checkpoint, progress, **given), "tensorlogic-serving", outputs)

@@ -1,12 +1,13 @@
 """`plan-training`."""
 
 import re
+from functools import partial
 from typing import Any
 
 import click
 
-from tensorlogic.cli import hub, options
-from tensorlogic.cli.progress import bar, showing_progress
+from tensorlogic.cli import hub, layout, options
+from tensorlogic.cli.layout import Section
 
 _COUNT = click.IntRange(1)
 
@@ -23,8 +24,21 @@ def _layers(_context: click.Context, _option: click.Parameter, text: str | None)
     return layers
 
 
-@click.command("plan-training")
-@click.argument("model")
+@layout.command(
+    "plan-training",
+    Section(
+        "What is trained",
+        "devices batch length padded optimizer dtype autocast",
+        "$ tensorlogic plan-training Qwen/Qwen3-8B --devices 4xH100 --batch 64 --length 4096",
+    ),
+    Section(
+        "LoRA and QLoRA",
+        "method rank targets",
+        "$ tensorlogic plan-training Qwen/Qwen3-8B --devices RTX4090 --method lora --batch 16",
+    ),
+    Section("What the planner chooses, unless you do", "micro_batch checkpointed parallelism"),
+)
+@options.answers
 @click.option("--devices", metavar="SPEC", help="What you have, such as 2xH100.  [default: local]")
 @click.option(
     "--batch",
@@ -54,22 +68,11 @@ def _layers(_context: click.Context, _option: click.Parameter, text: str | None)
     help="all, none, or as in 0-15.  [default: chosen]",
 )
 @click.option("--parallelism", metavar="P", help="none, ddp or fsdp.  [default: chosen]")
-@click.option("-o", "--output", metavar="FILE.json", help="Save the figures.")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON, not the summary.")
-@click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
-def plan_training(
-    model: str, output: str | None, as_json: bool, report: str | None, **given: Any
-) -> None:
+def plan_training(model: str, outputs: options.Outputs, **given: Any) -> None:
     """Find whether MODEL can be trained on your cards, and the fastest recipe that fits.
 
     MODEL is owner/repo on the hub, or a folder with a config.
-
-    \b
-    tensorlogic plan-training Qwen/Qwen3-8B --devices RTX4090 --method lora --batch 16
     """
-    click.get_current_context().meta["as_json"] = as_json
-    for written, others in ((output, ()), (report, (output,))):
-        options.protect(written, model, f"{model}/config.json", given["devices"], *others)
     if (given["method"] or "full").strip().lower() == "full":
         hub.refuse({"rank", "targets"}, "is for --method lora or qlora")
     checkpoint = hub.read(model)
@@ -80,6 +83,4 @@ def plan_training(
     request = checked_request(
         checkpoint, None, None, usual | {k: v for k, v in given.items() if v is not None}
     )
-    with showing_progress("Searching") as progress:
-        best = recipe.best_recipe(request, lambda done, total: progress(bar(done, total)))
-    hub.show(best, "tensorlogic-training", output, as_json, report)
+    hub.show(partial(recipe.best_recipe, request), "tensorlogic-training", outputs)

@@ -62,6 +62,8 @@ class PlanFile(msgspec.Struct, omit_defaults=True):
     # Hashes that show a file to be for other sizes, or edited. Cost model 1 wrote neither.
     dimensions: str | None = None
     checksum: str | None = None
+    # What the command's summary says beyond the keys above. It is not read back.
+    summary: dict[str, Any] | None = None
 
     def measurements(self) -> Measurements:
         return Measurements(
@@ -76,7 +78,14 @@ def checksum(text: str | bytes) -> str:
     return hashlib.sha256(msgspec.json.encode(contents, order="sorted")).hexdigest()[:32]
 
 
-def encode(job: Job, plan: _core.Plan, strategy: str, shard: bool, fits: bool | None) -> bytes:
+def encode(
+    job: Job,
+    plan: _core.Plan,
+    strategy: str,
+    shard: bool,
+    fits: bool | None,
+    summary: dict[str, Any] | None,
+) -> bytes:
     """Nodes are numbered as they were before any fusion."""
     claims, accuracy, setting = plan.claims(), plan.accuracy(), job.graph._setting
     graph, numbering = job.placed._native, Numbering(job.placed)
@@ -121,6 +130,7 @@ def encode(job: Job, plan: _core.Plan, strategy: str, shard: bool, fits: bool | 
         fusion_groups=_core.fusion_groups(graph),
         assignment=plan.assignment()[numbering.holders].tolist(),
         order=numbering.unfused_order(plan.order()).tolist(),
+        summary=summary,
     )
     stored.checksum = checksum(msgspec.json.encode(stored))
     return msgspec.json.encode(stored) + b"\n"

@@ -25,6 +25,7 @@ from tensorlogic.llm.request import (
     checked_types,
 )
 from tensorlogic.report import generation as report
+from tensorlogic.report.figures import device_figures, sharding_lines
 
 _ENGINES: dict[str, type[Engine]] = {"eager": Transformers, "compiled": VLLM}
 
@@ -104,8 +105,8 @@ class Generation:
     def write_report(self, path: StrPath) -> None:
         """An offline page, with speed and memory against batch and length."""
         shape = self._request.shape
-        batches = [shape._replace(batch=size) for size in _spread(1, self.max_batch)]
-        lengths = _spread(shape.generate + 1, self.max_length)
+        batches = [shape._replace(batch=size) for size in _spread(1, self.max_batch, shape.batch)]
+        lengths = _spread(shape.generate + 1, self.max_length, shape.prompt + shape.generate)
         prompts = [shape._replace(prompt=length - shape.generate) for length in lengths]
         by_batch, by_length = (
             [point for other in shapes if (point := self._point(other))]
@@ -146,7 +147,12 @@ class Generation:
         )
 
     def _figures(self) -> dict[str, Any]:
+        view = self._view
         return {
+            "model": view.name,
+            "dtype": view.dtype,
+            **self._request.shape._asdict(),
+            "devices": device_figures(spec for spec, _ in view.devices),
             "weight_bytes": self.weight_bytes,
             "cache_bytes": self.cache_bytes,
             "first_token_ns": self.first_token_ns,
@@ -154,15 +160,20 @@ class Generation:
             "tokens_per_second": self.tokens_per_second,
             "max_batch": self.max_batch,
             "max_length": self.max_length,
+            "tokens_per_second_per_user": 1e9 / max(self.token_ns, 1),
+            "max_batch_as_placed": view.largest_batch,
+            "max_length_as_placed": view.largest_length,
             "device_map": self.device_map,
             "peak_bytes": self.peak_bytes.tolist(),
             "memory": self.memory,
             "launch": self.launch,
+            "sharding": sharding_lines(view.sharding),
+            "notes": view.notes,
         }
 
     def __repr__(self) -> str:
         return f"<Generation: {self.tokens_per_second:,.1f} tokens/s>"
 
 
-def _spread(least: int, most: int) -> list[int]:
-    return sorted({*np.geomspace(min(least, most), most, 5).round().astype(int).tolist()})
+def _spread(least: int, most: int, given: int) -> list[int]:
+    return sorted({*np.geomspace(min(least, most), most, 5).round().astype(int).tolist(), given})

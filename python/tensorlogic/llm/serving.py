@@ -22,6 +22,7 @@ from tensorlogic.llm.generation import generating
 from tensorlogic.llm.layouts import Layout, Search, Sizes, Speed
 from tensorlogic.llm.request import GENERATE, PROMPT, Request, checked_shape, checked_types
 from tensorlogic.report import serving as report
+from tensorlogic.report.figures import device_figures
 
 MOST_USERS = 1_000_000
 
@@ -302,13 +303,30 @@ class Serving:
         )
 
     def _figures(self) -> dict[str, Any]:
+        view = self._view
+        targets = (None if own == float("inf") else own for own in view.targets)
+        return {
+            "model": view.name,
+            "dtype": view.dtype,
+            **dict(zip(("users", "prompt", "generate"), view.load, strict=True)),
+            **dict(zip(("ttft_target_ns", "tpot_target_ns"), targets, strict=True)),
+            "devices": device_figures(spec for spec, _ in view.devices),
+            **self._layout_figures(),
+            "alternatives": [own._layout_figures() for own in self.alternatives],
+            "notes": report.notes(view),
+        }
+
+    def _layout_figures(self) -> dict[str, Any]:
         names = (
             *(f"{name}_parallel" for name in Sizes._fields),
             *("first_token_ns", "token_ns", "tokens_per_second", "max_concurrency", "max_users"),
             *("price_per_hour", "memory", "launch"),
         )
         figures = {"cards": self._row().cards} | {name: getattr(self, name) for name in names}
-        return figures | {"alternatives": [own._figures() for own in self.alternatives]}
+        return figures | {
+            "tokens_per_second_per_user": 1e9 / max(self.token_ns, 1),
+            "peak_bytes": [sum(own.values()) for own in self.memory],
+        }
 
     def __repr__(self) -> str:
         return f"<Serving: {report.named(self._layout.server.specs, self._layout.parallelism)}>"

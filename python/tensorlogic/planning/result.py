@@ -24,6 +24,7 @@ from tensorlogic.graph import Graph
 from tensorlogic.graph.handles import Node, Tensor
 from tensorlogic.planning.opening import open_plan
 from tensorlogic.report import page, plan_page, plans, trace
+from tensorlogic.report.figures import plan_figures
 from tensorlogic.report.views import PlanView, ShardingView
 
 
@@ -298,8 +299,11 @@ class Plan:
         """Writes the plan as JSON, which `Plan.load` and `split` read."""
         write_whole(path, self._encode())
 
-    def _encode(self) -> bytes:
-        return plan_file.encode(self._job, self._native, self.strategy, self._may_shard, self.fits)
+    def _encode(self, is_explained: bool = False) -> bytes:
+        summary = plan_figures(self._view) if is_explained else None
+        return plan_file.encode(
+            self._job, self._native, self.strategy, self._may_shard, self.fits, summary
+        )
 
     @classmethod
     def load(cls, path: StrPath, graph: Graph) -> Plan:

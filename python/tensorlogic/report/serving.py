@@ -119,7 +119,7 @@ def _memory(view: ServingView) -> Table:
     return table._replace(rows=rows)
 
 
-def _notes(view: ServingView) -> list[str]:
+def notes(view: ServingView) -> list[str]:
     if view.running >= view.load[0]:
         return view.notes
     waiting = (
@@ -136,7 +136,7 @@ def summarize(view: ServingView) -> str:
         [*as_text(layouts), f"  {layouts.note}"],
         as_text(_memory(view)),
         launch_lines(view.launch, "Start it with:"),
-        text.paragraphs(map(text.printable, _notes(view))),
+        text.paragraphs(map(text.printable, notes(view))),
     )
 
 
@@ -187,5 +187,5 @@ def page(view: ServingView, sweeps: list[list[Point]]) -> Page:
         plots=plots,
         plots_note=f"Lines are layouts with ever more users. Large dots are for {view.load[0]:,}.",
         tables=[_layouts(view), _memory(view)],
-        notes=_notes(view),
+        notes=notes(view),
     )

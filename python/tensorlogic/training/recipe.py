@@ -15,6 +15,7 @@ from tensorlogic.errors import GraphError
 from tensorlogic.llm import models
 from tensorlogic.llm.engines import cards
 from tensorlogic.report import training as report
+from tensorlogic.report.figures import device_figures
 from tensorlogic.training import adapters, distributing, limits, views
 from tensorlogic.training.launch import launch
 from tensorlogic.training.layers import batch_norms, layers_of, set_checkpoints, transformers_model
@@ -211,7 +212,13 @@ class Recipe:
 
     def _figures(self) -> dict[str, Any]:
         view = self._view
+        asked = ("method", "dtype", "autocast", "optimizer", "batch", "length")
         return {
+            "model": view.name,
+            **{name: getattr(view, name) for name in asked},
+            "trained_parameters": view.trained,
+            "layers": view.rows[0].layers,
+            "devices": device_figures(self._search.request.cluster._hardware.devices),
             "micro_batch": self.micro_batch,
             "accumulation": self.accumulation,
             "checkpointed": self.checkpointed,
@@ -227,6 +234,7 @@ class Recipe:
             "trainer_arguments": self.trainer_arguments,
             "launch": self.launch,
             "alternatives": [own._asdict() for own in view.rows[1:]],
+            "notes": view.notes,
         }
 
     def __repr__(self) -> str:
