@@ -2,9 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 WHEEL := $$(ls target/wheel/*.whl)
 SOURCES := pyproject.toml Cargo.toml Cargo.lock \
-	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.html' -o -name Cargo.toml)
+	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.html' -o -name '*.toml')
 
 .PHONY: demo test test-torch test-vllm test-lowest lint bench
 
@@ -13,10 +14,10 @@ demo: $(VENV)/.built
 
 test: $(VENV)/.built $(VENV)/.extra-test
 	cargo test --locked --workspace --exclude tensorlogic-bindings
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test-torch
-	$(BIN)/pytest -m "torch and not vllm" $(ARGS)
+	$(PYTEST) -m "torch and not vllm" $(ARGS)
 
 # vLLM runs in an environment of its own, which borrows PyTorch and Transformers from VENV.
 test-vllm: $(VENV)/.built $(VENV)/.extra-test-torch $(VENV)/vllm/.built
@@ -28,7 +29,7 @@ test-lowest: target/wheel/.built | $(BIN)/python
 	$(BIN)/python .ci/floors.py > $(VENV)/floors.txt
 	$(BIN)/python -m pip install --quiet --force-reinstall --no-deps "$(WHEEL)"
 	$(BIN)/python -m pip install --quiet --constraint $(VENV)/floors.txt "$(WHEEL)[test-torch]"
-	$(BIN)/pytest -k "not (fuzz_planning or searches or optimality or layouts or stubs)" $(ARGS)
+	$(PYTEST) -k "not (fuzz_planning or searches or optimality or layouts or stubs)" $(ARGS)
 
 # The types of the PyTorch modules need PyTorch.
 lint: $(VENV)/.built $(VENV)/.extra-test-torch $(VENV)/.extra-lint
