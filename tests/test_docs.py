@@ -3,6 +3,8 @@
 import doctest
 import re
 import shlex
+import shutil
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -66,10 +68,17 @@ def test_links_hold():
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], page
 
 
-def follow(guide, cli, tolerance):
-    """Runs a guide from start to finish. Its words must be as shown, and its numbers near them."""
-    text, names = read(f"docs/guides/{guide}.md"), {}
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+def test_every_public_name_is_in_the_manual():
+    words = set(re.findall(r"\w+", " ".join(map(read, PAGES))))
+    for path in ROOT.glob("tests/released/tensorlogic*.txt"):
+        names = re.findall(r"^(?:class )?(?:\w+\.)?(\w+)", read(path), re.MULTILINE)
+        assert not {*names} - words
+
+
+def follow(text, cli, tolerance):
+    """Runs a page from start to finish. Its words must be as shown, and its numbers near them."""
+    names, flags = {}, re.MULTILINE | re.DOTALL
+    for language, block in re.findall(r"^```(python|console)\n(.*?)^```", text, flags):
         if language == "python":
             run_sessions(block, names)
             continue
@@ -92,26 +101,88 @@ def follow(guide, cli, tolerance):
 @pytest.mark.torch
 @pytest.mark.parametrize("guide", ["language-model", "serving", "training"])
 def test_the_guides_to_language_models(guide, cli):
-    pytest.importorskip("transformers")
-    follow(guide, cli, tolerance=0.1)
+    pytest.importorskip("peft")
+    follow(read(f"docs/guides/{guide}.md"), cli, tolerance=0.1)
+
+
+@pytest.fixture
+def qwen3(cli):
+    """Folders that stand in for the two repositories, with their sizes."""
+    config = pytest.importorskip("transformers").Qwen3Config
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+    shared = {"num_key_value_heads": 8, "max_position_embeddings": 40960, "dtype": "bfloat16"}
+    for size, sizes in {"8B": (4096, 12288, 36, 32), "32B": (5120, 25600, 64, 64)}.items():
+        config(**dict(zip(names, sizes, strict=True)), **shared).save_pretrained(
+            f"Qwen/Qwen3-{size}"
+        )
+
+
+@pytest.mark.torch
+def test_the_readme(cli, qwen3):
+    pytest.importorskip("peft")
+    shutil.copytree(ROOT / "examples", "examples")
+    follow(read("README.md"), cli, tolerance=0.1)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("command", ["plan", "plan-serving", "plan-training"])
+def test_the_examples_for_language_models_in_the_help(command, cli, qwen3):
+    pytest.importorskip("peft")
+    examples = re.findall(r"\$ tensorlogic (.*Qwen.*)", cli(command, "--help").stdout)
+    assert examples
+    assert all("Qwen/Qwen3" in cli(*shlex.split(example)).stdout for example in examples)
+
+
+@pytest.mark.torch
+def test_the_page_on_serving(cli, qwen3):
+    [summary] = run_commands(read("docs/serving.md"), cli)
+    exec(*blocks(read("docs/serving.md"), "python"), names := {})
+    assert "vllm serve Qwen/Qwen3-32B" in summary
+    assert names["best"].token_ns <= 40e6
+
+
+@pytest.mark.torch
+@pytest.mark.download
+def test_the_page_on_generation(cli):
+    pytest.importorskip("bitsandbytes")
+    models.fetch("openai-community/gpt2", "model.safetensors")
+    [summary] = run_commands(read("docs/generation.md"), cli)
+    exec(*blocks(read("docs/generation.md"), "python"), names := {})
+    assert summary.startswith("It fits")
+    assert names["model"].is_loaded_in_4bit
+
+
+@pytest.mark.torch
+def test_the_page_on_sharding(tmp_path, monkeypatch):
+    """On one rank. tests/pytorch has several."""
+    torch, transformers = map(pytest.importorskip, ["torch", "transformers"])
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=24)).eval()
+    names = {"pytorch": import_module("tensorlogic.pytorch"), "model": model}
+    names["tokens"] = tokens = torch.ones(1, 8, dtype=torch.long)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        exec(blocks(read("docs/sharding.md"), "python")[-1].replace("local", "cpu"), names)
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(names["logits"], model(tokens).logits)
 
 
 @pytest.mark.download
 def test_the_guide_to_onnx_models(cli, idle_machine):
     """It shows measured times, which depend on the machine."""
     models.fetch("Xenova/all-MiniLM-L6-v2")
-    follow("onnx-model", cli, tolerance=None)
+    follow(read("docs/guides/onnx-model.md"), cli, tolerance=None)
 
 
 def test_the_guide_to_task_graphs(cli):
-    follow("task-graph", cli, tolerance=0)
+    follow(read("docs/guides/task-graph.md"), cli, tolerance=0)
 
 
-@pytest.mark.download
-def test_the_first_command_of_the_readme(cli):
-    models.fetch("Xenova/all-MiniLM-L6-v2")
-    [summary] = run_commands(read("README.md"), cli)
-    assert "lower bound" in summary
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_calibrating(cli):
+    run_commands(read("docs/devices.md"), cli)
+    assert tl.Cluster("devices.toml").devices == tl.Cluster("local").devices
 
 
 def test_the_device_file(tmp_path):
