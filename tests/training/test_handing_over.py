@@ -2,8 +2,10 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -17,6 +19,7 @@ from training_runs import Peak, batch_for, build, gradients_of, with_trainer
 
 import tensorlogic as tl
 from tensorlogic import pytorch
+from tensorlogic.training import distributing
 
 TWO_RANKS = {
     "ddp": {"parallelism": "ddp", "checkpointed": (0, 1), "micro_batch": 2},
@@ -92,7 +95,7 @@ def test_the_loop_trains_as_a_plain_one_and_counts_each_batch_once():
 
 def test_a_recipe_for_two_ranks_says_how_to_start_them():
     model = build("llama")
-    recipe = pytorch.plan_training(model, devices="2xA100-80GB", batch=2, parallelism="ddp")
+    recipe = pytorch.plan_training(model, devices="2xcpu", parallelism="ddp")
     with pytest.raises(tl.PlacementError, match="torchrun --nproc-per-node 2"):
         recipe.apply(model)
 
@@ -150,3 +153,64 @@ def test_two_ranks_train_as_one_does_within_the_planned_peak(two_ranks, name):
         loaded = peft.PeftModel.from_pretrained(base, saved, is_trainable=True)
     weights = {path: own for path, own in loaded.named_parameters() if own.requires_grad}
     torch.testing.assert_close(weights, ranks[1][name]["final"])
+
+
+def test_lora_trains_and_saves_all_of_a_new_head(tmp_path):
+    config = transformers.DistilBertConfig(dim=32, n_layers=2, n_heads=2, hidden_dim=64)
+    transformers.DistilBertModel(config).save_pretrained(tmp_path / "base")
+    load = partial(
+        transformers.AutoModelForSequenceClassification.from_pretrained, tmp_path / "base"
+    )
+    model, ids = load(), torch.ones(1, 8, dtype=torch.long)
+    model = pytorch.plan_training(model, devices="cpu", method="lora").apply(model).eval()
+
+    model.save_pretrained(tmp_path / "adapters")
+    again = peft.PeftModel.from_pretrained(load(), tmp_path / "adapters")
+    torch.testing.assert_close(again(ids).logits, model(ids).logits)
+
+
+def test_a_merged_qlora_model_loads_again(tmp_path):
+    model, ids = build("llama", "bfloat16"), torch.ones(1, 8, dtype=torch.long)
+    merged = (
+        pytorch.plan_training(model, devices="cpu", method="qlora").apply(model).merge_and_unload()
+    )
+
+    merged.save_pretrained(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+    torch.testing.assert_close(again(ids).logits, merged(ids).logits)
+
+
+def test_batch_norm_takes_the_recipes_type_and_stays_frozen():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8).eval())
+    x = torch.ones(2, 3, 8, 8, dtype=torch.bfloat16)
+    model = pytorch.plan_training(model, x, loss=torch.sum, devices="cpu", dtype="bf16").apply(
+        model
+    )
+
+    assert model(x).dtype == torch.bfloat16
+    assert not model[1].running_mean.any()
+
+
+def test_a_recipe_refuses_another_model():
+    adapted = peft.get_peft_model(build("llama"), peft.LoraConfig())
+    with torch.device("meta"):
+        empty = build("llama")
+    for planned, given in (adapted, build("llama")), (empty, build("llama", hidden_size=256)):
+        with pytest.raises(tl.GraphError, match="Plan for the model that you train"):
+            pytorch.plan_training(planned, devices="cpu").apply(given)
+    with pytest.raises(tl.GraphError, match="meta device"):
+        pytorch.plan_training(empty, devices="cpu").apply(empty)
+
+
+def test_trainer_is_kept_from_spreading_a_recipe_for_one_card(monkeypatch):
+    recipe = pytorch.plan_training(build("llama"), devices="T4")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(tl.PlacementError, match="CUDA_VISIBLE_DEVICES=0 python"):
+        _ = recipe.trainer_arguments
+
+
+def test_a_copy_of_a_replicated_model_has_its_own_weights():
+    distributing.replicate(model := torch.nn.Linear(2, 2), has_unused_parameters=False)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.requires_grad_(False).weight.zero_()
+        torch.testing.assert_close(other(torch.ones(2)), model.bias.detach())

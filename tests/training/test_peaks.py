@@ -158,3 +158,12 @@ def test_a_gpu_keeps_no_attention_scores_even_with_dropout():
 
     saved = planned(config, **options).peak_bytes[0] - on_gpu.peak_bytes[0]
     assert saved == pytest.approx(3 * scores * config.num_hidden_layers, rel=0.1)
+
+
+def test_an_lstm_keeps_its_workspace():
+    model, x = torch.nn.LSTM(64, 128, 2, batch_first=True), torch.randn(8, 64, 64)
+    recipe = planned(model, x, loss=lambda outputs: outputs[0].mean(), micro_batch=8)
+
+    with Peak(model, x) as real:
+        train(model, lambda: model(x)[0].mean())
+    assert recipe.peak_bytes[0] == pytest.approx(real.nbytes, rel=0.01)

@@ -168,9 +168,10 @@ def test_planning_leaves_the_model_and_the_random_state_alone():
         ("T4", "bfloat16", "lora", 2, {"fp16": True}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:There is no GPU")
 def test_by_default_no_gradient_is_left_in_float16(card, stored, method, weights, arguments):
     model = build("llama", stored)
-    recipe = pytorch.plan_training(model.config, devices=card, method=method, rank=1)
+    recipe = pytorch.plan_training(model, devices=card, method=method, rank=1)
 
     assert recipe.memory[0]["weights"] == pytest.approx(weights * model.num_parameters(), rel=0.02)
     assert {k: v for k, v in recipe.trainer_arguments.items() if k.endswith("16")} == arguments
@@ -195,6 +196,8 @@ def test_by_default_no_gradient_is_left_in_float16(card, stored, method, weights
         ({"checkpointed": True}, "'all', 'none', or indices"),
         ({"optimizer": "adam"}, "Use one of: adamw"),
         ({"batch": 0}, "from 1"),
+        ({"batch": None}, "from 1"),
+        ({"padded": "False"}, "True or False"),
         ({"devices": "T4", "autocast": "bfloat16"}, "no bfloat16"),
         ({"dtype": "float16", "autocast": "float16"}, "Give the dtype float32"),
     ],
@@ -225,3 +228,32 @@ def test_only_a_model_with_rope_trains_past_its_length():
     )
     with pytest.raises(tl.GraphError, match="past the model's limit of 1,024"):
         pytorch.plan_training(build("gpt2").config, devices="T4", length=4096)
+
+
+def test_a_remedy_has_the_types_that_its_method_would_get():
+    """On a T4, full fine-tuning needs float32 weights, and LoRA only half of that."""
+    config = transformers.LlamaConfig(num_hidden_layers=20, dtype="bfloat16")
+    with pytest.raises(tl.DoesNotFitError) as raised:
+        pytorch.plan_training(config, devices="T4", length=256)
+    assert {"method": "lora"} in raised.value.remedies
+
+
+def test_robertas_longest_length_runs():
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 99}
+    model = transformers.RobertaForMaskedLM(transformers.RobertaConfig(**sizes))
+    longest = pytorch.plan_training(model, devices="T4").max_length
+
+    model(torch.full((1, longest), 5))
+    with pytest.raises((RuntimeError, IndexError)):
+        model(torch.full((1, longest + 1), 5))
+
+
+def test_fsdp_is_not_chosen_where_it_would_fail():
+    layers = [torch.nn.Linear(8, 8), torch.nn.ReLU(inplace=True), torch.nn.Linear(8, 8)]
+    convolutions = torch.nn.Conv2d(3, 8, 3).to(memory_format=torch.channels_last)
+    for model, x, why in (
+        (torch.nn.Sequential(*layers), torch.ones(2, 4, 8), "changed in place"),
+        (convolutions, torch.ones(2, 3, 8, 8), "not contiguous"),
+    ):
+        with pytest.raises(tl.PlacementError, match=why):
+            pytorch.plan_training(model, x, loss=torch.sum, devices="2xT4", parallelism="fsdp")

@@ -44,7 +44,7 @@ def _layers(_context: click.Context, _option: click.Parameter, text: str | None)
     "--batch",
     type=_COUNT,
     metavar="N",
-    help="Samples in an optimizer step, on all cards.  [default: 1]",
+    help="Samples in an optimizer step, on all cards.  [default: 1 on each]",
 )
 @click.option("--length", type=_COUNT, metavar="N", help="Tokens in a sample.  [default: 1024]")
 @click.option(
@@ -81,6 +81,8 @@ def plan_training(model: str, outputs: options.Outputs, **given: Any) -> None:
 
     usual = recipe.plan_training.__kwdefaults__ or {}
     request = checked_request(
-        checkpoint, None, None, usual | {k: v for k, v in given.items() if v is not None}
+        usual
+        | {"model": checkpoint, "args": None, "kwargs": None}
+        | {k: v for k, v in given.items() if v is not None}
     )
     hub.show(partial(recipe.best_recipe, request), "tensorlogic-training", outputs)

@@ -80,6 +80,10 @@ def length_limit(model: Any) -> int | None:
     config = layer_configs(model)[0]
     limits = (getattr(config, name, None) for name in _LIMITS)
     limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    positions = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if limit and (padding := getattr(positions, "padding_idx", None)) is not None:
+        # RoBERTa's positions start after that of the padding.
+        return int(limit - padding - 1)
     scaling = getattr(config, "rope_parameters", None) or {}
     if limit and scaling.get("rope_type") in ("linear", "dynamic", "yarn"):
         trained = scaling.get("original_max_position_embeddings") or limit

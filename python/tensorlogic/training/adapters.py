@@ -5,6 +5,7 @@ The planner does this to a copy without weights, and `Recipe.apply` to the real 
 
 import warnings
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,11 @@ from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._extras import needing
 from tensorlogic.errors import GraphError
-from tensorlogic.training.layers import transformers_model
+from tensorlogic.llm.models import type_name
+from tensorlogic.training.layers import batch_norms, transformers_model
 
-# A task's head is new, so it is trained whole beside the adapters.
-_TASK_HEADS = ("classifier", "score", "qa_outputs")
+_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice")
+_PLAIN_LINEAR = ("Linear", "Conv1D")
 _NF4: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
 
 
@@ -48,18 +50,20 @@ def dtype_of(model: torch.nn.Module) -> torch.dtype:
 
 def adapt(model: torch.nn.Module, method: Method, device: torch.device) -> torch.nn.Module:
     """Changes the model in place. Weights are quantized on `device`, but stay where they are."""
+    if not (transformers_model(model) or model).training:
+        # Otherwise parts that the user has put in eval mode, such as frozen norms, stay so.
+        model.train()
     if has_adapters(model):
-        return model.train()
+        return model
     _cast(model, dtype_of(model), method.dtype or dtype_of(model))
     if method.name == "full":
-        return model.train()
+        return model
     with needing("peft"):
         import peft
     config = _lora_config(peft, model, method)
     if method.name == "qlora":
         dtype = dtype_of(model)
-        if not any(map(is_packed, model.parameters())):
-            _quantize(model, method.autocast or dtype, device)
+        _quantize(model, method.autocast or dtype, device)
         if method.autocast:
             # As `prepare_model_for_kbit_training` does. The hidden states are then float32 too.
             _cast(model, dtype, torch.float32)
@@ -67,19 +71,25 @@ def adapt(model: torch.nn.Module, method: Method, device: torch.device) -> torch
         # Adapters for a model without weights need none either.
         with device if device.type == "meta" else nullcontext(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")
-            return peft.get_peft_model(model, config).train()  # type: ignore[no-any-return]
+            adapted: torch.nn.Module = peft.get_peft_model(model, config)
     except ValueError as error:
         cause = str(error).splitlines()[0]
         raise GraphError(
             f"PEFT cannot add LoRA to these targets. {_advice(model)}\n{cause}"
         ) from error
+    for parameter in adapted.parameters() if method.autocast else ():
+        if parameter.requires_grad:
+            # A task's head, like the adapters, as the loss scaler takes no float16 gradient.
+            parameter.data = parameter.data.float()
+    return adapted
 
 
 def _cast(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
-    """Parameters only: a buffer such as RoPE's frequencies needs its precision."""
-    for parameter in model.parameters() if new != old else ():
-        if parameter.dtype == old and not is_packed(parameter):
-            parameter.data = parameter.data.to(new)
+    """No buffers but batch norms': one such as RoPE's frequencies needs its precision."""
+    statistics = (own for norm in batch_norms(model) for own in norm.buffers())
+    for tensor in chain(model.parameters(), statistics) if new != old else ():
+        if tensor.dtype == old and not is_packed(tensor):
+            tensor.data = tensor.data.to(new)
 
 
 def _linear_layers(model: torch.nn.Module) -> dict[str, Any]:
@@ -90,15 +100,17 @@ def _linear_layers(model: torch.nn.Module) -> dict[str, Any]:
     return {
         path: module
         for path, module in model.named_modules()
-        if type(module).__name__ in ("Linear", "Conv1D", "Linear4bit")
-        and module not in spared
-        and path
+        if type(module).__name__ in (*_PLAIN_LINEAR, "Linear4bit") and module not in spared and path
     }
 
 
 def _task_heads(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    children = model.named_children() if transformers_model(model) else ()
-    return {name: child for name, child in children if name in _TASK_HEADS}
+    """They are new, so they are trained whole beside the adapters."""
+    inner = transformers_model(model)
+    if inner is None or not type(inner).__name__.endswith(_TASKS):
+        return {}
+    body = {*inner.base_model.parameters()}
+    return {name: own for name, own in inner.named_children() if {*own.parameters()} - body}
 
 
 def _linear_names(model: torch.nn.Module) -> list[str]:
@@ -171,17 +183,16 @@ def _quantize(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) 
             bits.to(weight.device), False, state, quant_storage=dtype, bnb_quantized=True, **_NF4
         )
 
-    for path, old in _linear_layers(model).items():
+    for path in [*_linear_layers(model)]:
+        old: Any = model.get_submodule(path)
         weight = old.weight if isinstance(old, torch.nn.Linear) else old.weight.T
-        if weight.shape[1] % 4 == 0:
+        if weight.shape[1] % 4 == 0 and not is_packed(weight):
             new = bnb.nn.Linear4bit(
                 *reversed(weight.shape), False, dtype, quant_storage=dtype, device="meta", **_NF4
             )
             new.weight, new.bias = packed(weight), old.bias
             new.quant_state = new.weight.quant_state
             model.set_submodule(path, new)
-            # Its plain weight is freed now, and not when the loop ends.
-            old.weight = None
     for path, module in [*model.named_modules()]:
         for name, weight in [*module.named_parameters(recurse=False)]:
             if weight.ndim == 3 and "expert" in path.rpartition(".")[2]:
@@ -190,3 +201,15 @@ def _quantize(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) 
                 parametrize.register_parametrization(module, name, unpack, unsafe=True)
     # PEFT reads this to choose its layers.
     vars(model)["is_loaded_in_4bit"] = True
+    if (inner := transformers_model(model)) and not hasattr(inner.config, "quantization_config"):
+        # So that the model can be loaded again, if it is merged with its adapters and saved.
+        plain = (path for path, own in model.named_modules() if type(own).__name__ in _PLAIN_LINEAR)
+        inner.config.quantization_config = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+            "bnb_4bit_compute_dtype": type_name(dtype),
+            "bnb_4bit_quant_storage": type_name(dtype),
+            "llm_int8_skip_modules": [*plain],
+        }

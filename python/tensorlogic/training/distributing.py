@@ -4,8 +4,8 @@ The model stays the same object either way, so that it serves a plain loop and T
 """
 
 import os
-from collections.abc import Callable
-from functools import cache, wraps
+import warnings
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from tensorlogic.training.layers import layers_of, transformers_model
 def rank_device(is_cpu: bool, index: int) -> torch.device:
     """`index` is the planned card's, which counts unless the launcher has chosen cards."""
     if is_cpu or not torch.cuda.is_available():
+        if not is_cpu:
+            warnings.warn("There is no GPU, so the model stays on the CPU.", RuntimeWarning, 3)
         return torch.device("cpu")
     index = int(os.environ.get("LOCAL_RANK", index if index < torch.cuda.device_count() else 0))
     torch.cuda.set_device(index)
@@ -37,21 +39,46 @@ def join(ranks: int, device: torch.device) -> None:
 
 
 def replicate(model: torch.nn.Module, has_unused_parameters: bool) -> None:
-    """DDP starts at the first training pass, unless Trainer has wrapped the model in its own."""
-    forward: Callable[..., Any] = model.forward
+    forward = _Synchronized(model, has_unused_parameters)
+    vars(model).update(forward=forward, no_sync=forward.no_sync)
 
-    @cache
-    def wrapper() -> DistributedDataParallel:
-        return DistributedDataParallel(model, find_unused_parameters=has_unused_parameters)
 
-    @wraps(forward)
-    def synchronized(*args: Any, **kwargs: Any) -> Any:
-        is_wrapped = DistributedDataParallel._get_active_ddp_module() is not None  # type: ignore[no-untyped-call]
-        return (forward if is_wrapped or not torch.is_grad_enabled() else wrapper())(
-            *args, **kwargs
+class _Unhooked(torch.nn.Module):
+    """What DDP wraps: the model's own `forward`, without running its hooks a second time."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.forward = vars(model).get("forward") or partial(type(model).forward, model)
+
+
+class _Synchronized:
+    """A `forward` that starts DDP at the first training pass, unless Trainer's DDP is around it."""
+
+    def __init__(self, model: torch.nn.Module, has_unused_parameters: bool) -> None:
+        self._inner, self._has_unused_parameters = _Unhooked(model), has_unused_parameters
+        # Trainer reads the signature.
+        self.__wrapped__ = self._inner.forward
+
+    @cached_property
+    def _ddp(self) -> DistributedDataParallel:
+        return DistributedDataParallel(
+            self._inner, find_unused_parameters=self._has_unused_parameters
         )
 
-    vars(model).update(forward=synchronized, no_sync=lambda: wrapper().no_sync())
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        is_wrapped = DistributedDataParallel._get_active_ddp_module() is not None  # type: ignore[no-untyped-call]
+        is_alone = is_wrapped or not (torch.is_grad_enabled() and dist.is_initialized())
+        if is_alone or not any(own.requires_grad for own in self._inner.parameters()):
+            return self._inner(*args, **kwargs)
+        return self._ddp(*args, **kwargs)
+
+    def no_sync(self) -> Any:
+        return self._ddp.no_sync()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model starts a DDP of its own."""
+        return {name: value for name, value in vars(self).items() if name != "_ddp"}
 
 
 def shard(model: torch.nn.Module, device: torch.device) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tensorlogic import _text as text
 from tensorlogic.devices import writing
 from tensorlogic.llm import models
 from tensorlogic.llm.engines import cards
@@ -55,6 +56,7 @@ def _with_trainer(request: Request, found: Candidate) -> list[str]:
         "method": method.name,
         **({} if method.name == "full" else adapters),
         "optimizer": request.optimizer,
+        "dtype": models.type_name(method.dtype),
     }
     training |= {"autocast": models.type_name(method.autocast)} if method.autocast else {}
     is_prefix = chosen == [*range(len(chosen))]
@@ -125,7 +127,7 @@ def _loop(request: Request, found: Candidate) -> list[str]:
         update = [f"if number % {count} == 0:", *(f"    {own}" for own in update)]
     arguments = "".join(f", {name}={value!r}" for name, value in options.items())
     body = [
-        f"# Each micro-batch has {found.micro_batch:,} samples, on the model's device.",
+        f"# Each micro-batch has {text.plural(found.micro_batch, 'sample')}, on its device.",
         "model = recipe.apply(model)",
         "trained = [p for p in model.parameters() if p.requires_grad]",
         f"optimizer = torch.optim.{kind}(trained, lr{arguments})",

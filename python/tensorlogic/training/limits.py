@@ -1,7 +1,6 @@
 """The longest length that fits; and if a request does not fit, each least change that would."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -66,9 +65,9 @@ def misfit(search: Search) -> DoesNotFitError:
     return does_not_fit(lines, needs, capacity, dict(_remedies(search, least)))
 
 
-def _fits(request: Request) -> bool:
+def _fits(request: Request, changes: dict[str, Any]) -> bool:
     try:
-        return Search(request).leanest().plan.fits
+        return Search(request.changed(changes)).leanest().plan.fits
     except TensorLogicError:
         return False
 
@@ -76,29 +75,23 @@ def _fits(request: Request) -> bool:
 def _remedies(search: Search, least: Candidate) -> Iterator[tuple[str, dict[str, Any]]]:
     request = search.request
     for name in ("micro_batch", "checkpointed", "parallelism"):
-        free: dict[str, Any] = {name: None}
-        if getattr(request, name) is not None and _fits(replace(request, **free)):
-            yield f"leaving {name} to the planner", free
-    if (
-        request.micro_batch is None
-        and least.micro_batch > 1
-        and _fits(replace(request, micro_batch=1))
-    ):
+        if getattr(request, name) is not None and _fits(request, {name: None}):
+            yield f"leaving {name} to the planner", {name: None}
+    if request.micro_batch is None and least.micro_batch > 1 and _fits(request, {"micro_batch": 1}):
         yield "a micro-batch of 1", {"micro_batch": 1}
     if length := max_length(search):
         yield f"a length of {length:,} tokens", {"length": length}
-    lighter = METHODS[METHODS.index(request.method.name) + 1 :]
-    for name in () if adapters.has_adapters(request.model) else lighter:
-        if _fits(replace(request, method=request.method._replace(name=name))):
-            yield f"the method {name}", {"method": name}
-            break
-    memory, names = memory_of(least), [*OPTIMIZERS]
+    methods = METHODS[METHODS.index(request.method.name) + 1 :]
+    optimizers = [*OPTIMIZERS][[*OPTIMIZERS].index(request.optimizer) + 1 :]
     # No optimizer can save more than this one's state and temporaries.
-    may_help = 1.5 * memory["optimizer"] + least.spare_bytes >= 0
-    for name in names[names.index(request.optimizer) + 1 :] if may_help else ():
-        if _fits(replace(request, optimizer=name)):
-            yield f"the optimizer {name}", {"optimizer": name}
-            break
+    may_help = 1.6 * memory_of(least)["optimizer"] + least.spare_bytes >= 0
+    lighter = {
+        "method": () if adapters.has_adapters(request.model) else methods,
+        "optimizer": optimizers if may_help else (),
+    }
+    for argument, names in lighter.items():
+        if mildest := next((name for name in names if _fits(request, {argument: name})), None):
+            yield f"the {argument} {mildest}", {argument: mildest}
     yield from _more_cards(request)
 
 
@@ -117,7 +110,7 @@ def _more_cards(request: Request) -> Iterator[tuple[str, dict[str, Any]]]:
         devices = f"{count}x{like.preset}" if is_plain else {"device": machines}
         step = count * (request.micro_batch or 1)
         batch = -(-request.batch // step) * step
-        if _fits(replace(request, cluster=Cluster(devices), batch=batch)):
+        if _fits(request, {"devices": devices, "batch": batch}):
             words, changes = f"{count}x{like.preset}", {"devices": devices}
             words += f" in {len(machines)} machines" if len(machines) > 1 else ""
             if batch == request.batch:

@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from math import isclose
 from typing import Any
 
 import numpy as np
 import torch
 
 from tensorlogic import _core
+from tensorlogic import _text as text
 from tensorlogic._files import StrPath
 from tensorlogic._numbers import frozen
 from tensorlogic.devices import Devices
-from tensorlogic.errors import GraphError
+from tensorlogic.errors import GraphError, PlacementError
 from tensorlogic.llm import models
 from tensorlogic.llm.engines import cards
 from tensorlogic.report import training as report
 from tensorlogic.report.figures import device_figures
 from tensorlogic.training import adapters, distributing, limits, views
 from tensorlogic.training.launch import launch
-from tensorlogic.training.layers import batch_norms, layers_of, set_checkpoints, transformers_model
+from tensorlogic.training.layers import batch_norms, set_checkpoints, transformers_model
 from tensorlogic.training.optimizers import OPTIMIZERS
 from tensorlogic.training.request import BATCH, LENGTH, Request, checked_request
 from tensorlogic.training.search import Candidate, Search
@@ -58,7 +60,7 @@ def plan_training(
     and `autocast` that of mixed precision. Unless they are given, the planner chooses the
     `micro_batch`, the `checkpointed` layers, and the `parallelism`: `none`, `ddp` or `fsdp`.
     """
-    return best_recipe(checked_request(model, args, kwargs, locals()))
+    return best_recipe(checked_request(locals()))
 
 
 def best_recipe(
@@ -97,6 +99,15 @@ class Recipe:
     @property
     def trainer_arguments(self) -> dict[str, Any]:
         """For Transformers' `TrainingArguments`, beside a model that `apply` has prepared."""
+        is_one_card = self.parallelism == "none" and self._specs[0].type != "cpu"
+        if is_one_card and torch.cuda.device_count() > 1:
+            raise PlacementError(
+                "The recipe is for one card, but Trainer would multiply its batch over all that it "
+                f"sees. Start Python as in: {self.launch.splitlines()[0].partition(': ')[2]}"
+            )
+        return self._trainer_arguments()
+
+    def _trainer_arguments(self) -> dict[str, Any]:
         request = self._search.request
         arguments = {
             "per_device_train_batch_size": self.micro_batch,
@@ -131,17 +142,16 @@ class Recipe:
         request, first = self._search.request, self._specs[0]
         if not isinstance(model, torch.nn.Module):
             raise GraphError(f"apply takes the loaded model, not {type(model).__name__}.")
-        planned, given = len(self._search.workload.layers), len(layers_of(model))
-        if planned != given:
+        if any(own.is_meta for own in model.parameters()):
             raise GraphError(
-                f"The recipe is for a model of {planned} layers, but this one has {given}. "
-                "Plan for the model that you train."
+                "apply takes a model with its weights, but some are on the meta device."
             )
         index = cards.index_on_machine(request.cluster._hardware.devices, first)
         device = distributing.rank_device(first.type == "cpu", index)
         if self.parallelism != "none":
             distributing.join(len(self._specs), device)
         model = adapters.adapt(model, request.method, device)
+        self._require_as_planned(model)
         set_checkpoints(model, self.checkpointed, is_enabled=bool(self.checkpointed))
         if self.parallelism == "fsdp":
             distributing.shard(model, device)
@@ -150,6 +160,19 @@ class Recipe:
         if self.parallelism == "ddp":
             distributing.replicate(model, self._has_unused_parameters())
         return model
+
+    def _require_as_planned(self, model: torch.nn.Module) -> None:
+        """A few more tokens in the vocabulary make no difference."""
+        for what, has_all in ("parameters", True), ("trained parameters", False):
+            planned, given = (
+                sum(own.nbytes for own in one.parameters() if has_all or own.requires_grad)
+                for one in (self._search.workload.model, model)
+            )
+            if not isclose(planned, given, rel_tol=0.02):
+                raise GraphError(
+                    f"The recipe is for {text.size(planned)} of {what}, but this model has "
+                    f"{text.size(given)}. Plan for the model that you train, with any adapters."
+                )
 
     def summary(self) -> str:
         return report.summarize(self._view)
@@ -197,6 +220,11 @@ class Recipe:
                 "Under autocast, QLoRA keeps the unquantized weights in float32, as PEFT's guide "
                 "does. The hidden states are then twice as large."
             )
+        if any(own.dtype == torch.float16 for own in self._search.workload.trained):
+            yield "Gradients in float16 often underflow. Use bfloat16, or float32 with autocast."
+        has_rnn = any(isinstance(own, torch.nn.RNNBase) for own in request.model.modules())
+        if has_rnn and self._specs[0].type != "cpu":
+            yield "RNNs are planned as separate kernels for each step. cuDNN's are much faster."
         limit = models.length_limit(inner) if (inner := transformers_model(request.model)) else None
         if limit and request.length and request.length > limit:
             yield f"The length is past the {limit:,} tokens for which the model was made."
@@ -231,7 +259,7 @@ class Recipe:
             "memory": self.memory,
             "peak_at": view.peak.when,
             "logits_bytes": view.peak.logits_bytes,
-            "trainer_arguments": self.trainer_arguments,
+            "trainer_arguments": self._trainer_arguments(),
             "launch": self.launch,
             "alternatives": [own._asdict() for own in view.rows[1:]],
             "notes": view.notes,

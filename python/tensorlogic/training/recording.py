@@ -18,7 +18,7 @@ from tensorlogic.devices import Cluster
 from tensorlogic.graph import Graph
 from tensorlogic.planning import evaluate
 from tensorlogic.pytorch.importer.convert import dtype_name
-from tensorlogic.pytorch.importer.work import tensors_of
+from tensorlogic.pytorch.importer.work import is_mutable, tensors_of
 from tensorlogic.pytorch.meta_execution import map_arguments
 from tensorlogic.pytorch.pricing import Pricer
 from tensorlogic.pytorch.recorder import Call
@@ -47,6 +47,8 @@ class Block:
     first_node: int
     # The allocations among its arguments.
     takes: set[int | None] = field(default_factory=set)
+    # That of its result, if that is a view.
+    gives_view: int | None = None
     forward: range = range(0)
     backward: range = range(0)
 
@@ -98,6 +100,8 @@ class BlockReader:
             block.takes = {*map(self._recorder.storage_of, tensors_of(given))}
             result = forward(*args, **kwargs)
             first, *rest = result if type(result) is tuple and result else [result]
+            if isinstance(first, torch.Tensor) and first._is_view():
+                block.gives_view = self._recorder.storage_of(first)
             places = {id(value): name for name, value in given.items()} | {id(None): None}
             is_alike = isinstance(first, torch.Tensor) and _described(first) == _described(hidden)
             if key[0] is not None and is_alike and all(id(value) in places for value in rest):
@@ -123,6 +127,16 @@ def _described(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.dtype, value.requires_grad
     return value if isinstance(value, bool | int | float | str | None) else type(value)
+
+
+def writes_to_view(calls: Sequence[Call], blocks: Sequence[Block]) -> bool:
+    """Whether a view that a layer returned is changed in place before the next layer has run."""
+    for at, block in enumerate(blocks):
+        later = (calls[call] for own in blocks[at + 1 : at + 3] for call in own.forward)
+        written = (call.operands[0].storage for call in later if is_mutable(call.operator))
+        if block.gives_view is not None and block.gives_view in written:
+            return True
+    return False
 
 
 def allocations_of(

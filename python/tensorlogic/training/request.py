@@ -1,7 +1,8 @@
 """What a user asks of `plan_training`, checked."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from tensorlogic.llm.engines import cards
 from tensorlogic.llm.request import Usual
 from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.pretrained import widening
-from tensorlogic.training import adapters
+from tensorlogic.training import adapters, precision
 from tensorlogic.training.adapters import Method
 from tensorlogic.training.examples import Given, Made
 from tensorlogic.training.layers import layers_of, transformers_model
@@ -46,8 +47,13 @@ class Request:
     micro_batch: int | None
     checkpointed: tuple[int, ...] | None
     parallelism: str | None
-    # Changed copies of a request share the recordings.
-    workloads: dict[Method, TrainingWorkload] = field(default_factory=dict, compare=False)
+    # Those of `plan_training`, and the recordings, which changed copies of a request share.
+    arguments: Mapping[str, Any]
+    workloads: dict[Method, TrainingWorkload]
+
+    def changed(self, changes: Mapping[str, Any]) -> "Request":
+        """As if the user had given these arguments too, for the same kind of card."""
+        return checked_request({**self.arguments, **changes}, self.workloads)
 
     @property
     def workload(self) -> TrainingWorkload:
@@ -70,49 +76,42 @@ def _backend(cluster: Cluster) -> Backend:
     return Backend.of([*cards.usable(cluster._hardware.devices).values()])
 
 
-def checked_request(model: Any, args: Any, kwargs: Any, given: Mapping[str, Any]) -> Request:
-    """`given` has the keyword arguments of `plan_training`."""
-    cluster = Cluster(given["devices"])._by_core()
+def checked_request(
+    given: Mapping[str, Any], workloads: dict[Method, TrainingWorkload] | None = None
+) -> Request:
+    """`given` has the arguments of `plan_training`."""
+    model, cluster = given["model"], Cluster(given["devices"])._by_core()
     method, optimizer = _method(given), _one_of(given["optimizer"], "optimizer", OPTIMIZERS)
-    parallelism = given["parallelism"] and _one_of(
-        given["parallelism"], "parallelism", PARALLELISMS
-    )
-    micro_batch = (
-        None if given["micro_batch"] is None else _count(given, "micro_batch", MOST_SAMPLES)
-    )
+    parallelism, micro_batch = given["parallelism"], given["micro_batch"]
+    if parallelism is not None:
+        parallelism = _one_of(parallelism, "parallelism", PARALLELISMS)
+    if micro_batch is not None:
+        micro_batch = _count(given, "micro_batch", MOST_SAMPLES)
     batch, length = _count(given, "batch", MOST_SAMPLES), _count(given, "length", MOST_TOKENS)
     if given["loss"] is not None and not callable(given["loss"]):
         raise GraphError("loss must be a function from the model's outputs to a scalar.")
 
-    checkpoint = None
+    checkpoint, backend = None, _backend(cluster)
     if not isinstance(model, torch.nn.Module):
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
-        method = _for_checkpoint(checkpoint, method, _backend(cluster))
-        model = _built(checkpoint, method.dtype or checkpoint.dtype)
-    _check_types(model, method, _backend(cluster))
+        checkpoint = _trainable(model if isinstance(model, Checkpoint) else Checkpoint(model))
+        _check_quantization(checkpoint, method)
+        model = checkpoint.model(method.dtype or checkpoint.dtype)
+    if transformers_model(model):
+        method = precision.with_usual_types(method, model, backend)
+    if checkpoint:
+        model = _as_loaded(checkpoint, method.dtype or checkpoint.dtype)
+    precision.check_types(model, method, backend)
 
-    example: Given | Made
-    if args is not None or kwargs is not None:
-        example = _given(args, kwargs)
-        if not isinstance(given["length"], Usual) and length != example.length:
-            raise GraphError("The example sets the length. Leave length out, or the example.")
-        batch, tokens = (
-            example.samples if isinstance(given["batch"], Usual) else batch,
-            example.length,
-        )
-    elif inner := transformers_model(model):
-        # Only without a mask does Transformers pass grouped queries on, which may have no kernel.
-        heads, kv_heads = models.head_counts(models.layer_configs(inner)[0])
-        dtype = method.autocast or method.dtype or adapters.dtype_of(model)
-        is_unfused = heads != kv_heads and not _backend(cluster).fuses_grouped_queries(dtype)
-        example = Made(inner, bool(given["padded"]), is_unfused)
-        tokens = _length(inner, given["length"])
+    example = _example(model, given, method, backend)
+    if isinstance(example, Made):
+        tokens = _length(example.model, given["length"])
+        usual = 1 if parallelism == "none" else len(cards.usable(cluster._hardware.devices))
+        usual *= micro_batch or 1
+    elif isinstance(given["length"], Usual) or length == example.length:
+        tokens, usual = example.length, example.samples
     else:
-        raise GraphError(
-            f"Give one example batch for {type(model).__name__}, as in "
-            "plan_training(model, (inputs,), loss=...)."
-        )
-    request = Request(
+        raise GraphError("The example sets the length. Leave length out, or the example.")
+    return Request(
         model=model,
         checkpoint=checkpoint,
         example=example,
@@ -120,13 +119,33 @@ def checked_request(model: Any, args: Any, kwargs: Any, given: Mapping[str, Any]
         cluster=cluster,
         method=method,
         optimizer=optimizer,
-        batch=batch,
+        batch=usual if isinstance(given["batch"], Usual) else batch,
         length=tokens,
         micro_batch=micro_batch,
-        checkpointed=None,
-        parallelism=parallelism or None,
+        checkpointed=_layers(given["checkpointed"], len(layers_of(model))),
+        parallelism=parallelism,
+        arguments={**given, "model": checkpoint or model, "devices": cluster},
+        workloads={} if workloads is None else workloads,
     )
-    return replace(request, checkpointed=_layers(given["checkpointed"], len(layers_of(model))))
+
+
+def _example(
+    model: torch.nn.Module, given: Mapping[str, Any], method: Method, backend: Backend
+) -> Given | Made:
+    if given["args"] is not None or given["kwargs"] is not None:
+        return _given(given["args"], given["kwargs"])
+    if (inner := transformers_model(model)) is None:
+        raise GraphError(
+            f"Give one example batch for {type(model).__name__}, as in "
+            "plan_training(model, (inputs,), loss=...)."
+        )
+    if given["padded"] not in (True, False):
+        raise GraphError(f"padded must be True or False, not {given['padded']!r}.")
+    # Only without a mask does Transformers pass grouped queries on, which may have no kernel.
+    heads, kv_heads = models.head_counts(models.layer_configs(inner)[0])
+    dtype = method.autocast or method.dtype or adapters.dtype_of(model)
+    is_unfused = heads != kv_heads and not backend.fuses_grouped_queries(dtype)
+    return Made(inner, bool(given["padded"]), is_unfused)
 
 
 def _one_of(value: object, what: str, names: Iterable[str]) -> str:
@@ -137,9 +156,10 @@ def _one_of(value: object, what: str, names: Iterable[str]) -> str:
 
 
 def _count(given: Mapping[str, Any], name: str, most: int) -> int:
-    if not 1 <= (count := amount(given[name], name)) <= most:
-        raise GraphError(f"{name} must be from 1 to {most:,}, not {count:,}.")
-    return count
+    with suppress(GraphError):
+        if 1 <= (count := amount(given[name], name)) <= most:
+            return count
+    raise GraphError(f"{name} must be a whole number from 1 to {most:,}, not {given[name]!r}.")
 
 
 def _method(given: Mapping[str, Any]) -> Method:
@@ -153,57 +173,38 @@ def _method(given: Mapping[str, Any]) -> Method:
     dtype, autocast = given["dtype"], given["autocast"] or None
     if autocast is not None and models.type_name(autocast) not in ("bfloat16", "float16"):
         raise GraphError(f"autocast must be bfloat16 or float16, not {autocast!r}.")
+    if dtype is not None and models.type_name(dtype) not in ("float32", "bfloat16", "float16"):
+        raise GraphError(
+            f"dtype must be float32, bfloat16 or float16, not {dtype!r}. For 4 bits, use qlora."
+        )
     types = (None if own is None else models.float_type(own) for own in (dtype, autocast))
     return Method(name, _count(given, "rank", MOST_RANK), targets, *types)
 
 
-def _for_checkpoint(checkpoint: Checkpoint, method: Method, backend: Backend) -> Method:
-    """With the checkpoint's type, unless the cards lack that or it cannot be trained."""
-    if (stored := checkpoint.quantization) and not (
-        method.name == "qlora" and stored.config.get("load_in_4bit")
-    ):
+def _check_quantization(checkpoint: Checkpoint, method: Method) -> None:
+    stored = checkpoint.quantization
+    if stored and not (method.name == "qlora" and stored.config.get("load_in_4bit")):
         way = "the method qlora" if stored.config.get("load_in_4bit") else "the unquantized one"
         raise GraphError(f"This checkpoint is quantized, by {stored.method}. To train, give {way}.")
-    if method.dtype is not None:
-        return method
-    dtype, autocast = checkpoint.dtype, method.autocast
-    if dtype == torch.bfloat16 and backend.is_before_ampere:
-        dtype = models.without_bfloat16(checkpoint.model(dtype))
-    if dtype == torch.float16 and not backend.is_before_ampere and autocast != torch.float16:
-        dtype = torch.bfloat16 if method.name == "full" or autocast else dtype
-    if dtype == torch.float16:
-        # Gradients underflow in float16 unless the loss is scaled, which autocast brings.
-        dtype, autocast = torch.float32 if method.name == "full" else dtype, autocast or dtype
-    return method._replace(dtype=dtype, autocast=autocast)
 
 
-def _built(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
-    """As `from_pretrained` would leave it."""
+def _trainable(checkpoint: Checkpoint) -> Checkpoint:
+    """A vision model with no head gets its classifier."""
     import transformers
 
-    is_bare = checkpoint.model_class.__name__.endswith("Model")
     classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-    if is_bare and type(checkpoint.config) in classifiers:
+    if checkpoint.model_class.__name__.endswith("Model") and type(checkpoint.config) in classifiers:
         found = classifiers[type(checkpoint.config)]
         checkpoint.model_class = found[0] if isinstance(found, tuple) else found
-    model = checkpoint._build(dtype)
+    return checkpoint
+
+
+def _as_loaded(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """With the parameters that `from_pretrained` keeps in float32."""
+    model = checkpoint.model(dtype)
     for name in widening(model):
         model.get_parameter(name).data = model.get_parameter(name).data.float()
     return model
-
-
-def _check_types(model: torch.nn.Module, method: Method, backend: Backend) -> None:
-    dtype = method.dtype or adapters.dtype_of(model)
-    if backend.is_before_ampere and torch.bfloat16 in (dtype, method.autocast):
-        raise GraphError(
-            "These cards have no bfloat16. Give the dtype float32, with autocast in float16."
-        )
-    is_full = method.name == "full" and not adapters.has_adapters(model)
-    if is_full and method.autocast == torch.float16 and dtype != torch.float32:
-        raise GraphError(
-            "Autocast in float16 scales the loss, which needs the trained weights in float32. "
-            "Give the dtype float32."
-        )
 
 
 def _given(args: Any, kwargs: Any) -> Given:

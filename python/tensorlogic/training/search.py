@@ -1,6 +1,6 @@
 """The search for a recipe: every layout and micro-batch, each with the core's best checkpoints."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cache
@@ -95,8 +95,19 @@ class Search:
             inside = Counter(own for _, own in layer.named_parameters(remove_duplicate=False))
             if any(count < names[own] for own, count in inside.items()):
                 return "cannot shard layers that share parameters"
-        if len({own.dtype for own in self.workload.trained}) > 1:
-            return "needs the trained parameters to have one dtype"
+        if not all(own.is_contiguous() for own in model.parameters()):
+            return "cannot shard parameters that are not contiguous, as under channels_last"
+        units = defaultdict[int | None, set[object]](set)
+        for own, weight in zip(model.parameters(), self.workload.weights(), strict=False):
+            units[weight.layer] |= {own.dtype} if weight.is_trained else set()
+        if any(len(types) > 1 for types in units.values()):
+            return "needs the trained parameters of a layer, and all the others, to have one dtype"
+        example = self.request.example
+        if (
+            isinstance(example, Given)
+            and self.recording(example.samples, Variant.PLAIN).writes_to_view
+        ):
+            return "loses track of a layer whose result is a view that is then changed in place"
         return None
 
     def _fixed_micro_batch(self) -> int | None:

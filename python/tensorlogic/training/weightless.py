@@ -7,11 +7,13 @@ so that code runs as it really would. The recorder unwraps it below autograd.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.importer.work import name_of, tensors_of
@@ -30,6 +32,8 @@ class TrainingValues(WithoutOverflow):
         if operator is aten._local_scalar_dense.default and self._is_unknown_float(args[0]):
             # A loss or a norm, on which no size depends.
             return 1.0
+        if operator is aten.mkldnn_rnn_layer.default:
+            return _with_workspace(operator, args)
         is_update = operator._schema.is_mutable and is_multi_tensor(name_of(operator))
         if is_update and not self.knows(args[0][0]):
             return None
@@ -107,9 +111,10 @@ class AutogradRecorder(Recorder):  # type: ignore[no-untyped-call]
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            # oneDNN's RNNs keep a workspace whose size their meta kernels do not give.
-            stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            if not self._backend.is_cpu:
+                mkldnn: Any = torch.backends.mkldnn
+                stack.callback(setattr, mkldnn, "enabled", mkldnn.enabled)
+                mkldnn.enabled = False
             with self:
                 yield
             self._is_finished = True
@@ -149,6 +154,16 @@ class AutogradRecorder(Recorder):  # type: ignore[no-untyped-call]
 
     def _run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         return self._run_kernel(operator, args, kwargs)
+
+
+def _with_workspace(operator: Any, args: Any) -> Any:
+    """Only oneDNN knows how much an LSTM keeps for its backward pass, so it is run on zeros."""
+
+    def on(device: torch.device) -> Any:
+        return partial(tree_map_only, torch.Tensor, partial(torch.zeros_like, device=device))
+
+    with torch.enable_grad():
+        return on(META)(operator(*on(CPU)(args)))
 
 
 def _unwrapped(value: Any) -> Any:

@@ -3,9 +3,9 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
@@ -33,6 +33,7 @@ from tensorlogic.training.recording import (
     Kernels,
     Layer,
     allocations_of,
+    writes_to_view,
 )
 from tensorlogic.training.weightless import AutogradRecorder, TrainingValues, Weightless
 
@@ -64,6 +65,7 @@ class MicroBatch(NamedTuple):
     reached: list[torch.Tensor]
     # The allocations that hold a language model's logits, or something of their size.
     logits: list[Allocation]
+    writes_to_view: bool
 
     def on(self, cluster: Cluster, devices: Sequence[int]) -> _core.MicroBatch:
         """With each block's time on the slowest of these devices."""
@@ -151,22 +153,24 @@ class TrainingWorkload:
     def _record_or_explain(self, samples: int, length: int | None, variant: Variant) -> MicroBatch:
         chosen = range(len(self.layers) if variant is Variant.RECOMPUTING else 0)
         set_checkpoints(self.model, chosen, is_enabled=variant is not Variant.PLAIN)
-        for kinds in (self._kinds, [None] * len(self._kinds)):
-            try:
-                return self._record(samples, length, [*map(Layer, self.layers.values(), kinds)])
-            except TensorLogicError:
-                raise
-            except Exception as error:
-                # The model's own code may raise anything, perhaps as it needs the skipped layers.
-                if any(kinds):
-                    continue
-                cause = (str(error).strip().splitlines() or [""])[0]
-                raise UnrecordedError(
-                    f"{type(self.model).__name__} cannot be trained on this example without its "
-                    "weights. Check that the example runs, and that no size or branch depends on "
-                    f"a weight.\n{type(error).__name__}: {cause}"
-                ) from error
-        raise AssertionError
+        record = partial(self._record, samples, length)
+        try:
+            # The model's own code may raise anything, perhaps as it needs the skipped layers.
+            with suppress(Exception):
+                return record([*map(Layer, self.layers.values(), self._kinds)])
+            return record([Layer(module, None) for module in self.layers.values()])
+        except TensorLogicError:
+            raise
+        except Exception as error:
+            name = type(transformers_model(self.model) or self.model).__name__
+            advice = "Check that the example runs, also through loss(outputs), and that"
+            if isinstance(self._example, Made):
+                advice = "Give an example batch in kwargs, and check that"
+            cause = (str(error).strip().splitlines() or [""])[0]
+            raise UnrecordedError(
+                f"A step of {name} failed without its weights. {advice} no size or branch "
+                f"depends on a weight.\n{type(error).__name__}: {cause}"
+            ) from error
 
     def _record(self, samples: int, length: int | None, layers: list[Layer]) -> MicroBatch:
         recorder = AutogradRecorder(self._backend, self._values)
@@ -227,6 +231,7 @@ class TrainingWorkload:
             kernels,
             [own for own in self.trained if own in reached],
             [allocations[number] for number in as_logits & allocations.keys()],
+            writes_to_view(recorder.calls, blocks),
         )
 
     def _record_update(
