@@ -14,6 +14,7 @@ V1 = Path(__file__).parents[1] / "released/v1"
 # These have the keys that version 1 has gained.
 LATER = V1 / "runtimes"
 SECOND = V1 / "cost-model-2"
+V0_2 = V1 / "0.2.0"
 
 
 def test_a_graph_opens_whole(tmp_path):
@@ -172,4 +173,36 @@ def test_the_answer_for_a_pytorch_language_model_keeps_its_keys(cli):
     pytest.importorskip("transformers").LlamaConfig(num_hidden_layers=1).save_pretrained("model")
     now = json.loads(cli("plan", "model", "--devices", "T4", "--json").stdout)
     stored = json.loads((LATER / "generation.json").read_bytes())
+    assert {key: type(now[key]) for key in stored} == {k: type(v) for k, v in stored.items()}
+
+
+def test_the_files_of_0_2_open_and_run(tmp_path):
+    graph = tl.load(V0_2 / "graph.json")
+    plan = tl.Plan.load(V0_2 / "plan.json", graph)
+    assert plan.cluster == tl.Cluster(V0_2 / "devices.toml")
+    # Fetching, cleaning and reporting take 2, 90 and 5 minutes.
+    assert (plan.runtime, plan.latency_ns, plan.gap) == ("workers", 97 * 60 * 10**9, 0)
+    graph.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_bytes() == (V0_2 / "graph.json").read_bytes()
+
+    assert tl.load(V1 / "model.onnx", profile=V0_2 / "profile.json").num_nodes == 3
+    batch = {"x": np.ones((5, 4), "float32")}
+    with tl.Pipeline.load(V0_2 / "stages") as new, tl.Pipeline.load(V1 / "stages") as old:
+        np.testing.assert_allclose(new.run(batch)["y"], old.run(batch)["y"], rtol=1e-5)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("name", "command", "status"),
+    [
+        ("generation", "plan model --devices L4", 0),
+        ("serving", "plan-serving model --devices L4", 0),
+        ("training", "plan-training model --devices L4", 0),
+        ("misfit", "plan model --devices L4 --batch 512", 3),
+    ],
+)
+def test_the_answers_of_0_2_keep_their_keys(cli, name, command, status):
+    pytest.importorskip("transformers").LlamaConfig(num_hidden_layers=1).save_pretrained("model")
+    now = json.loads(cli(*command.split(), "--json", status=status).stdout)
+    stored = json.loads((V0_2 / f"{name}.json").read_bytes())
     assert {key: type(now[key]) for key in stored} == {k: type(v) for k, v in stored.items()}

@@ -150,10 +150,8 @@ def figures(report: AnalysisReport) -> dict[str, Any]:
         **{name: getattr(report, name) for name in report.__slots__ if name[0] != "_"},
         "activation_bytes": memory.activation_bytes,
         "live_bytes": memory.live_bytes.tolist(),
-        "modules": [
-            {"name": m.name, "cost": m.cost, "nodes": m.nodes, "share": m.cost / (total or 1)}
-            for m in modules
-        ],
+        "modules": [{"name": m.name, "cost": m.cost, "nodes": m.nodes} for m in modules],
+        "module_shares": [m.cost / (total or 1) for m in modules],
         "notes": caveats(graph),
     }
 

@@ -141,10 +141,10 @@ def _payoff(plan: PlanView) -> str:
             f"{action} does not pay: {replicas} whole replicas, each with its own batches, give "
             f"about the same throughput or more.{hint}"
         )
-    # A gain that would be printed as 1.00x is none.
-    if time <= own * max(1.005, 1 + min(error, WORTHWHILE)):
+    if time <= own * (1 + min(error, WORTHWHILE)):
         return f"{action} does not pay: {device} alone is about as fast or faster."
     gain = f"{time / own:.2f}x" if own else "immeasurably"
+    gain = "less than 1%" if gain == "1.00x" else gain
     if time <= own * (1 + error):
         return (
             f"{action} may not pay: it is {gain} faster than {device} alone, which is within the "
