@@ -11,7 +11,6 @@ import argparse
 import copy
 import csv
 import json
-import runpy
 from collections import defaultdict
 from itertools import combinations, product
 from math import prod
@@ -20,6 +19,7 @@ from statistics import fmean, median
 
 import msgspec
 import numpy as np
+from measured_models import graphs
 from scipy.optimize import least_squares
 
 import tensorlogic as tl
@@ -137,7 +137,6 @@ def fit_kernels(folder):
 
 def traced_models(folder):
     """Each has `terms`: graphs, with the weights in which their times add up to the model's."""
-    rebuild = runpy.run_path(str(folder / "score.py"))["graphs"]
     shapes, cases, known = (
         json.loads((folder / "models.json").read_text()),
         read(folder / "models.csv"),
@@ -148,7 +147,7 @@ def traced_models(folder):
             case[key] for key in ("source", "model", "batch", "size", "precision", "layout")
         )
         if case["job"] not in known:
-            known[case["job"]] = rebuild(case, shapes)
+            known[case["job"]] = graphs(case, shapes)
         case["terms"] = known[case["job"]]
     return cases
 
