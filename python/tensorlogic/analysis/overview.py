@@ -149,6 +149,7 @@ def figures(report: AnalysisReport) -> dict[str, Any]:
         **{name: getattr(timing, name).tolist() for name in arrays},
         **{name: getattr(report, name) for name in report.__slots__ if name[0] != "_"},
         "activation_bytes": memory.activation_bytes,
+        "activation_and_input_bytes": memory.activation_bytes + memory.input_bytes,
         "live_bytes": memory.live_bytes.tolist(),
         "modules": [{"name": m.name, "cost": m.cost, "nodes": m.nodes} for m in modules],
         "module_shares": [m.cost / (total or 1) for m in modules],
