@@ -17,8 +17,10 @@ def one_device_per_core(hardware: Hardware) -> Hardware:
     counts, cores = Counter[str](), []
     for spec in (hardware.devices[owner] for owner in owners):
         memory = spec.memory_bytes and spec.memory_bytes // spec.core_count
-        shares = {"memory_bytes": memory, "headroom_bytes": spec.headroom_bytes // spec.core_count}
-        cores.append(replace(spec, id=counts[spec.type], cores=UNSET, **shares))  # type: ignore[arg-type]
+        headroom, id = spec.headroom_bytes // spec.core_count, counts[spec.type]
+        cores.append(
+            replace(spec, id=id, cores=UNSET, memory_bytes=memory, headroom_bytes=headroom)
+        )
         counts[spec.type] += 1
     inner = [_within(spec) for spec in hardware.devices]
 

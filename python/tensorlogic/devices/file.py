@@ -172,7 +172,7 @@ def _flops(value: object) -> dict[str, float]:
 def _connect(devices: list[DeviceSpec], entries: list[Table]) -> Hardware:
     Selector = tuple[str, int | None]
     names = [device.name for device in devices]
-    machines = [device.machine or 0 for device in devices]
+    machines = [device.machine_number for device in devices]
     known = {(device.type, id) for device in devices for id in (None, device.id)}
     given: dict[frozenset[Selector], Link] = {}
     for number, entry in enumerate(entries, start=1):

@@ -77,17 +77,19 @@ def adapt(model: torch.nn.Module, method: Method, device: torch.device) -> torch
         raise GraphError(
             f"PEFT cannot add LoRA to these targets. {_advice(model)}\n{cause}"
         ) from error
-    for parameter in adapted.parameters() if method.autocast else ():
-        if parameter.requires_grad:
-            # A task's head, like the adapters, as the loss scaler takes no float16 gradient.
+    for parameter in adapted.parameters():
+        if method.autocast and parameter.requires_grad:
+            # GradScaler takes no float16 gradients. PEFT upcasts the adapters, but no task head.
             parameter.data = parameter.data.float()
     return adapted
 
 
 def _cast(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
     """No buffers but batch norms': one such as RoPE's frequencies needs its precision."""
+    if new == old:
+        return
     statistics = (own for norm in batch_norms(model) for own in norm.buffers())
-    for tensor in chain(model.parameters(), statistics) if new != old else ():
+    for tensor in chain(model.parameters(), statistics):
         if tensor.dtype == old and not is_packed(tensor):
             tensor.data = tensor.data.to(new)
 

@@ -17,18 +17,15 @@ from tensorlogic.training.search import Candidate
 
 
 def launch(request: Request, found: Candidate) -> str:
-    is_for_trainer = request.checkpoint is not None and isinstance(request.example, Made)
-    lines = (
-        _with_trainer(request, found)
-        if is_for_trainer and not request.loss
-        else _loop(request, found)
-    )
+    if request.checkpoint is not None and isinstance(request.example, Made) and not request.loss:
+        lines = _with_trainer(request, found)
+    else:
+        lines = _loop(request, found)
     return "\n".join([*_commands(request, found), *lines])
 
 
 def _commands(request: Request, found: Candidate) -> list[str]:
-    every = request.cluster._hardware.devices
-    used = [every[at] for at in found.layout.devices]
+    used = [request.specs[at] for at in found.layout.devices]
     machines = Counter(spec.machine for spec in used)
     if len(machines) == 1:
         runner = f"torchrun --nproc-per-node {len(used)}" if len(used) > 1 else "python"
@@ -48,9 +45,11 @@ def _with_trainer(request: Request, found: Candidate) -> list[str]:
         repr(checkpoint.name or "path/to/model"),
         f"dtype={models.type_name(method.dtype)!r}",
     ]
-    loading += [f"revision={checkpoint.revision!r}"] if checkpoint.revision else []
+    if checkpoint.revision:
+        loading.append(f"revision={checkpoint.revision!r}")
     size = {"devices": _devices(request, found), "batch": request.batch}
-    size |= {"length": request.length, "padded": request.example.padded} if request.length else {}
+    if request.length:
+        size |= {"length": request.length, "padded": request.example.padded}
     adapters = {"rank": method.rank} | ({"targets": [*method.targets]} if method.targets else {})
     training = {
         "method": method.name,
@@ -58,7 +57,8 @@ def _with_trainer(request: Request, found: Candidate) -> list[str]:
         "optimizer": request.optimizer,
         "dtype": models.type_name(method.dtype),
     }
-    training |= {"autocast": models.type_name(method.autocast)} if method.autocast else {}
+    if method.autocast:
+        training["autocast"] = models.type_name(method.autocast)
     is_prefix = chosen == [*range(len(chosen))]
     choices = {
         "micro_batch": found.micro_batch,
@@ -74,7 +74,9 @@ def _with_trainer(request: Request, found: Candidate) -> list[str]:
         "",
         f"model = {name}.from_pretrained({', '.join(loading)})",
         "recipe = pytorch.plan_training(",
-        *(f"    {_keywords(own)}," for own in (size, training, choices)),
+        f"    model, {_keywords(size)},",
+        f"    {_keywords(training)},",
+        f"    {_keywords(choices)},",
         ")",
         "model = recipe.apply(model)",
         "arguments = TrainingArguments('output', **recipe.trainer_arguments)",
@@ -83,13 +85,16 @@ def _with_trainer(request: Request, found: Candidate) -> list[str]:
 
 
 def _keywords(values: dict[str, Any]) -> str:
-    model = "model, " if "devices" in values else ""
-    return model + ", ".join(f"{name}={value!r}" for name, value in values.items())
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def _indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
 
 
 def _devices(request: Request, found: Candidate) -> object:
     """The recipe's own, by name if that says all. Otherwise with no limit on memory."""
-    specs = [request.cluster._hardware.devices[at] for at in found.layout.devices]
+    specs = [request.specs[at] for at in found.layout.devices]
     if isinstance(name := described(specs), str):
         return name
     if all(spec.preset for spec in specs):
@@ -106,25 +111,19 @@ def _loop(request: Request, found: Candidate) -> list[str]:
     is_scaled = models.type_name(autocast) == "float16"
     step = ["loss = compute_loss(model, batch)"]
     if autocast:
-        step = [f"with torch.autocast(device.type, {autocast}):", f"    {step[0]}"]
+        step = [f"with torch.autocast(device.type, {autocast}):", *_indented(step)]
     share = f"loss / {count}" if count > 1 else "loss"
-    step.append(
-        f"scaler.scale({share}).backward()"
-        if is_scaled
-        else f"({share}).backward()"
-        if count > 1
-        else "loss.backward()"
-    )
+    if is_scaled:
+        step.append(f"scaler.scale({share}).backward()")
+    else:
+        step.append(f"({share}).backward()" if count > 1 else "loss.backward()")
     defers = found.layout.parallelism == "ddp" and count > 1
     if defers:
-        step = [
-            f"with model.no_sync() if number % {count} else nullcontext():",
-            *(f"    {own}" for own in step),
-        ]
+        step = [f"with model.no_sync() if number % {count} else nullcontext():", *_indented(step)]
     update = ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
     update.append("optimizer.zero_grad()")
     if count > 1:
-        update = [f"if number % {count} == 0:", *(f"    {own}" for own in update)]
+        update = [f"if number % {count} == 0:", *_indented(update)]
     arguments = "".join(f", {name}={value!r}" for name, value in options.items())
     body = [
         f"# Each micro-batch has {text.plural(found.micro_batch, 'sample')}, on its device.",
@@ -136,7 +135,7 @@ def _loop(request: Request, found: Candidate) -> list[str]:
         "for number, batch in enumerate(micro_batches, 1):"
         if count > 1
         else "for batch in micro_batches:",
-        *(f"    {own}" for own in [*step, *update]),
+        *_indented(step + update),
         "return model",
     ]
     return [
@@ -144,5 +143,5 @@ def _loop(request: Request, found: Candidate) -> list[str]:
         "import torch",
         "",
         "def train(recipe, model, micro_batches, compute_loss, lr):",
-        *(f"    {own}" for own in body),
+        *_indented(body),
     ]

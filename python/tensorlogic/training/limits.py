@@ -52,7 +52,7 @@ def max_length(search: Search) -> int | None:
 def misfit(search: Search) -> DoesNotFitError:
     """Each remedy is confirmed by a plan."""
     least = search.leanest()
-    every = search.request.cluster._hardware.devices
+    every = search.request.specs
     device = min(least.layout.devices, key=lambda at: cards.capacity(every, [at]))
     needs, capacity = memory_of(least), every[device].capacity_bytes
     lines = [
@@ -96,7 +96,7 @@ def _remedies(search: Search, least: Candidate) -> Iterator[tuple[str, dict[str,
 
 
 def _more_cards(request: Request) -> Iterator[tuple[str, dict[str, Any]]]:
-    specs = [*cards.usable(request.cluster._hardware.devices).values()]
+    specs = [*cards.usable(request.specs).values()]
     like, count = specs[0], 2 ** len(specs).bit_length()
     if like.preset is None or like.type == "cpu" or len({*map(cards.kind_of, specs)}) > 1:
         return
@@ -112,7 +112,8 @@ def _more_cards(request: Request) -> Iterator[tuple[str, dict[str, Any]]]:
         batch = -(-request.batch // step) * step
         if _fits(request, {"devices": devices, "batch": batch}):
             words, changes = f"{count}x{like.preset}", {"devices": devices}
-            words += f" in {len(machines)} machines" if len(machines) > 1 else ""
+            if len(machines) > 1:
+                words += f" in {len(machines)} machines"
             if batch == request.batch:
                 yield words, changes
             else:

@@ -22,7 +22,9 @@ def with_usual_types(method: Method, model: Any, backend: Backend) -> Method:
         dtype = torch.bfloat16 if method.name == "full" or autocast else dtype
     if dtype == torch.float16:
         # Gradients underflow in float16 unless the loss is scaled, which autocast brings.
-        dtype, autocast = torch.float32 if method.name == "full" else dtype, autocast or dtype
+        autocast = autocast or dtype
+        if method.name == "full":
+            dtype = torch.float32
     return method._replace(dtype=dtype, autocast=autocast)
 
 

@@ -89,7 +89,7 @@ class Recipe:
         self._samples_per_second = request.batch * 1e9 / max(self.step_ns, 1)
         self.tokens_per_second = request.length and request.length * self._samples_per_second
         self.launch = launch(request, self._best)
-        self._specs = [request.cluster._hardware.devices[at] for at in layout.devices]
+        self._specs = [request.specs[at] for at in layout.devices]
 
     @cached_property
     def max_length(self) -> int | None:
@@ -146,7 +146,7 @@ class Recipe:
             raise GraphError(
                 "apply takes a model with its weights, but some are on the meta device."
             )
-        index = cards.index_on_machine(request.cluster._hardware.devices, first)
+        index = cards.index_on_machine(request.specs, first)
         device = distributing.rank_device(first.type == "cpu", index)
         if self.parallelism != "none":
             distributing.join(len(self._specs), device)
@@ -184,11 +184,8 @@ class Recipe:
     @cached_property
     def _view(self) -> report.TrainingView:
         search, request = self._search, self._search.request
-        checkpoint, inner, method = (
-            request.checkpoint,
-            transformers_model(request.model),
-            request.method,
-        )
+        checkpoint, method = request.checkpoint, request.method
+        inner = transformers_model(request.model)
         name = (checkpoint and checkpoint.name) or (inner and inner.name_or_path)
         return report.TrainingView(
             name=name or type(inner or request.model).__name__,
@@ -246,7 +243,7 @@ class Recipe:
             **{name: getattr(view, name) for name in asked},
             "trained_parameters": view.trained,
             "layers": view.rows[0].layers,
-            "devices": device_figures(self._search.request.cluster._hardware.devices),
+            "devices": device_figures(self._search.request.specs),
             "micro_batch": self.micro_batch,
             "accumulation": self.accumulation,
             "checkpointed": self.checkpointed,

@@ -1,6 +1,6 @@
 """What a user asks of `plan_training`, checked."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from tensorlogic import _core
 from tensorlogic._numbers import amount
 from tensorlogic.devices import Cluster
+from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.errors import GraphError
 from tensorlogic.llm import models
 from tensorlogic.llm.checkpoint import Checkpoint
@@ -54,6 +55,11 @@ class Request:
     def changed(self, changes: Mapping[str, Any]) -> "Request":
         """As if the user had given these arguments too, for the same kind of card."""
         return checked_request({**self.arguments, **changes}, self.workloads)
+
+    @property
+    def specs(self) -> Sequence[DeviceSpec]:
+        """Every device of the cluster, by position."""
+        return self.cluster._hardware.devices
 
     @property
     def workload(self) -> TrainingWorkload:
@@ -235,9 +241,8 @@ def _layers(chosen: Any, count: int) -> tuple[int, ...] | None:
     if chosen is None:
         return None
     if isinstance(chosen, str):
-        return tuple(
-            range(count if _one_of(chosen, "checkpointed", ("all", "none")) == "all" else 0)
-        )
+        is_all = _one_of(chosen, "checkpointed", ("all", "none")) == "all"
+        return tuple(range(count)) if is_all else ()
     if not isinstance(chosen, Iterable):
         raise GraphError("checkpointed must be 'all', 'none', or indices of layers as in range(4).")
     indices = set()

@@ -44,7 +44,6 @@ class Candidate(NamedTuple):
 class Search:
     def __init__(self, request: Request) -> None:
         self.request, self.workload = request, request.workload
-        self._every = request.cluster._hardware.devices
         self._ranks, self._timed = cache(self._make_ranks), cache(self._time)
         # What could not be tried, and why.
         self.notes: dict[str, None] = {}
@@ -52,7 +51,7 @@ class Search:
 
     def _layouts(self) -> list[Layout]:
         """The simplest first."""
-        request, usable = self.request, cards.usable(self._every)
+        request, usable = self.request, cards.usable(self.request.specs)
         asked, count = request.parallelism, len(usable)
         if asked in ("ddp", "fsdp") and count == 1:
             raise PlacementError(f"{asked.upper()} needs two or more devices, such as 2xH100.")
@@ -61,8 +60,7 @@ class Search:
                 f"{count} devices cannot share a batch of {request.batch:,} equally. Give a batch "
                 f"of {-(-request.batch // count) * count:,}, or the parallelism none to use one."
             )
-        kinds = {cards.kind_of(spec): at for at, spec in reversed(usable.items())}
-        layouts = [Layout("none", (at,)) for at in sorted(kinds.values())]
+        layouts = [Layout("none", (at,)) for at in sorted(self._distinct((*usable,)))]
         layouts += [Layout(name, (*usable,)) for name in ("ddp", "fsdp") if count > 1]
         layouts = [own for own in layouts if asked in (None, own.parallelism)]
         if layouts[-1].parallelism == "fsdp" and (obstacle := self._fsdp_obstacle()):
@@ -99,7 +97,8 @@ class Search:
             return "cannot shard parameters that are not contiguous, as under channels_last"
         units = defaultdict[int | None, set[object]](set)
         for own, weight in zip(model.parameters(), self.workload.weights(), strict=False):
-            units[weight.layer] |= {own.dtype} if weight.is_trained else set()
+            if weight.is_trained:
+                units[weight.layer].add(own.dtype)
         if any(len(types) > 1 for types in units.values()):
             return "needs the trained parameters of a layer, and all the others, to have one dtype"
         example = self.request.example
@@ -117,9 +116,8 @@ class Search:
             return request.micro_batch
         if isinstance(request.example, Given):
             return request.example.samples
-        return request.batch // (
-            1 if request.parallelism == "none" else len(cards.usable(self._every))
-        )
+        ranks = 1 if request.parallelism == "none" else len(cards.usable(request.specs))
+        return request.batch // ranks
 
     def _micro_batches(self, layout: Layout) -> list[int]:
         """Ascending."""
@@ -143,7 +141,9 @@ class Search:
         return Variant.KEEPING, Variant.RECOMPUTING
 
     def _distinct(self, devices: tuple[int, ...]) -> tuple[int, ...]:
-        return (*{cards.kind_of(self._every[at]): at for at in reversed(devices)}.values(),)
+        """The first device of each kind."""
+        kinds = {cards.kind_of(self.request.specs[at]): at for at in reversed(devices)}
+        return tuple(kinds.values())
 
     def _time(self, devices: tuple[int, ...], size: int, variant: Variant) -> _core.MicroBatch:
         return self.recording(size, variant).on(self.request.cluster, devices)
@@ -173,7 +173,7 @@ class Search:
         trained = tuple((tuple(own.shape), own.dtype) for own in reached)
         accumulation = self.request.batch // (size * len(layout.devices))
         plan = self._ranks(layout, trained).plan(plain, checkpointed, accumulation, layers)
-        capacity = min(cards.capacity(self._every, [at]) for at in layout.devices)
+        capacity = min(cards.capacity(self.request.specs, [at]) for at in layout.devices)
         return plan and Candidate(layout, size, accumulation, plan, capacity)
 
     def _attempt(
@@ -198,7 +198,7 @@ class Search:
                 raise
             return None
 
-    def fastest(self, progress: Callable[[int, int], None] = lambda *_: None) -> list[Candidate]:
+    def fastest(self, progress: Callable[[int, int], None]) -> list[Candidate]:
         """For each layout in which anything fits, its fastest recipe. The best comes first."""
         found, total = [], sum(len(self._micro_batches(own)) for own in self.layouts)
         done = 0
@@ -217,7 +217,8 @@ class Search:
                 has_room = own is not None and own.plan.fits
                 if own and has_room and (best is None or own.plan.step_ns <= best.plan.step_ns):
                     best = own
-            found += [best] if best else []
+            if best:
+                found.append(best)
         return sorted(found, key=lambda own: own.plan.step_ns)
 
     def leanest(self) -> Candidate:

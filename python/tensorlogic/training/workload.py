@@ -131,7 +131,8 @@ class TrainingWorkload:
                     if adapters.is_packed(old):
                         vars(new)["quant_state"] = state = vars(old)["quant_state"]
                         replace_in(vars(state))
-                        replace_in(vars(state.state2) if state.nested else {})
+                        if state.nested:
+                            replace_in(vars(state.state2))
 
         for module in self.model.modules():
             for table in (module._parameters, module._buffers, vars(module)):
@@ -261,11 +262,7 @@ class UnrecordedError(GraphError):
 
 def _logits_size(outputs: Any) -> int | None:
     """Their elements, if there are some for every token."""
-    logits = (
-        getattr(outputs, "logits", None)
-        if hasattr(outputs, "logits")
-        else next(iter(tensors_of(outputs)), None)
-    )
+    logits = outputs.logits if hasattr(outputs, "logits") else next(iter(tensors_of(outputs)), None)
     return prod(logits.shape) if isinstance(logits, torch.Tensor) and logits.ndim == 3 else None
 
 

@@ -28,7 +28,7 @@ def by_machine(every: Sequence[DeviceSpec]) -> list[dict[int, DeviceSpec]]:
     """The usable devices of each machine."""
     found = defaultdict[int, dict[int, DeviceSpec]](dict)
     for at, spec in usable(every).items():
-        found[spec.machine or 0][at] = spec
+        found[spec.machine_number][at] = spec
     return [*found.values()]
 
 

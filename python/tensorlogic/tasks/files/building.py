@@ -67,9 +67,8 @@ def _read_text(
     for field, name in read.items():
         column = (column_of or plain)(field, name)
         if field.endswith("cost"):
-            values, shown[name if field == "cost" else f"edges' {name}"] = read_times(
-                column, time_unit
-            )
+            label = name if field == "cost" else f"edges' {name}"
+            values, shown[label] = read_times(column, time_unit)
         else:
             values = read_sizes(column)
         source.replace(field, name, values)

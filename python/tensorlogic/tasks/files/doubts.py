@@ -36,8 +36,8 @@ def refuse_unread_meaning(sheet: Sheet, header: Header, columns: list[list[str]]
         if header.find("name") and _DATE.fullmatch(columns[first][0].strip()):
             raise refuse(0, first, "is a date, not a task. Add a column of predecessors.")
         return
-    keys = header.find("name") + header.find("id")
-    read = {*keys, *header.find("after"), *header.find("successors"), *header.named("parent")}
+    keys = header.key_columns
+    read = {*keys, *header.dependency_columns, *header.named("parent")}
     for at in (at + 1 for at in header.find("after") if at + 1 in range(len(columns))):
         names = set() if at in read else {name.strip() for key in keys for name in columns[key]}
         for row, cell in enumerate(map(str.strip, columns[at])):

@@ -44,10 +44,11 @@ def heading(cell: str) -> Heading:
         text, unit = match.groups()
     words = re.findall(r"[^\W_]+", text) or text.split()
     # One letter alone is more likely a task's name than a unit.
-    for word in reversed(words) if not unit and len("".join(words)) > 1 else ():
-        if word.casefold() in _UNIT_WORDS or _SIZE_UNIT.fullmatch(word):
-            words, unit = [other for other in words if other not in (word, "in")], word
-            break
+    if not unit and len("".join(words)) > 1:
+        for word in reversed(words):
+            if word.casefold() in _UNIT_WORDS or _SIZE_UNIT.fullmatch(word):
+                words, unit = [other for other in words if other not in (word, "in")], word
+                break
     return Heading("".join(words).casefold(), unit)
 
 
@@ -82,10 +83,19 @@ class Header:
         return sorted(found, key=lambda at: usual.index(words[at]))
 
     @property
+    def key_columns(self) -> list[int]:
+        """The columns that may identify a task: its names, and then its ids."""
+        return self.find("name") + self.find("id")
+
+    @property
+    def dependency_columns(self) -> list[int]:
+        return self.find("after") + self.find("successors")
+
+    @property
     def lists_tasks(self) -> bool:
-        has_links = self.find("after") or self.find("successors") or self.is_given("after")
+        has_links = self.dependency_columns or self.is_given("after")
         is_told_of_edges = self._fields.get("src") or self._fields.get("dst")
-        return bool(has_links and (self.find("name") or self.find("id")) and not is_told_of_edges)
+        return bool(has_links and self.key_columns and not is_told_of_edges)
 
     @property
     def lists_edges(self) -> bool:
@@ -95,10 +105,9 @@ class Header:
         """How much this row looks like the header."""
         if self.lists_tasks or self.lists_edges:
             return 3
-        known = sum(own.word in USUAL for own in self.headings) + sum(
-            map(bool, map(self.find, _ROLES))
-        )
-        return min(known, 2) if len(self.cells) > 1 else 0
+        attributes = sum(own.word in USUAL for own in self.headings)
+        roles = sum(bool(self.find(role)) for role in _ROLES)
+        return min(attributes + roles, 2) if len(self.cells) > 1 else 0
 
     def attributes(self, others: set[int]) -> dict[str, int]:
         """The columns that are not among `others`, by the name under which they are chosen."""

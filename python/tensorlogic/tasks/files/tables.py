@@ -86,8 +86,9 @@ class _Table:
             if is_time:
                 raise self._blank(cells.index(""), at)
             cells = [cell or ABSENT for cell in cells]
-        for unit_column in self._header.find("unit")[:1] if is_time else ():
-            cells = [" ".join(pair) for pair in zip(cells, self.columns[unit_column], strict=True)]
+        if is_time and (unit_columns := self._header.find("unit")):
+            units = self.columns[unit_columns[0]]
+            cells = [" ".join(pair) for pair in zip(cells, units, strict=True)]
         mark, unit = "," if self._sheet.delimiter == ";" else ".", self._header.headings[at].unit
         return Column(cells, unit, mark, lambda row: self._sheet.place(row, at))
 
@@ -117,7 +118,7 @@ class _Table:
     def tasks(self) -> tuple[AttributedGraph, IntArray, set[int]]:
         """Predecessors are given by name or by id, whichever column knows them all."""
         header = self._header
-        naming = header.find("name") + header.find("id")
+        naming = header.key_columns
         keys = {at: all_unpadded(self.columns[at]) for at in naming}
         readings, errors = dict[int, list[_Edge]](), list[FormatError | GraphError]()
         for at in naming:
@@ -141,7 +142,7 @@ class _Table:
                 f"'{names[last]}' on line {self._sheet.line(last)} could be a task or the sum of "
                 "the others. Remove that row, or rename the task."
             )
-        used = {*naming, *header.find("after"), *header.find("successors")}
+        used = {*naming, *header.dependency_columns}
         return AttributedGraph(src, dst, len(names), names, {}, {}, is_text=True), rows, used
 
     def _dependencies(self, keys: list[str], key_column: int) -> list[_Edge]:
@@ -167,8 +168,7 @@ class _Table:
 
     def _likeliest(self, candidates: list[list[str]]) -> int:
         """Which of these columns has the most of the names that are listed as dependencies."""
-        columns = self._header.find("after") + self._header.find("successors")
-        cells = (cell for at in columns for cell in self.columns[at])
+        cells = (cell for at in self._header.dependency_columns for cell in self.columns[at])
         listed = {part.strip() for cell in cells for part in re.split("[,;]", cell)}
         return int(np.argmax([len(listed.intersection(keys)) for keys in candidates]))
 
@@ -189,8 +189,8 @@ class _Table:
 
     def _only(self, role: str) -> int:
         first, *others = self._header.find(role)
-        for other in others:
-            a, b = self._header.cells[first], self._header.cells[other]
+        if others:
+            a, b = self._header.cells[first], self._header.cells[others[0]]
             raise FormatError(
                 f"Both '{a}' and '{b}' could be the {role}. Say which, as in {spelled(role, a)}."
             )
