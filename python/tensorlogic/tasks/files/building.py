@@ -33,7 +33,7 @@ def build(
     edge_lines: Lines | None = None,
     column_of: Callable[[str, str], Column] | None = None,
 ) -> Graph:
-    """`column_of` gives the cells for a field and its attribute, where a header has a say."""
+    """A table passes `column_of`, which gives a field's cells with the unit from their header."""
     if not source.num_nodes:
         raise FormatError("The file has no tasks.")
     chosen = choose_attributes(source, fields)
@@ -54,7 +54,7 @@ def _read_text(
     time_unit: str | None,
     column_of: Callable[[str, str], Column] | None,
 ) -> tuple[str | None, str | None]:
-    """Turns the chosen text into numbers. Returns their unit of time, and the user's."""
+    """Parses the chosen columns in place. Returns their unit of time, and the unit for reports."""
     read = {field: name for field, name in chosen.items() if name and field != "name"}
     if not any(isinstance(v, str) for f, name in read.items() for v in source.columns(f)[name]):
         return time_unit, time_unit
@@ -106,8 +106,8 @@ def unknown_task(name: object, place: str, known: Sequence[Any]) -> GraphError:
     return GraphError(f"There is no task '{name}' {place}.{hint or ' Add it, or mend the name.'}")
 
 
-def numbers_of(keys: Sequence[Hashable], lines: Lines | None = None) -> dict[Any, int]:
-    """Each key's position. A key may stand only once."""
+def positions_of(keys: Sequence[Hashable], lines: Lines | None = None) -> dict[Any, int]:
+    """Each key's position. Duplicate keys are refused."""
     numbers = dict[Any, int]()
     for at, key in enumerate(keys):
         if (first := numbers.setdefault(key, at)) != at:
@@ -127,7 +127,7 @@ def edge_ends(
     return ends[::2].copy(), ends[1::2].copy()
 
 
-def distinct(labels: Sequence[str], ids: Sequence[Any]) -> list[str]:
+def unique_names(labels: Sequence[str], ids: Sequence[Any]) -> list[str]:
     """The labels as names. One that is blank, or that several tasks share, takes its task's id."""
     counts = Counter(labels)
     return [

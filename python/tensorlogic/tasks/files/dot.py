@@ -10,7 +10,7 @@ from tensorlogic._extras import needing
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
 from tensorlogic.tasks.fields import ABSENT, AttributedGraph, Fields, spelled
-from tensorlogic.tasks.files.building import build, distinct, edge_ends, numbers_of
+from tensorlogic.tasks.files.building import build, edge_ends, positions_of, unique_names
 
 # Attributes that say how to draw, and so are never times or sizes.
 _DRAWING = re.compile(
@@ -30,14 +30,14 @@ def parse_dot(text: str, fields: Fields, time_unit: str | None) -> Graph:
     arrows = [edge[::-1] if edge.attr["dir"] == "back" else edge for edge in edges]
     ids, on_nodes = [*map(str, nodes)], _columns(nodes, graph.node_attr)
     labels = [_label(node.attr["label"] or "", key) for node, key in zip(nodes, ids, strict=True)]
-    src, dst = edge_ends([(str(a), str(b)) for a, b in arrows], numbers_of(ids))
+    src, dst = edge_ends([(str(a), str(b)) for a, b in arrows], positions_of(ids))
     if graph.name == "mygraph" and all(key.startswith(("//", "@")) for key in ids):
         # Bazel points from a target to what it needs.
         src, dst = dst, src
     if on_nodes.keys() == {"size", "alpha"}:
         # daggen gives a task's work as its size, and its serial share as alpha.
         fields = {"cost": "size", **fields}
-    on_edges, names = _columns(edges, graph.edge_attr), distinct(labels, ids)
+    on_edges, names = _columns(edges, graph.edge_attr), unique_names(labels, ids)
     is_named = "edge_cost" in fields or "weight" in fields.values()
     if graph.directed and ABSENT in on_edges.get("weight", ()) and not is_named:
         raise FormatError(

@@ -26,7 +26,7 @@ _BRACKETED = re.compile(r"(.*?)[(\[]\s*(?:in )?([^()\[\]]*?)\s*[)\]]")
 _SIZE_UNIT = re.compile("[kmgt]i?b", re.IGNORECASE)
 # Units of time that have no fixed length are known, so that they can be refused.
 _UNIT_WORDS = TIME_UNITS.keys() | {"month", "months", "year", "years"}
-_MOMENTS = re.compile("start|finish|end$|due|deadline|slack|float|lag")
+_NOT_DURATIONS = re.compile("start|finish|end$|due|deadline|slack|float|lag")
 _MOST_CHARACTERS = 200
 
 
@@ -78,7 +78,7 @@ class Header:
         usual = _ROLES[role].split()
         found = [at for at, word in enumerate(words) if word in usual and at not in taken]
         if role == "after":
-            # Beside predecessors, a parent is a heading over its tasks.
+            # If there is a column of predecessors too, `parent` only groups the tasks.
             found = [at for at in found if not words[at].startswith("parent")] or found
         return sorted(found, key=lambda at: usual.index(words[at]))
 
@@ -94,8 +94,8 @@ class Header:
     @property
     def lists_tasks(self) -> bool:
         has_links = self.dependency_columns or self.is_given("after")
-        is_told_of_edges = self._fields.get("src") or self._fields.get("dst")
-        return bool(has_links and self.key_columns and not is_told_of_edges)
+        has_edge_fields = self._fields.get("src") or self._fields.get("dst")
+        return bool(has_links and self.key_columns and not has_edge_fields)
 
     @property
     def lists_edges(self) -> bool:
@@ -123,13 +123,13 @@ class Header:
         return found
 
     def _time_column(self, words: dict[int, str]) -> int | None:
-        """Beside a column with a unit of time, a cost is money and a weight is a rank."""
+        """The column of durations. If any has a unit of time, `cost` and `weight` are not times."""
         if any(self.is_given(field) for field in ("cost", "edge_cost")):
             return None
         timed = [
             at
             for at, word in words.items()
-            if self.headings[at].unit.casefold() in _UNIT_WORDS and not _MOMENTS.search(word)
+            if self.headings[at].unit.casefold() in _UNIT_WORDS and not _NOT_DURATIONS.search(word)
         ]
         usual = TIMES - {"cost", "weight"} if timed else TIMES
         found = [

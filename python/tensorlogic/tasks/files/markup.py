@@ -11,7 +11,7 @@ from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
 from tensorlogic.tasks import workflow
 from tensorlogic.tasks.fields import Fields
-from tensorlogic.tasks.files.building import build, edge_ends, numbers_of, unknown_task
+from tensorlogic.tasks.files.building import build, edge_ends, positions_of, unknown_task
 from tensorlogic.tasks.libraries import from_networkx
 
 MOST_DEPTH = 100
@@ -81,14 +81,14 @@ def _from_graphml(text: str, root: _Element, fields: Fields, time_unit: str | No
     nodes, edges = graphs[0].all("node"), graphs[0].all("edge")
     # networkx would make up a node that an edge misspells, and merge two with one id.
     pairs = [(edge("source"), edge("target")) for edge in edges]
-    numbers = numbers_of([node("id") for node in nodes], lambda at: nodes[at].line)
+    numbers = positions_of([node("id") for node in nodes], lambda at: nodes[at].line)
     edge_ends(pairs, numbers, lambda at: edges[at].line)
     try:
         source = from_networkx(networkx.parse_graphml(text))
     except (networkx.NetworkXError, ParseError, ValueError, LookupError, TypeError) as error:
         raise FormatError(f"This is not valid GraphML: {str(error).rstrip('.')}.") from None
 
-    # Where a node is drawn is no time.
+    # Layout coordinates must not be taken for times.
     source.nodes = {name: own for name, own in source.nodes.items() if name not in ("x", "y")}
 
     def line(edge: int) -> int:
@@ -100,13 +100,13 @@ def _from_graphml(text: str, root: _Element, fields: Fields, time_unit: str | No
 
 def _from_dax(root: _Element, fields: Fields) -> Graph:
     jobs = root.all("job", "dax", "dag")
-    numbers = numbers_of([job("id") for job in jobs], lambda at: jobs[at].line)
+    numbers = positions_of([job("id") for job in jobs], lambda at: jobs[at].line)
     tasks = {key: _job(job) for key, job in zip(numbers, jobs, strict=True)}
     for child in root.all("child"):
         for element in (e for e in (child, *child.all("parent")) if e("ref") not in tasks):
             raise unknown_task(element("ref"), f"for line {element.line}", [*tasks])
         tasks[child("ref")].parents += [parent("ref") for parent in child.all("parent")]
-    # The sizes that a file's writer gives count above those of its readers.
+    # The size that a file's writer gives overrides those of its readers.
     files = sorted((f for task in tasks.values() for f in task.files), key=lambda f: f.link or "")
     sizes = dict.fromkeys((file.name for file in files), None)
     known = {file.name: file.size_in_bytes for file in files if file.size_in_bytes is not None}

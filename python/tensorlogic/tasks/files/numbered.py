@@ -10,10 +10,10 @@ from tensorlogic._extras import needing
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
 from tensorlogic.tasks.fields import AttributedGraph, Fields
-from tensorlogic.tasks.files.building import build, edge_ends, numbers_of
+from tensorlogic.tasks.files.building import build, edge_ends, positions_of
 from tensorlogic.tasks.libraries import from_matrix
 
-# A few bytes must not ask for a name for each of a hundred million rows.
+# Each row becomes a named task, so a tiny file must not declare a hundred million of them.
 MOST_EMPTY_ROWS = 1_000_000
 
 
@@ -77,7 +77,7 @@ def parse_stg(text: str, fields: Fields, time_unit: str | None) -> Graph:
         raise FormatError(
             f"It promises {first[0]:,} tasks, an entry and an exit, but lists {len(ids):,} in all."
         )
-    src, dst = edge_ends(pairs, numbers_of(ids, task_lines.__getitem__), lines.__getitem__)
+    src, dst = edge_ends(pairs, positions_of(ids, task_lines.__getitem__), lines.__getitem__)
     on_edges = {"edge_cost": transfers} if any(transfers) else {}
     source = AttributedGraph(src, dst, len(ids), ids, {"cost": costs}, on_edges)
     return build(source, fields, time_unit, lines.__getitem__)

@@ -52,7 +52,7 @@ class Column(NamedTuple):
 
 
 def read_times(column: Column, time_unit: str | None) -> tuple[list[Any], str | None]:
-    """Nanoseconds, and the unit in which to give them back. With no unit, whole numbers."""
+    """The times in nanoseconds, and the unit for reports. Times with no unit stay as they are."""
     stated = TIME_UNITS.get(column.unit.casefold())
     if column.unit and not stated:
         raise FormatError(

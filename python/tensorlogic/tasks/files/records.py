@@ -8,7 +8,7 @@ import msgspec
 from tensorlogic.errors import FormatError
 from tensorlogic.graph import Graph
 from tensorlogic.tasks.fields import AttributedGraph, Fields
-from tensorlogic.tasks.files.building import build, edge_ends, numbers_of
+from tensorlogic.tasks.files.building import build, edge_ends, positions_of
 from tensorlogic.tasks.libraries import columns_of
 
 T = TypeVar("T")
@@ -64,5 +64,5 @@ def _attributed(nodes: Records, key: str, edges: Records) -> AttributedGraph:
 
     names = take(nodes, key, "Node")
     pairs = [*zip(take(edges, "source", "Edge"), take(edges, "target", "Edge"), strict=True)]
-    src, dst = edge_ends(pairs, numbers_of(names))
+    src, dst = edge_ends(pairs, positions_of(names))
     return AttributedGraph(src, dst, len(names), names, columns_of(nodes), columns_of(edges))

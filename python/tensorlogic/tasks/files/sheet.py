@@ -42,10 +42,10 @@ class Sheet:
         ]
         if not candidates:
             raise FormatError("The table has no header.")
-        (_, before, _), self.delimiter, header = max(candidates, key=lambda own: own[0])
+        (_, negated_row, _), self.delimiter, header = max(candidates, key=lambda own: own[0])
         while header and not header[-1].strip():
             header.pop()
-        self.header, self._first_row = header, 1 - before
+        self.header, self._first_row = header, 1 - negated_row
 
     def columns(self) -> list[list[str]]:
         reader, width = _reader(self._text, self.delimiter), len(self.header)
@@ -58,7 +58,7 @@ class Sheet:
         return [cells[at::width] for at in range(width)]
 
     def line(self, row: int) -> int:
-        """It is wanted only for a message, so it is found by reading again."""
+        """A row's line in the file. Only errors need it, so it is found by reading again."""
         reader = _reader(self._text, self.delimiter)
         with _long_cells():
             next(islice(filter(any, reader), self._first_row + row, None))

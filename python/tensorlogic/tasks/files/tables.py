@@ -13,14 +13,14 @@ from tensorlogic.errors import FormatError, GraphError
 from tensorlogic.graph import Graph
 from tensorlogic.graph._edges import all_unpadded, unpadded
 from tensorlogic.tasks.fields import ABSENT, AttributedGraph, Fields, spelled
-from tensorlogic.tasks.files.building import build, distinct, numbers_of, unknown_task
+from tensorlogic.tasks.files.building import build, positions_of, unique_names, unknown_task
 from tensorlogic.tasks.files.doubts import refuse_unread_meaning
 from tensorlogic.tasks.files.headers import Header
 from tensorlogic.tasks.files.quantities import Column
 from tensorlogic.tasks.files.sheet import Sheet
 
-_LINKS = ("name", "after", "src", "dst")
-_NOTHING = {"", "-", "--", "\u2013", "\u2014", "none", "null", "n/a", "na", "nan"}
+_STRUCTURE_FIELDS = ("name", "after", "src", "dst")
+_NO_DEPENDENCIES = {"", "-", "--", "\u2013", "\u2014", "none", "null", "n/a", "na", "nan"}
 _TOTAL = re.compile(r"(grand |sub)?totals?\b.*|sum:?", re.IGNORECASE)
 # A source, a destination, and the row that says so.
 _Edge = tuple[int, int, int]
@@ -29,7 +29,7 @@ _Edge = tuple[int, int, int]
 def parse_table(text: str, fields: Fields, time_unit: str | None) -> Graph:
     sheet = Sheet(text, lambda row: Header(row, fields).score())
     header = Header(sheet.header, fields)
-    for name in (own for key, own in fields.items() if key in _LINKS and own):
+    for name in (own for key, own in fields.items() if key in _STRUCTURE_FIELDS and own):
         if not header.named(name):
             raise header.unknown(name)
     if not header.lists_tasks and not header.lists_edges:
@@ -63,7 +63,7 @@ def _by_attribute(fields: Fields, header: Header, positions: dict[str, int]) -> 
     names, own = {at: name for name, at in positions.items()}, dict[str, str | None]()
     on_edges = {} if header.lists_tasks else {"cost": "edge_cost", "nbytes": "edge_bytes"}
     for field, name in fields.items():
-        if field in _LINKS:
+        if field in _STRUCTURE_FIELDS:
             continue
         if name is not None and name not in positions:
             found = [names[at] for at in header.named(name) if at in names]
@@ -105,7 +105,7 @@ class _Table:
         if "" in written:
             row, side = divmod(int((ends == written[""]).argmax()), 2)
             raise self._blank(row, (first, second)[side])
-        self._refuse_respelled(names, ends, (first, second))
+        self._refuse_near_duplicates(names, ends, (first, second))
         src, dst = ends[::2].copy(), ends[1::2].copy()
         a, b = (written.get(self._header.cells[at], -1) for at in (first, second))
         for row in np.flatnonzero((src == a) & (dst == b)).tolist():
@@ -134,7 +134,7 @@ class _Table:
                 f"The predecessors could be given by '{header.cells[key]}' or by "
                 f"'{header.cells[other]}'. Remove or rename one of those columns."
             )
-        names = distinct(keys[naming[0]], keys[key])
+        names = unique_names(keys[naming[0]], keys[key])
         src, dst, rows = np.array(edges, np.int64).reshape(-1, 3).T.copy()
         last = len(names) - 1
         if last and _TOTAL.fullmatch(names[last]) and last not in src and last not in dst:
@@ -148,7 +148,7 @@ class _Table:
     def _dependencies(self, keys: list[str], key_column: int) -> list[_Edge]:
         if not all(keys):
             raise self._blank(keys.index(""), key_column)
-        numbers, edges = numbers_of(keys, self._sheet.line), list[_Edge]()
+        numbers, edges = positions_of(keys, self._sheet.line), list[_Edge]()
         for role in ("after", "successors"):
             for at in self._header.find(role):
                 for row, cell in enumerate(self.columns[at]):
@@ -172,8 +172,10 @@ class _Table:
         listed = {part.strip() for cell in cells for part in re.split("[,;]", cell)}
         return int(np.argmax([len(listed.intersection(keys)) for keys in candidates]))
 
-    def _refuse_respelled(self, names: list[str], ends: IntArray, columns: tuple[int, int]) -> None:
-        """Nothing else declares the tasks of an edge list, so a slip would make a new one."""
+    def _refuse_near_duplicates(
+        self, names: list[str], ends: IntArray, columns: tuple[int, int]
+    ) -> None:
+        """Nothing else declares the tasks of an edge list, so a typo would make a new one."""
         plain = unicodedata.normalize("NFKC", "\0".join(names) + "\0").casefold()
         folded, first = plain.replace(".\0", "\0").split("\0")[:-1], dict[str, int]()
         if self._header.is_given("src") or len({*folded}) >= len(names) or len(folded) > len(names):
@@ -212,7 +214,7 @@ def _listed(cell: str, numbers: Mapping[str, int], separators: str = ";|\n") -> 
         if len(parts) > 1 and all(part in numbers for part in parts):
             raise ValueError(text)
         return [numbers[text]]
-    if text.lower() in _NOTHING:
+    if text.lower() in _NO_DEPENDENCIES:
         return []
     if separators and text[0] + text[-1] in ("[]", "()"):
         # pandas writes a list as Python does.
