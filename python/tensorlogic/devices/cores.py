@@ -11,7 +11,7 @@ from tensorlogic.devices.file import check_count
 
 
 def one_device_per_core(hardware: Hardware) -> Hardware:
-    """Each core gets an equal share of its machine's memory, and its links."""
+    """Each core gets its machine's links, and an equal share of its memory."""
     check_count(sum(spec.core_count for spec in hardware.devices))
     owners = [at for at, spec in enumerate(hardware.devices) for _ in range(spec.core_count)]
     counts, cores = Counter[str](), []
@@ -22,7 +22,7 @@ def one_device_per_core(hardware: Hardware) -> Hardware:
             replace(spec, id=id, cores=UNSET, memory_bytes=memory, headroom_bytes=headroom)
         )
         counts[spec.type] += 1
-    inner = [_within(spec) for spec in hardware.devices]
+    inner = [_link_between_cores(spec) for spec in hardware.devices]
 
     def between(i: int, j: int) -> Link:
         a, b = owners[i], owners[j]
@@ -31,7 +31,7 @@ def one_device_per_core(hardware: Hardware) -> Hardware:
     return Hardware.joined(cores, between)
 
 
-def _within(machine: DeviceSpec) -> Link:
+def _link_between_cores(machine: DeviceSpec) -> Link:
     if machine.preset is None:
         return Link(0, machine.bandwidth)
     preset = presets.find(machine.preset)

@@ -30,7 +30,9 @@ def misfit(engine: Engine, request: Request) -> DoesNotFitError:
             break
     if more := short.more_devices:
         card = specs[short.roomiest]
-        devices = described([*(s for s in specs if s.machine == card.machine), *[card] * more])
+        devices = devices_argument(
+            [*(s for s in specs if s.machine == card.machine), *[card] * more]
+        )
         words = f"{more} more {card.preset or card.type}"
         if isinstance(devices, str) and any(spec.machine for spec in specs):
             words = f"one machine with {devices}"
@@ -50,7 +52,7 @@ def does_not_fit(
     capacity_bytes: int | None,
     remedies: Mapping[str, dict[str, Any] | None],
 ) -> DoesNotFitError:
-    """Each remedy is in words, and as arguments if it can be."""
+    """`remedies` maps each one's description to the arguments that apply it, if there are any."""
     ending = (
         "Any one of these would fit:"
         if remedies
@@ -64,7 +66,7 @@ def does_not_fit(
     )
 
 
-def described(specs: list[DeviceSpec]) -> str | dict[str, Any] | None:
+def devices_argument(specs: list[DeviceSpec]) -> str | dict[str, Any] | None:
     """These devices as a `devices` argument for one machine, if they are all presets."""
     presets = [spec.preset or "" for spec in specs]
     if not all(presets):

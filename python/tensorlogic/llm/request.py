@@ -15,11 +15,11 @@ from tensorlogic.llm.quantization import BY_NAME
 CACHE_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "fp8": 8, "int8": 8, "int4": 4}
 
 
-class Usual(int):
-    """A size that was not given, and so may give way to the model or the example."""
+class Default(int):
+    """A size that was not given, so the model's limit or the example may override it."""
 
 
-PROMPT, GENERATE = Usual(1024), Usual(256)
+PROMPT, GENERATE = Default(1024), Default(256)
 
 
 class RequestShape(NamedTuple):
@@ -70,7 +70,7 @@ def checked_shape(model: Any, batch: int, prompt: int | None, generate: int | No
     counts = {
         name: amount(count, name)
         for name, count in given.items()
-        if not isinstance(count, Usual | None)
+        if not isinstance(count, Default | None)
     }
     if 0 in counts.values() or batch is None:
         raise GraphError(f"{', '.join(given)} must each be 1 or more.")

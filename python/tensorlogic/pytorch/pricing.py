@@ -18,7 +18,7 @@ def bytes_of(operand: Operand) -> int:
 
 
 class Pricer:
-    """Give it a pass's calls in order. Passes of one model may share the `works` it has found."""
+    """Prices a pass's calls, in order. `works` is a cache, which a model's passes may share."""
 
     def __init__(self, works: dict[str, Work]) -> None:
         self._works, self._rules = works, OperatorRules(counts_expert_offsets=True)

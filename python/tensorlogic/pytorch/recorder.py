@@ -118,7 +118,7 @@ class Recorder(TorchDispatchMode):
         Under `torch.inference_mode` an operator such as `linear` is one call, as in an exported
         program. In other grad modes autograd splits it first, and the parts are recorded.
         """
-        with self._quiet(), ExitStack() as stack:
+        with self._single_threaded_without_gc(), ExitStack() as stack:
             stack.enter_context(without_weights(self._model, self._values))
             stand_ins = tree_map_only(torch.Tensor, self._values.stand_in, inputs)
             stack.enter_context(register_module_forward_pre_hook(self._enter))
@@ -128,7 +128,7 @@ class Recorder(TorchDispatchMode):
             self._is_finished = True
 
     @contextmanager
-    def _quiet(self) -> Iterator[None]:
+    def _single_threaded_without_gc(self) -> Iterator[None]:
         with ExitStack() as stack:
             if gc.isenabled():
                 # A real run cannot count on the garbage collector to free tensors in cycles.

@@ -1,1 +1,1 @@
-"""Training: a step is recorded without weights, the core plans it, and a recipe hands it over."""
+"""Training: a step is recorded without weights, the core plans it, and a `Recipe` applies it."""

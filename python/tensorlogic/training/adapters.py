@@ -18,14 +18,15 @@ from tensorlogic.errors import GraphError
 from tensorlogic.llm.models import type_name
 from tensorlogic.training.layers import batch_norms, transformers_model
 
-_TASKS = ("Classification", "QuestionAnswering", "MultipleChoice")
+_TASK_SUFFIXES = ("Classification", "QuestionAnswering", "MultipleChoice")
 _PLAIN_LINEAR = ("Linear", "Conv1D")
 _NF4: dict[str, Any] = {"quant_type": "nf4", "compress_statistics": True}
 
 
 class Method(NamedTuple):
-    """All that decides which tensors are stored and trained."""
+    """The fine-tuning method and its dtypes, which decide what is stored and trained."""
 
+    # `full`, `lora` or `qlora`. The rank and the targets are LoRA's.
     name: str
     rank: int
     targets: tuple[str, ...] | None
@@ -38,20 +39,20 @@ def has_adapters(model: torch.nn.Module) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def is_packed(parameter: torch.Tensor) -> bool:
+def is_quantized(parameter: torch.Tensor) -> bool:
     return getattr(parameter, "quant_state", None) is not None
 
 
 def dtype_of(model: torch.nn.Module) -> torch.dtype:
-    """The type of its largest plain weight."""
-    plain = (own for own in model.parameters() if own.is_floating_point() and not is_packed(own))
+    """The dtype of the model's largest unquantized weight."""
+    plain = (own for own in model.parameters() if own.is_floating_point() and not is_quantized(own))
     return max(plain, key=torch.numel, default=torch.zeros(())).dtype
 
 
 def adapt(model: torch.nn.Module, method: Method, device: torch.device) -> torch.nn.Module:
     """Changes the model in place. Weights are quantized on `device`, but stay where they are."""
     if not (transformers_model(model) or model).training:
-        # Otherwise parts that the user has put in eval mode, such as frozen norms, stay so.
+        # A model already in train mode is left alone, as the user may have frozen its norms.
         model.train()
     if has_adapters(model):
         return model
@@ -85,31 +86,33 @@ def adapt(model: torch.nn.Module, method: Method, device: torch.device) -> torch
 
 
 def _cast(model: torch.nn.Module, old: torch.dtype, new: torch.dtype) -> None:
-    """No buffers but batch norms': one such as RoPE's frequencies needs its precision."""
+    """Casts parameters and batch norm statistics. Other buffers, such as RoPE's, need precision."""
     if new == old:
         return
     statistics = (own for norm in batch_norms(model) for own in norm.buffers())
     for tensor in chain(model.parameters(), statistics):
-        if tensor.dtype == old and not is_packed(tensor):
+        if tensor.dtype == old and not is_quantized(tensor):
             tensor.data = tensor.data.to(new)
 
 
 def _linear_layers(model: torch.nn.Module) -> dict[str, Any]:
-    """By path, all but a Transformers model's heads."""
+    """The linear layers by path, without a Transformers model's heads."""
     inner = transformers_model(model)
     heads = (inner.get_output_embeddings(), *_task_heads(model).values()) if inner else ()
-    spared = {module for head in heads if head is not None for module in head.modules()}
+    in_heads = {module for head in heads if head is not None for module in head.modules()}
     return {
         path: module
         for path, module in model.named_modules()
-        if type(module).__name__ in (*_PLAIN_LINEAR, "Linear4bit") and module not in spared and path
+        if type(module).__name__ in (*_PLAIN_LINEAR, "Linear4bit")
+        and module not in in_heads
+        and path
     }
 
 
 def _task_heads(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """They are new, so they are trained whole beside the adapters."""
+    """Classification and similar heads. They are not pretrained, so LoRA trains them in full."""
     inner = transformers_model(model)
-    if inner is None or not type(inner).__name__.endswith(_TASKS):
+    if inner is None or not type(inner).__name__.endswith(_TASK_SUFFIXES):
         return {}
     body = {*inner.base_model.parameters()}
     return {name: own for name, own in inner.named_children() if {*own.parameters()} - body}
@@ -188,7 +191,7 @@ def _quantize(model: torch.nn.Module, dtype: torch.dtype, device: torch.device) 
     for path in [*_linear_layers(model)]:
         old: Any = model.get_submodule(path)
         weight = old.weight if isinstance(old, torch.nn.Linear) else old.weight.T
-        if weight.shape[1] % 4 == 0 and not is_packed(weight):
+        if weight.shape[1] % 4 == 0 and not is_quantized(weight):
             new = bnb.nn.Linear4bit(
                 *reversed(weight.shape), False, dtype, quant_storage=dtype, device="meta", **_NF4
             )

@@ -17,7 +17,7 @@ from tensorlogic.training.layers import layers_of, transformers_model
 
 
 def rank_device(is_cpu: bool, index: int) -> torch.device:
-    """`index` is the planned card's, which counts unless the launcher has chosen cards."""
+    """This process's device: the GPU at `LOCAL_RANK` under torchrun, or else the one at `index`."""
     if is_cpu or not torch.cuda.is_available():
         if not is_cpu:
             warnings.warn("There is no GPU, so the model stays on the CPU.", RuntimeWarning, 3)
@@ -27,8 +27,8 @@ def rank_device(is_cpu: bool, index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def join(ranks: int, device: torch.device) -> None:
-    """Joins the process group, unless the caller has."""
+def join_process_group(ranks: int, device: torch.device) -> None:
+    """Initializes it unless the caller has, and checks its world size."""
     if not dist.is_initialized() and "RANK" in os.environ:
         dist.init_process_group("gloo" if device.type == "cpu" else "nccl")
     if (running := dist.get_world_size() if dist.is_initialized() else 1) != ranks:
@@ -39,11 +39,11 @@ def join(ranks: int, device: torch.device) -> None:
 
 
 def replicate(model: torch.nn.Module, has_unused_parameters: bool) -> None:
-    forward = _Synchronized(model, has_unused_parameters)
+    forward = _LazyDDP(model, has_unused_parameters)
     vars(model).update(forward=forward, no_sync=forward.no_sync)
 
 
-class _Unhooked(torch.nn.Module):
+class _WithoutHooks(torch.nn.Module):
     """What DDP wraps: the model's own `forward`, without running its hooks a second time."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -52,11 +52,11 @@ class _Unhooked(torch.nn.Module):
         self.forward = vars(model).get("forward") or partial(type(model).forward, model)
 
 
-class _Synchronized:
+class _LazyDDP:
     """A `forward` that starts DDP at the first training pass, unless Trainer's DDP is around it."""
 
     def __init__(self, model: torch.nn.Module, has_unused_parameters: bool) -> None:
-        self._inner, self._has_unused_parameters = _Unhooked(model), has_unused_parameters
+        self._inner, self._has_unused_parameters = _WithoutHooks(model), has_unused_parameters
         # Trainer reads the signature.
         self.__wrapped__ = self._inner.forward
 
@@ -68,8 +68,8 @@ class _Synchronized:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_wrapped = DistributedDataParallel._get_active_ddp_module() is not None  # type: ignore[no-untyped-call]
-        is_alone = is_wrapped or not (torch.is_grad_enabled() and dist.is_initialized())
-        if is_alone or not any(own.requires_grad for own in self._inner.parameters()):
+        skips_ddp = is_wrapped or not (torch.is_grad_enabled() and dist.is_initialized())
+        if skips_ddp or not any(own.requires_grad for own in self._inner.parameters()):
             return self._inner(*args, **kwargs)
         return self._ddp(*args, **kwargs)
 
@@ -92,8 +92,8 @@ def shard(model: torch.nn.Module, device: torch.device) -> None:
         first = parameter.detach().to(device).contiguous()
         dist.broadcast(first, 0)
         parameter.data.copy_(first)
-    for unit in (*layers_of(model).values(), model):
-        fully_shard(unit, mesh=mesh)
+    for module in (*layers_of(model).values(), model):
+        fully_shard(module, mesh=mesh)
     # Trainer then leaves placing and wrapping to the model, and gathers the weights to save them.
     flag = "is_distributed_loading_by_transformers"
     if inner := transformers_model(model):

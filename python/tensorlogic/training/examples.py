@@ -13,7 +13,7 @@ from tensorlogic.pytorch.importer.work import tensors_of
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Given(NamedTuple):
+class UserExample(NamedTuple):
     """A user's example. Its samples lie along the first axis of its first tensor."""
 
     inputs: Inputs
@@ -32,7 +32,7 @@ class Given(NamedTuple):
 
     def batch(self, samples: int, length: int | None) -> Inputs:
         def resized(tensor: torch.Tensor) -> torch.Tensor:
-            # Each input is a tensor of its own, and only whole numbers can decide a size.
+            # Each input is a tensor of its own, and only integer values can decide a shape.
             tensor = tensor.detach().to("meta") if tensor.is_floating_point() else tensor
             if tensor.ndim == 0 or len(tensor) != self.samples:
                 return tensor
@@ -43,19 +43,20 @@ class Given(NamedTuple):
         return tree_map_only(torch.Tensor, resized, self.inputs)  # type: ignore[no-any-return]
 
 
-class Made(NamedTuple):
+class SyntheticExample(NamedTuple):
     """Inputs and labels for a Transformers model, from its config."""
 
     model: Any
     padded: bool
-    # Whether a micro-batch that happens to need no mask would take more memory than one with it.
-    is_worse_unmasked: bool
+    # Whether attention takes less memory with a padding mask than without. A micro-batch that
+    # happens to have no padding is then the worst case, and is the one that is planned.
+    is_mask_cheaper: bool
 
     def batch(self, samples: int, length: int | None) -> Inputs:
         inputs, kind = models.example(self.model, samples, length or 1), type(self.model).__name__
         if "input_ids" in inputs:
             inputs["attention_mask"] = torch.ones(samples, length or 1, dtype=torch.long)
-            if self.padded and not self.is_worse_unmasked and length != 1:
+            if self.padded and not self.is_mask_cheaper and length != 1:
                 inputs["attention_mask"][0, -1] = 0
 
         def labels(*shape: int) -> torch.Tensor:

@@ -9,15 +9,16 @@ from tensorlogic import _text as text
 from tensorlogic.devices import writing
 from tensorlogic.llm import models
 from tensorlogic.llm.engines import cards
-from tensorlogic.llm.misfit import described
-from tensorlogic.training.examples import Made
+from tensorlogic.llm.misfit import devices_argument
+from tensorlogic.training.examples import SyntheticExample
 from tensorlogic.training.optimizers import OPTIMIZERS
 from tensorlogic.training.request import Request
 from tensorlogic.training.search import Candidate
 
 
 def launch(request: Request, found: Candidate) -> str:
-    if request.checkpoint is not None and isinstance(request.example, Made) and not request.loss:
+    is_synthetic = isinstance(request.example, SyntheticExample)
+    if request.checkpoint is not None and is_synthetic and not request.loss:
         lines = _with_trainer(request, found)
     else:
         lines = _loop(request, found)
@@ -40,7 +41,7 @@ def _commands(request: Request, found: Candidate) -> list[str]:
 def _with_trainer(request: Request, found: Candidate) -> list[str]:
     checkpoint, method, chosen = request.checkpoint, request.method, found.plan.checkpointed
     assert checkpoint is not None
-    assert isinstance(request.example, Made)
+    assert isinstance(request.example, SyntheticExample)
     loading = [
         repr(checkpoint.name or "path/to/model"),
         f"dtype={models.type_name(method.dtype)!r}",
@@ -93,9 +94,9 @@ def _indented(lines: list[str]) -> list[str]:
 
 
 def _devices(request: Request, found: Candidate) -> object:
-    """The recipe's own, by name if that says all. Otherwise with no limit on memory."""
+    """The `devices` argument: a name such as `2xH100`, or else a table with no memory limit."""
     specs = [request.specs[at] for at in found.layout.devices]
-    if isinstance(name := described(specs), str):
+    if isinstance(name := devices_argument(specs), str):
         return name
     if all(spec.preset for spec in specs):
         counts = Counter(spec.preset for spec in specs).items()
@@ -108,19 +109,19 @@ def _devices(request: Request, found: Candidate) -> object:
 def _loop(request: Request, found: Candidate) -> list[str]:
     kind, options, _ = OPTIMIZERS[request.optimizer]
     count, autocast = found.accumulation, request.method.autocast
-    is_scaled = models.type_name(autocast) == "float16"
+    uses_scaler = models.type_name(autocast) == "float16"
     step = ["loss = compute_loss(model, batch)"]
     if autocast:
         step = [f"with torch.autocast(device.type, {autocast}):", *_indented(step)]
     share = f"loss / {count}" if count > 1 else "loss"
-    if is_scaled:
+    if uses_scaler:
         step.append(f"scaler.scale({share}).backward()")
     else:
         step.append(f"({share}).backward()" if count > 1 else "loss.backward()")
-    defers = found.layout.parallelism == "ddp" and count > 1
-    if defers:
+    uses_no_sync = found.layout.parallelism == "ddp" and count > 1
+    if uses_no_sync:
         step = [f"with model.no_sync() if number % {count} else nullcontext():", *_indented(step)]
-    update = ["scaler.step(optimizer)", "scaler.update()"] if is_scaled else ["optimizer.step()"]
+    update = ["scaler.step(optimizer)", "scaler.update()"] if uses_scaler else ["optimizer.step()"]
     update.append("optimizer.zero_grad()")
     if count > 1:
         update = [f"if number % {count} == 0:", *_indented(update)]
@@ -131,7 +132,7 @@ def _loop(request: Request, found: Candidate) -> list[str]:
         "trained = [p for p in model.parameters() if p.requires_grad]",
         f"optimizer = torch.optim.{kind}(trained, lr{arguments})",
         *(["device = trained[0].device"] if autocast else []),
-        *(["scaler = torch.amp.GradScaler(device.type)"] if is_scaled else []),
+        *(["scaler = torch.amp.GradScaler(device.type)"] if uses_scaler else []),
         "for number, batch in enumerate(micro_batches, 1):"
         if count > 1
         else "for batch in micro_batches:",
@@ -139,7 +140,7 @@ def _loop(request: Request, found: Candidate) -> list[str]:
         "return model",
     ]
     return [
-        *(["from contextlib import nullcontext"] if defers else []),
+        *(["from contextlib import nullcontext"] if uses_no_sync else []),
         "import torch",
         "",
         "def train(recipe, model, micro_batches, compute_loss, lr):",

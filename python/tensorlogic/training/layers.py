@@ -26,7 +26,7 @@ def _checkpoints_itself(module: torch.nn.Module) -> bool:
 
 
 def layers_of(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """By path: Transformers' own, or else the members of the outermost lists of modules."""
+    """By path: the layers that Transformers checkpoints, or else the outermost lists' modules."""
     found: dict[str, torch.nn.Module] = {}
     for path, module in model.named_modules():
         if _checkpoints_itself(module) and not path.startswith(f"{next(reversed(found), ' ')}."):
@@ -51,18 +51,19 @@ def batch_norms(model: torch.nn.Module) -> list[Any]:
 
 
 def set_checkpoints(model: torch.nn.Module, chosen: Collection[int], is_enabled: bool) -> None:
-    """These layers recompute their activations in the backward pass, and the others keep them.
+    """The `chosen` layers recompute their activations in the backward pass; the others keep them.
 
-    A Transformers model in which checkpointing `is_enabled` also wants its embeddings' gradient.
+    `is_enabled` turns on Transformers' checkpointing, which makes the embeddings' output need a
+    gradient even if no layer is chosen.
     """
     options = {"use_reentrant": False, "context_fn": partial(_contexts, batch_norms(model))}
     layers, inner = [*layers_of(model).values()], transformers_model(model)
-    has_flags = (
+    has_own_checkpointing = (
         inner and inner.supports_gradient_checkpointing and any(map(_checkpoints_itself, layers))
     )
     if inner:
         inner.config.use_cache = inner.config.get_text_config(decoder=True).use_cache = False
-    if has_flags:
+    if has_own_checkpointing:
         inner.activation_checkpointing_disable()
         inner.disable_input_require_grads()
         if is_enabled:
@@ -71,7 +72,7 @@ def set_checkpoints(model: torch.nn.Module, chosen: Collection[int], is_enabled:
             # As PEFT does, for any kind of input.
             inner.enable_input_require_grads()
     for index, layer in enumerate(layers):
-        if has_flags:
+        if has_own_checkpointing:
             vars(layer)["gradient_checkpointing"] = index in chosen
             continue
         forward = layer.forward

@@ -1,4 +1,4 @@
-"""The longest length that fits; and if a request does not fit, each least change that would."""
+"""The longest sequence that fits, and the remedies for a request that does not fit."""
 
 from collections.abc import Iterator
 from math import prod
@@ -21,7 +21,7 @@ _CARDS_IN_A_MACHINE, _MOST_CARDS = 8, 256
 
 
 def max_length(search: Search) -> int | None:
-    """With any recipe that the request allows. It fits, and one token more does not; or it is 0.
+    """The longest sequence for which some recipe that the request allows fits, or 0 if none does.
 
     Memory is at most quadratic in the length, so a few recordings give a good guess.
     """
@@ -33,6 +33,7 @@ def max_length(search: Search) -> int | None:
         return limit
 
     def predicted(length: int) -> float:
+        """The spare bytes, by Lagrange interpolation of the last three recordings."""
         points = [*spare][-3:]
         shares = (prod((length - b) / (a - b) for b in points if b != a) for a in points)
         return sum(share * spare[at] for share, at in zip(shares, points, strict=True))
@@ -50,7 +51,7 @@ def max_length(search: Search) -> int | None:
 
 
 def misfit(search: Search) -> DoesNotFitError:
-    """Each remedy is confirmed by a plan."""
+    """The error for a request that does not fit. Each remedy in it is confirmed by a plan."""
     least = search.leanest()
     every = search.request.specs
     device = min(least.layout.devices, key=lambda at: cards.capacity(every, [at]))

@@ -13,7 +13,7 @@ class Optimizer(NamedTuple):
     trainer_arguments: dict[str, Any]
 
 
-# The leanest last.
+# From the most memory to the least.
 OPTIMIZERS = {
     "adamw-foreach": Optimizer("AdamW", {"foreach": True}, {"optim": "adamw_torch"}),
     "adamw": Optimizer("AdamW", {"fused": True}, {"optim": "adamw_torch_fused"}),

@@ -11,8 +11,8 @@ from tensorlogic.training import adapters
 from tensorlogic.training.adapters import Method
 
 
-def with_usual_types(method: Method, model: Any, backend: Backend) -> Method:
-    """A Transformers model keeps its type, unless the cards lack that or it cannot be trained."""
+def with_default_dtypes(method: Method, model: Any, backend: Backend) -> Method:
+    """A Transformers model keeps its type, unless the GPUs lack it or it is unsafe to train."""
     if method.dtype is not None or adapters.has_adapters(model):
         return method
     dtype, autocast = adapters.dtype_of(model), method.autocast
@@ -28,11 +28,13 @@ def with_usual_types(method: Method, model: Any, backend: Backend) -> Method:
     return method._replace(dtype=dtype, autocast=autocast)
 
 
-def check_types(model: torch.nn.Module, method: Method, backend: Backend) -> None:
+def check_dtypes(model: torch.nn.Module, method: Method, backend: Backend) -> None:
     stored, is_adapted = adapters.dtype_of(model), adapters.has_adapters(model)
     dtype = method.dtype or stored
-    is_unpacked = method.name == "qlora" and not any(map(adapters.is_packed, model.parameters()))
-    if is_adapted and (dtype != stored or is_unpacked):
+    needs_quantizing = method.name == "qlora" and not any(
+        map(adapters.is_quantized, model.parameters())
+    )
+    if is_adapted and (dtype != stored or needs_quantizing):
         raise GraphError(
             "A model with adapters is taken as it is. For another dtype or for QLoRA, give the "
             "model without them."

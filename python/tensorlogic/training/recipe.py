@@ -130,9 +130,9 @@ class Recipe:
 
     def _has_unused_parameters(self) -> bool:
         workload = self._search.workload
-        reached = views.recording_of(self._search, self._best).reached
+        with_gradients = views.recording_of(self._search, self._best).with_gradients
         drops_layers = any(getattr(own, "layerdrop", 0) for own in workload.model.modules())
-        return drops_layers or len(reached) < len(workload.trained)
+        return drops_layers or len(with_gradients) < len(workload.trained)
 
     def apply(self, model: torch.nn.Module) -> torch.nn.Module:
         """Prepares the real model in place, on its rank's device. Train the one that is returned.
@@ -149,7 +149,7 @@ class Recipe:
         index = cards.index_on_machine(request.specs, first)
         device = distributing.rank_device(first.type == "cpu", index)
         if self.parallelism != "none":
-            distributing.join(len(self._specs), device)
+            distributing.join_process_group(len(self._specs), device)
         model = adapters.adapt(model, request.method, device)
         self._require_as_planned(model)
         set_checkpoints(model, self.checkpointed, is_enabled=bool(self.checkpointed))
@@ -162,10 +162,10 @@ class Recipe:
         return model
 
     def _require_as_planned(self, model: torch.nn.Module) -> None:
-        """A few more tokens in the vocabulary make no difference."""
-        for what, has_all in ("parameters", True), ("trained parameters", False):
+        """Refuses a model other than the planned one. The tolerance allows a few added tokens."""
+        for what, counts_frozen in ("parameters", True), ("trained parameters", False):
             planned, given = (
-                sum(own.nbytes for own in one.parameters() if has_all or own.requires_grad)
+                sum(own.nbytes for own in one.parameters() if counts_frozen or own.requires_grad)
                 for one in (self._search.workload.model, model)
             )
             if not isclose(planned, given, rel_tol=0.02):

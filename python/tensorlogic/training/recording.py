@@ -45,17 +45,17 @@ class Block:
     # The first call of its forward pass, and the first autograd node that this made.
     start: int
     first_node: int
-    # The allocations among its arguments.
-    takes: set[int | None] = field(default_factory=set)
-    # That of its result, if that is a view.
-    gives_view: int | None = None
+    # A storage is given by its allocation's number in the recorder.
+    argument_storages: set[int | None] = field(default_factory=set)
+    # The storage of its result, if the result is a view.
+    view_storage: int | None = None
     forward: range = range(0)
     backward: range = range(0)
 
 
 class Layer(NamedTuple):
     module: torch.nn.Module
-    # Equal for layers that are alike. `None` for one that must run, and stands for no other.
+    # Equal for layers that are alike. `None` for one that must run, and is no other's template.
     kind: object | None
 
 
@@ -95,13 +95,15 @@ class BlockReader:
         try:
             if key in self._templates:
                 block.template, others = self._templates[key]
-                block.takes = {*map(self._recorder.storage_of, tensors_of([*given.values()][1:]))}
+                block.argument_storages = {
+                    *map(self._recorder.storage_of, tensors_of([*given.values()][1:]))
+                }
                 return hidden if others is None else (hidden, *map(given.get, others))
-            block.takes = {*map(self._recorder.storage_of, tensors_of(given))}
+            block.argument_storages = {*map(self._recorder.storage_of, tensors_of(given))}
             result = forward(*args, **kwargs)
             first, *rest = result if type(result) is tuple and result else [result]
             if isinstance(first, torch.Tensor) and first._is_view():
-                block.gives_view = self._recorder.storage_of(first)
+                block.view_storage = self._recorder.storage_of(first)
             places = {id(value): name for name, value in given.items()} | {id(None): None}
             is_alike = isinstance(first, torch.Tensor) and _described(first) == _described(hidden)
             if key[0] is not None and is_alike and all(id(value) in places for value in rest):
@@ -112,11 +114,11 @@ class BlockReader:
             self._depth -= 1
             self._begin(None)
 
-    def finish(self, turn: int) -> None:
-        """The backward pass began at call `turn`. It takes the autograd nodes latest first."""
-        nodes, at = self._recorder.nodes, turn
+    def finish(self, backward_start: int) -> None:
+        """The backward pass began at call `backward_start`. Autograd runs the latest node first."""
+        nodes, at, forward_end = self._recorder.nodes, backward_start, backward_start
         for block in reversed(self.blocks):
-            block.forward, turn, start = range(block.start, turn), block.start, at
+            block.forward, forward_end, start = range(block.start, forward_end), block.start, at
             is_first = block is self.blocks[0]
             while at < len(nodes) and (is_first or nodes[at] >= block.first_node):
                 at += 1
@@ -134,7 +136,7 @@ def writes_to_view(calls: Sequence[Call], blocks: Sequence[Block]) -> bool:
     for at, block in enumerate(blocks):
         later = (calls[call] for own in blocks[at + 1 : at + 3] for call in own.forward)
         written = (call.operands[0].storage for call in later if is_mutable(call.operator))
-        if block.gives_view is not None and block.gives_view in written:
+        if block.view_storage is not None and block.view_storage in written:
             return True
     return False
 
@@ -142,16 +144,16 @@ def writes_to_view(calls: Sequence[Call], blocks: Sequence[Block]) -> bool:
 def allocations_of(
     recorder: AutogradRecorder, blocks: Sequence[Block], gradients: Mapping[int | None, int]
 ) -> dict[int, Allocation]:
-    """`gradients` has, for the allocation of each, the number of calls when it was accumulated."""
-    maker = {call: at for at, own in enumerate(blocks) for call in own.forward}
-    takers = defaultdict[int | None, list[int]](list)
+    """`gradients` maps each gradient's storage to the number of calls before it was accumulated."""
+    producer = {call: at for at, own in enumerate(blocks) for call in own.forward}
+    readers = defaultdict[int | None, list[int]](list)
     for at, block in enumerate(blocks):
-        for number in block.takes:
-            takers[number].append(at)
+        for number in block.argument_storages:
+            readers[number].append(at)
     alignment, found = 1 if recorder._backend.is_cpu else _GPU_ALIGNMENT, {}
     for number, own in recorder.allocations.items():
-        owners: Sequence[int | None] = takers.get(number, [])
-        owners = owners or [maker.get(own.first)]
+        owners: Sequence[int | None] = readers.get(number, [])
+        owners = owners or [producer.get(own.first)]
         accumulated_by = gradients.get(number)
         if accumulated_by is not None and recorder.nodes[own.first] == ACCUMULATING:
             # It is a copy, made to give the gradient its parameter's layout.

@@ -15,29 +15,29 @@ from tensorlogic.errors import GraphError
 from tensorlogic.llm import models
 from tensorlogic.llm.checkpoint import Checkpoint
 from tensorlogic.llm.engines import cards
-from tensorlogic.llm.request import Usual
+from tensorlogic.llm.request import Default
 from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.pretrained import widening
 from tensorlogic.training import adapters, precision
 from tensorlogic.training.adapters import Method
-from tensorlogic.training.examples import Given, Made
+from tensorlogic.training.examples import SyntheticExample, UserExample
 from tensorlogic.training.layers import layers_of, transformers_model
 from tensorlogic.training.optimizers import OPTIMIZERS
 from tensorlogic.training.workload import TrainingWorkload
 
-BATCH, LENGTH = Usual(1), Usual(1024)
+BATCH, LENGTH = Default(1), Default(1024)
 METHODS, PARALLELISMS = ("full", "lora", "qlora"), ("none", "ddp", "fsdp")
 MOST_SAMPLES, MOST_TOKENS, MOST_RANK = 2**24, 2**22, 2**14
 
 
 @dataclass(frozen=True)
 class Request:
-    """A choice that is `None` is the planner's."""
+    """Where `micro_batch`, `checkpointed` or `parallelism` is `None`, the planner chooses it."""
 
     model: torch.nn.Module
     # Where the model comes from, unless the user gave a module.
     checkpoint: Checkpoint | None
-    example: Given | Made
+    example: UserExample | SyntheticExample
     loss: Callable[[Any], torch.Tensor] | None
     cluster: Cluster
     method: Method
@@ -48,7 +48,7 @@ class Request:
     micro_batch: int | None
     checkpointed: tuple[int, ...] | None
     parallelism: str | None
-    # Those of `plan_training`, and the recordings, which changed copies of a request share.
+    # The arguments of `plan_training`, and a cache of recordings that `changed` copies share.
     arguments: Mapping[str, Any]
     workloads: dict[Method, TrainingWorkload]
 
@@ -72,7 +72,7 @@ class Request:
     @property
     def length_limit(self) -> int | None:
         """The longest that the planner may try, if it can change the length."""
-        if self.length is None or isinstance(self.example, Given):
+        if self.length is None or isinstance(self.example, UserExample):
             return None
         limit = models.length_limit(self.example.model) or MOST_TOKENS
         return max(self.length, min(limit, MOST_TOKENS))
@@ -103,18 +103,18 @@ def checked_request(
         _check_quantization(checkpoint, method)
         model = checkpoint.model(method.dtype or checkpoint.dtype)
     if transformers_model(model):
-        method = precision.with_usual_types(method, model, backend)
+        method = precision.with_default_dtypes(method, model, backend)
     if checkpoint:
         model = _as_loaded(checkpoint, method.dtype or checkpoint.dtype)
-    precision.check_types(model, method, backend)
+    precision.check_dtypes(model, method, backend)
 
     example = _example(model, given, method, backend)
-    if isinstance(example, Made):
+    if isinstance(example, SyntheticExample):
         tokens = _length(example.model, given["length"])
-        usual = 1 if parallelism == "none" else len(cards.usable(cluster._hardware.devices))
-        usual *= micro_batch or 1
-    elif isinstance(given["length"], Usual) or length == example.length:
-        tokens, usual = example.length, example.samples
+        default_batch = 1 if parallelism == "none" else len(cards.usable(cluster._hardware.devices))
+        default_batch *= micro_batch or 1
+    elif isinstance(given["length"], Default) or length == example.length:
+        tokens, default_batch = example.length, example.samples
     else:
         raise GraphError("The example sets the length. Leave length out, or the example.")
     return Request(
@@ -125,7 +125,7 @@ def checked_request(
         cluster=cluster,
         method=method,
         optimizer=optimizer,
-        batch=usual if isinstance(given["batch"], Usual) else batch,
+        batch=default_batch if isinstance(given["batch"], Default) else batch,
         length=tokens,
         micro_batch=micro_batch,
         checkpointed=_layers(given["checkpointed"], len(layers_of(model))),
@@ -137,9 +137,9 @@ def checked_request(
 
 def _example(
     model: torch.nn.Module, given: Mapping[str, Any], method: Method, backend: Backend
-) -> Given | Made:
+) -> UserExample | SyntheticExample:
     if given["args"] is not None or given["kwargs"] is not None:
-        return _given(given["args"], given["kwargs"])
+        return _user_example(given["args"], given["kwargs"])
     if (inner := transformers_model(model)) is None:
         raise GraphError(
             f"Give one example batch for {type(model).__name__}, as in "
@@ -147,11 +147,11 @@ def _example(
         )
     if given["padded"] not in (True, False):
         raise GraphError(f"padded must be True or False, not {given['padded']!r}.")
-    # Only without a mask does Transformers pass grouped queries on, which may have no kernel.
+    # Without a mask, Transformers asks SDPA for grouped-query attention, which may not be fused.
     heads, kv_heads = models.head_counts(models.layer_configs(inner)[0])
     dtype = method.autocast or method.dtype or adapters.dtype_of(model)
     is_unfused = heads != kv_heads and not backend.fuses_grouped_queries(dtype)
-    return Made(inner, bool(given["padded"]), is_unfused)
+    return SyntheticExample(inner, bool(given["padded"]), is_unfused)
 
 
 def _one_of(value: object, what: str, names: Iterable[str]) -> str:
@@ -213,13 +213,13 @@ def _as_loaded(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     return model
 
 
-def _given(args: Any, kwargs: Any) -> Given:
+def _user_example(args: Any, kwargs: Any) -> UserExample:
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = None, args
     if not isinstance(kwargs, Mapping | None):
         raise GraphError("kwargs must be a dict of the model's keyword arguments.")
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
-    example = Given((args, dict(kwargs or {})))
+    example = UserExample((args, dict(kwargs or {})))
     if example.samples == 0:
         raise GraphError("The example has no samples. Give a batch of at least one.")
     return example
@@ -229,7 +229,7 @@ def _length(model: Any, asked: int) -> int | None:
     if model.main_input_name == "pixel_values" and not model.can_generate():
         return None
     limit = models.length_limit(model) or MOST_TOKENS
-    if isinstance(asked, Usual):
+    if isinstance(asked, Default):
         return min(int(asked), limit)
     # Training is how a model with RoPE learns a longer context. Learned positions simply end.
     if asked > limit and not getattr(models.layer_configs(model)[0], "rope_parameters", None):

@@ -12,7 +12,7 @@ from tensorlogic import _text as text
 from tensorlogic.errors import PlacementError
 from tensorlogic.llm.engines import cards
 from tensorlogic.training import adapters
-from tensorlogic.training.examples import Given
+from tensorlogic.training.examples import UserExample
 from tensorlogic.training.layers import batch_norms
 from tensorlogic.training.request import MOST_TOKENS, Request
 from tensorlogic.training.workload import MicroBatch, UnrecordedError, Variant
@@ -60,7 +60,7 @@ class Search:
                 f"{count} devices cannot share a batch of {request.batch:,} equally. Give a batch "
                 f"of {-(-request.batch // count) * count:,}, or the parallelism none to use one."
             )
-        layouts = [Layout("none", (at,)) for at in sorted(self._distinct((*usable,)))]
+        layouts = [Layout("none", (at,)) for at in sorted(self._one_of_each_kind((*usable,)))]
         layouts += [Layout(name, (*usable,)) for name in ("ddp", "fsdp") if count > 1]
         layouts = [own for own in layouts if asked in (None, own.parallelism)]
         if layouts[-1].parallelism == "fsdp" and (obstacle := self._fsdp_obstacle()):
@@ -84,43 +84,43 @@ class Search:
             return "does not work with Adafactor"
         if any(own.ndim == 0 for own in model.parameters()):
             return "cannot shard the model's scalar parameters"
-        is_packed = (own for own in model.parameters() if adapters.is_packed(own))
+        quantized = (own for own in model.parameters() if adapters.is_quantized(own))
         stored = self.request.checkpoint and self.request.checkpoint.quantization
-        if stored or not all(own.is_floating_point() for own in is_packed):
+        if stored or not all(own.is_floating_point() for own in quantized):
             return "cannot shard weights that were quantized before"
-        names = Counter(own for _, own in model.named_parameters(remove_duplicate=False))
+        uses = Counter(own for _, own in model.named_parameters(remove_duplicate=False))
         for layer in layers.values():
             inside = Counter(own for _, own in layer.named_parameters(remove_duplicate=False))
-            if any(count < names[own] for own, count in inside.items()):
+            if any(count < uses[own] for own, count in inside.items()):
                 return "cannot shard layers that share parameters"
         if not all(own.is_contiguous() for own in model.parameters()):
             return "cannot shard parameters that are not contiguous, as under channels_last"
-        units = defaultdict[int | None, set[object]](set)
+        trained_dtypes = defaultdict[int | None, set[object]](set)
         for own, weight in zip(model.parameters(), self.workload.weights(), strict=False):
             if weight.is_trained:
-                units[weight.layer].add(own.dtype)
-        if any(len(types) > 1 for types in units.values()):
+                trained_dtypes[weight.layer].add(own.dtype)
+        if any(len(types) > 1 for types in trained_dtypes.values()):
             return "needs the trained parameters of a layer, and all the others, to have one dtype"
         example = self.request.example
         if (
-            isinstance(example, Given)
+            isinstance(example, UserExample)
             and self.recording(example.samples, Variant.PLAIN).writes_to_view
         ):
             return "loses track of a layer whose result is a view that is then changed in place"
         return None
 
     def _fixed_micro_batch(self) -> int | None:
-        """With batch norm, another micro-batch would train another model."""
+        """The only size allowed, if any. With batch norm, another size would change the results."""
         request = self.request
         if request.micro_batch or not batch_norms(self.workload.model):
             return request.micro_batch
-        if isinstance(request.example, Given):
+        if isinstance(request.example, UserExample):
             return request.example.samples
         ranks = 1 if request.parallelism == "none" else len(cards.usable(request.specs))
         return request.batch // ranks
 
     def _micro_batches(self, layout: Layout) -> list[int]:
-        """Ascending."""
+        """The sizes to try, in ascending order."""
         share, fixed = self.request.batch // len(layout.devices), self._fixed_micro_batch()
         if fixed:
             return [] if share % fixed else [fixed]
@@ -140,8 +140,7 @@ class Search:
             return (Variant.RECOMPUTING,) * 2 if layers else (Variant.PLAIN,) * 2
         return Variant.KEEPING, Variant.RECOMPUTING
 
-    def _distinct(self, devices: tuple[int, ...]) -> tuple[int, ...]:
-        """The first device of each kind."""
+    def _one_of_each_kind(self, devices: tuple[int, ...]) -> tuple[int, ...]:
         kinds = {cards.kind_of(self.request.specs[at]): at for at in reversed(devices)}
         return tuple(kinds.values())
 
@@ -157,7 +156,7 @@ class Search:
             ((*(-(-n // shards) for n in shape[:1]), *shape[1:]), dtype) for shape, dtype in trained
         )
         allocations, kernels = self.workload.update(self.request.optimizer, local)
-        time_ns = max(kernels.time_ns(cluster, at) for at in self._distinct(layout.devices))
+        time_ns = max(kernels.time_ns(cluster, at) for at in self._one_of_each_kind(layout.devices))
         weights = self.workload.weights()
         return _core.Ranks(
             cluster._native, layout.devices, layout.parallelism, weights, allocations, time_ns
@@ -167,10 +166,10 @@ class Search:
         self, layout: Layout, size: int, layers: tuple[int, ...] | None
     ) -> Candidate | None:
         """With these layers checkpointed; or with the fastest choice that fits, if there is one."""
-        devices, variants = self._distinct(layout.devices), self.variants(layers)
+        devices, variants = self._one_of_each_kind(layout.devices), self.variants(layers)
         plain, checkpointed = (self._timed(devices, size, own) for own in variants)
-        reached = self.recording(size, variants[0]).reached
-        trained = tuple((tuple(own.shape), own.dtype) for own in reached)
+        with_gradients = self.recording(size, variants[0]).with_gradients
+        trained = tuple((tuple(own.shape), own.dtype) for own in with_gradients)
         accumulation = self.request.batch // (size * len(layout.devices))
         plan = self._ranks(layout, trained).plan(plain, checkpointed, accumulation, layers)
         capacity = min(cards.capacity(self.request.specs, [at]) for at in layout.devices)
@@ -179,7 +178,7 @@ class Search:
     def _attempt(
         self, layout: Layout, size: int, layers: tuple[int, ...] | None
     ) -> Candidate | None:
-        """`None` too if the model runs as the user gave it, but not like this."""
+        """As `evaluate`, but `None` if the model fails on a size or checkpoints that we chose."""
         try:
             return self.evaluate(layout, size, layers)
         except UnrecordedError as error:
@@ -188,7 +187,7 @@ class Search:
                 if self._attempt(layout, size, ()):
                     self.notes[f"The layers cannot be checkpointed. {cause}"] = None
             elif (
-                isinstance(example, Given)
+                isinstance(example, UserExample)
                 and size != example.samples
                 and not self.request.micro_batch
             ):
@@ -206,7 +205,7 @@ class Search:
             best, sizes, has_room = None, self._micro_batches(layout), True
             for size in sizes:
                 progress(done := done + 1, total)
-                # Memory grows with the micro-batch, but the last has no gradients accumulated.
+                # Memory grows with the micro-batch, but the largest needs no gradient accumulation.
                 if not has_room and size != sizes[-1]:
                     continue
                 own = self._attempt(layout, size, self.request.checkpointed or ())
@@ -222,8 +221,8 @@ class Search:
         return sorted(found, key=lambda own: own.plan.step_ns)
 
     def leanest(self) -> Candidate:
-        """The recipe with the most memory to spare, which may be less than none."""
-        found = [*self._lean()]
+        """The recipe with the most memory to spare, even if it does not fit."""
+        found = [*self._low_memory_candidates()]
         if not found:
             raise PlacementError(
                 "The model or the loss takes only micro-batches of the example's size. Give a "
@@ -231,7 +230,7 @@ class Search:
             )
         return max(found, key=lambda own: own.spare_bytes)
 
-    def _lean(self) -> Iterator[Candidate]:
+    def _low_memory_candidates(self) -> Iterator[Candidate]:
         chosen = self.request.checkpointed
         layers = tuple(range(len(self.workload.layers))) if chosen is None else chosen
         for layout in self.layouts:

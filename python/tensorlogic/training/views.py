@@ -32,7 +32,7 @@ def row_of(search: Search, found: Candidate) -> report.Row:
 
 
 def recording_of(search: Search, found: Candidate) -> MicroBatch:
-    """The one from which the code after the last layer was planned."""
+    """The recording from which the code after the last layer, such as the loss, was planned."""
     chosen = found.plan.checkpointed
     kept, recomputed = search.variants(chosen)
     is_recomputed = len(search.workload.layers) - 1 in chosen

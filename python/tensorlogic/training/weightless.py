@@ -22,8 +22,8 @@ from tensorlogic.pytorch.pricing import is_multi_tensor
 from tensorlogic.pytorch.recorder import Recorder
 
 aten = torch.ops.aten
-# The sequence number of the autograd nodes that accumulate a parameter's gradient, and what stands
-# for none. Both are above any other.
+# The sequence number of autograd's AccumulateGrad nodes, and ours for a call outside autograd. Both
+# are above any other.
 ACCUMULATING, _OUTSIDE_AUTOGRAD = 2**64 - 1, 2**64
 
 
@@ -47,7 +47,7 @@ class TrainingValues(WithoutOverflow):
         return tensor.is_floating_point() and not self.knows(tensor)
 
     def weightless(self, tensor: torch.Tensor) -> "Weightless":
-        """A stand-in, with the tensor's values if they are few and whole."""
+        """A stand-in, which keeps the values of a small integer tensor."""
         return Weightless(self.stand_in(tensor.detach()), self)
 
 
@@ -107,7 +107,7 @@ class AutogradRecorder(Recorder):  # type: ignore[no-untyped-call]
     @contextmanager
     def training(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self._quiet())
+            stack.enter_context(self._single_threaded_without_gc())
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())

@@ -23,7 +23,7 @@ from tensorlogic.pytorch.meta_execution import META
 from tensorlogic.pytorch.pretrained import quietly
 from tensorlogic.pytorch.pricing import Pricer
 from tensorlogic.training import adapters, optimizers
-from tensorlogic.training.examples import Given, Made, loss_of
+from tensorlogic.training.examples import SyntheticExample, UserExample, loss_of
 from tensorlogic.training.gpu_kernels import autocasting, gpu_kernels
 from tensorlogic.training.layers import layers_of, set_checkpoints, transformers_model
 from tensorlogic.training.recording import (
@@ -41,9 +41,11 @@ from tensorlogic.training.weightless import AutogradRecorder, TrainingValues, We
 class Variant(Enum):
     """How every layer runs in a recording."""
 
+    # Checkpointing is off.
     PLAIN = auto()
     # A layer that is not checkpointed, in a model that has others which are.
     KEEPING = auto()
+    # A checkpointed layer.
     RECOMPUTING = auto()
 
 
@@ -62,7 +64,7 @@ class MicroBatch(NamedTuple):
     # For each block that ran, the kernels of its two passes.
     kernels: dict[int, tuple[Kernels, Kernels]]
     # The trained parameters that get a gradient.
-    reached: list[torch.Tensor]
+    with_gradients: list[torch.Tensor]
     # The allocations that hold a language model's logits, or something of their size.
     logits: list[Allocation]
     writes_to_view: bool
@@ -86,13 +88,13 @@ class MicroBatch(NamedTuple):
 
 
 class TrainingWorkload:
-    """It works on a copy of the model without weights, and leaves the original alone."""
+    """Records training steps on a copy of the model without weights. The original is unchanged."""
 
     def __init__(
         self,
         model: torch.nn.Module,
         method: adapters.Method,
-        example: Given | Made,
+        example: UserExample | SyntheticExample,
         loss: Callable[[Any], torch.Tensor] | None,
         backend: Backend,
     ) -> None:
@@ -102,12 +104,12 @@ class TrainingWorkload:
             self.model = adapters.adapt(_on_meta(model), method, META)
         self.layers = layers_of(self.model)
         self._kinds = [*self._layer_kinds()]
-        self._buffers = self._take_weights()
+        self._buffers = self._make_weightless()
         self.trained = [own for own in self.model.parameters() if own.requires_grad]
         self.micro_batch, self.update = cache(self._record_or_explain), cache(self._record_update)
 
     def _layer_kinds(self) -> Iterator[object | None]:
-        """The first and the last of a list always run, as what lies beside them differs."""
+        """Each `Layer.kind`. The first and last of a list always run: their neighbours differ."""
         parents = [None, *(path.rpartition(".")[0] for path in self.layers), None]
         for at, (path, layer) in enumerate(self.layers.items()):
             index = path.rpartition(".")[2]
@@ -115,7 +117,7 @@ class TrainingWorkload:
             kind = parents[at], signature(layer, int(index) if index.isdecimal() else at), trained
             yield hash(kind) if len({*parents[at : at + 3]}) == 1 else None
 
-    def _take_weights(self) -> list[Weightless]:
+    def _make_weightless(self) -> list[Weightless]:
         """Makes each of the model's tensors weightless, and returns those that are no parameter."""
         # Each entry keeps its original alive, so that no other tensor can take its id.
         made: dict[int, tuple[torch.Tensor, Weightless]] = {}
@@ -128,7 +130,7 @@ class TrainingWorkload:
                         if isinstance(old, torch.nn.Parameter):
                             made[id(old)][1].as_parameter(old.requires_grad)
                     table[name] = new = made[id(old)][1]
-                    if adapters.is_packed(old):
+                    if adapters.is_quantized(old):
                         vars(new)["quant_state"] = state = vars(old)["quant_state"]
                         replace_in(vars(state))
                         if state.nested:
@@ -165,7 +167,7 @@ class TrainingWorkload:
         except Exception as error:
             name = type(transformers_model(self.model) or self.model).__name__
             advice = "Check that the example runs, also through loss(outputs), and that"
-            if isinstance(self._example, Made):
+            if isinstance(self._example, SyntheticExample):
                 advice = "Give an example batch in kwargs, and check that"
             cause = (str(error).strip().splitlines() or [""])[0]
             raise UnrecordedError(
@@ -180,12 +182,12 @@ class TrainingWorkload:
             torch.Tensor, self._values.weightless, self._example.batch(samples, length)
         )
 
-        def note(parameter: torch.Tensor) -> None:
+        def note_accumulated(parameter: torch.Tensor) -> None:
             accumulated[parameter] = len(recorder.calls)
 
         with ExitStack() as stack:
             for parameter in self.trained:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(note))  # type: ignore[no-untyped-call]
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(note_accumulated))  # type: ignore[no-untyped-call]
                 stack.callback(setattr, parameter, "grad", None)
             stack.enter_context(_silently(self.model))
             with gpu_kernels(self._backend), recorder.training():
@@ -195,19 +197,19 @@ class TrainingWorkload:
                     outputs = self.model(*args, **kwargs)
                     loss, logits = loss_of(outputs, self._loss), _logits_size(outputs)
                 del outputs
-                turn = len(recorder.calls)
+                backward_start = len(recorder.calls)
                 # A loss may read real parameters too, whose gradients must be left alone.
                 torch.autograd.backward(loss, inputs=self.trained)
             gradients = {recorder.storage_of(own.grad): at for own, at in accumulated.items()}  # type: ignore[arg-type]
-        reader.finish(turn)
-        return self._read(recorder, reader.blocks, gradients, {*accumulated}, logits)
+        reader.finish(backward_start)
+        return self._to_micro_batch(recorder, reader.blocks, gradients, {*accumulated}, logits)
 
-    def _read(
+    def _to_micro_batch(
         self,
         recorder: AutogradRecorder,
         blocks: list[Block],
         gradients: dict[int | None, int],
-        reached: set[torch.Tensor],
+        with_gradients: set[torch.Tensor],
         logits: int | None,
     ) -> MicroBatch:
         pricer, layers, kernels = Pricer(self._works), [*self.layers.values()], {}
@@ -221,7 +223,9 @@ class TrainingWorkload:
                 own, like = (
                     layers[b.layer or 0].parameters() for b in (block, blocks[block.template])
                 )
-                reached |= {mine for mine, other in zip(own, like, strict=True) if other in reached}
+                with_gradients |= {
+                    mine for mine, other in zip(own, like, strict=True) if other in with_gradients
+                }
         allocations = allocations_of(recorder, blocks, gradients)
         calls = chain(blocks[-1].forward, blocks[-1].backward)
         results = (result for at in calls for result in recorder.calls[at].results)
@@ -230,7 +234,7 @@ class TrainingWorkload:
             blocks,
             [*allocations.values()],
             kernels,
-            [own for own in self.trained if own in reached],
+            [own for own in self.trained if own in with_gradients],
             [allocations[number] for number in as_logits & allocations.keys()],
             writes_to_view(recorder.calls, blocks),
         )
@@ -257,11 +261,11 @@ class TrainingWorkload:
 
 
 class UnrecordedError(GraphError):
-    """The model's own code raised."""
+    """The model's own code raised while a step was recorded."""
 
 
 def _logits_size(outputs: Any) -> int | None:
-    """Their elements, if there are some for every token."""
+    """The number of elements in the logits, if the model gives logits for every token."""
     logits = outputs.logits if hasattr(outputs, "logits") else next(iter(tensors_of(outputs)), None)
     return prod(logits.shape) if isinstance(logits, torch.Tensor) and logits.ndim == 3 else None
 
@@ -276,7 +280,7 @@ def _silently(model: torch.nn.Module) -> Iterator[None]:
 
 
 def _on_meta(model: torch.nn.Module) -> torch.nn.Module:
-    """A deep copy, with its weights on the meta device. Whole numbers keep their values."""
+    """A deep copy, with its weights on the meta device. Integer buffers keep their values."""
     copies: dict[int, Any] = {}
     for tensor in chain(model.parameters(), model.buffers()):
         if torch.nn.parameter.is_lazy(tensor):
@@ -284,7 +288,7 @@ def _on_meta(model: torch.nn.Module) -> torch.nn.Module:
         if isinstance(tensor, torch.nn.Parameter):
             empty = torch.empty_like(tensor.data, device=META)
             copies[id(tensor)] = new = torch.nn.Parameter(empty, tensor.requires_grad)
-            if adapters.is_packed(tensor):
+            if adapters.is_quantized(tensor):
                 vars(new).update(vars(tensor), module=None)
                 state = vars(tensor)["quant_state"]
                 vars(new)["quant_state"] = copies[id(state)] = copy.copy(state)

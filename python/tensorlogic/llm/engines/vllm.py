@@ -25,7 +25,7 @@ from tensorlogic.llm.batching.parallel import Parallelism
 from tensorlogic.llm.batching.step_times import StepTimes, step_times
 from tensorlogic.llm.batching.steps import Kernels, Overheads
 from tensorlogic.llm.engines import MemoryUse, cards
-from tensorlogic.llm.engines.vllm_models import MISSIZED, habits_for
+from tensorlogic.llm.engines.vllm_models import UNPREDICTED_MEMORY, habits_for
 from tensorlogic.llm.request import CACHE_BITS, Request
 from tensorlogic.llm.weights import Packed, described
 
@@ -143,7 +143,7 @@ class Setup:
                 f"vLLM {VERSION} cannot run {checkpoint.model_class.__name__}. "
                 "Plan its generation with the eager runtime."
             )
-        if checkpoint.config.model_type.removesuffix("_text") in MISSIZED:
+        if checkpoint.config.model_type.removesuffix("_text") in UNPREDICTED_MEMORY:
             return (
                 f"The memory that vLLM takes for {checkpoint.model_class.__name__} cannot be "
                 "predicted yet. Plan its generation with the eager runtime."

@@ -27,8 +27,8 @@ _ENDS_ON_EVERY_STAGE = """
     bloom cohere cohere2 cohere2_moe falcon gemma2 gemma4 gpt2 granitemoe granitemoe_swa
     granitemoeshared minicpm3 mixtral opt
 """
-# The memory that we work out for these differs from what vLLM takes, so they are not planned.
-MISSIZED = {"gemma4_unified", "mellum", "zamba2", "zaya"}
+# Model types whose predicted memory differs from what vLLM takes, so they are not planned.
+UNPREDICTED_MEMORY = {"gemma4_unified", "mellum", "zamba2", "zaya"}
 
 
 def habits_for(model: Any, card: DeviceSpec, method: str | None) -> Habits:
