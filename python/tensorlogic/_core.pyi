@@ -497,17 +497,28 @@ class MicroBatch:
     ) -> Self: ...
 
 @final
+class Span:
+    block: Final[int | None]
+    is_backward: Final[bool]
+    call: Final[int]
+    time_ns: Final[int]
+    weights: Final[int]
+    activations: Final[int]
+    gradients: Final[int]
+    optimizer: Final[int]
+
+@final
 class TrainingPlan:
     checkpointed: Final[list[int]]
     step_ns: Final[float]
-    spans: Final[list[tuple[int | None, bool, int, int, tuple[int, int, int, int]]]]
-    peak: Final[int]
+    spans: Final[list[Span]]
+    peak: Final[Span]
     peak_bytes: Final[int]
     margin_bytes: Final[int]
     fits: Final[bool]
 
 @final
-class Ranks:
+class Training:
     def __new__(
         cls,
         cluster: Cluster,

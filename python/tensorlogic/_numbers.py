@@ -79,3 +79,8 @@ def bisected(fits: Callable[[int], bool], low: int, high: int) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if fits(middle) else (low, middle)
     return low
+
+
+def per_second(time_ns: float) -> float:
+    """How many fit in a second, if each takes so long."""
+    return 1e9 / max(time_ns, 1)

@@ -39,7 +39,7 @@ _ONNX_FILES = "ONNX models (.onnx, or hf://owner/repo/file)"
 @click.option("--device", metavar="SPEC", help="Time the nodes on one device, such as T4.")
 @click.option("-o", "--output", metavar="FILE.csv", help="Write each node's starts and slack.")
 @click.option("--json", "as_json", is_flag=True, help="Print every figure as JSON.")
-@click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
+@options.report
 def analyze(
     model: str,
     loading: LoadOptions,
@@ -117,7 +117,7 @@ def analyze(
 )
 @click.option(
     "--max-stages",
-    type=click.IntRange(1),
+    type=options.COUNT,
     metavar="N",
     help="The most stages, on all devices together.",
 )
@@ -151,11 +151,9 @@ def analyze(
 @click.option("--seed", default=0, metavar="N", show_default=True, help="Of the search.")
 @click.option("-o", "--output", metavar="PLAN.json", help="Save the plan, or as .csv its schedule.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with all that the summary has.")
-@click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
+@options.report
 @click.option("--trace", metavar="FILE.json", help="Write a trace for Perfetto.")
-@click.option(
-    "--batch", type=click.IntRange(1), metavar="N", help="Sequences at once.  [default: 1]"
-)
+@click.option("--batch", type=options.COUNT, metavar="N", help="Sequences at once.  [default: 1]")
 @hub.request_options
 def plan(
     model: str,

@@ -13,7 +13,7 @@ from tensorlogic import _hub
 from tensorlogic._extras import needing
 from tensorlogic._files import write_whole
 from tensorlogic.cli import layout
-from tensorlogic.cli.options import Command, Outputs
+from tensorlogic.cli.options import COUNT, Command, Outputs
 from tensorlogic.cli.progress import counting, showing_progress
 from tensorlogic.graph import Graph
 
@@ -26,13 +26,11 @@ if TYPE_CHECKING:
 _OPTIONS: list[Callable[[Any], Any]] = [
     click.option(
         "--prompt",
-        type=click.IntRange(1),
+        type=COUNT,
         metavar="N",
         help="Tokens in each prompt.  [default: 1024]",
     ),
-    click.option(
-        "--generate", type=click.IntRange(1), metavar="N", help="Tokens to add.  [default: 256]"
-    ),
+    click.option("--generate", type=COUNT, metavar="N", help="Tokens to add.  [default: 256]"),
     click.option(
         "--dtype", metavar="D", help="float32, float16 or bfloat16.  [default: as stored]"
     ),

@@ -14,6 +14,7 @@ from tensorlogic.importers import LoadOptions
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Texts = tuple[str, ...]
+COUNT = click.IntRange(1)
 Callback = Callable[[click.Context, click.Parameter, Texts], object]
 
 
@@ -66,6 +67,7 @@ values = click.option(
 )
 
 
+report = click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
 prices = _by_name(r"[0-9]*\.?[0-9]+", "H100=2.5", float)
 
 
@@ -150,7 +152,7 @@ def answers(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--json", "as_json", is_flag=True, help="Print JSON, with all that the summary has."
     )
-    @click.option("--report", metavar="FILE.html", help="Write a report that works offline.")
+    @report
     @wraps(command)
     def with_outputs(model: str, **given: Any) -> None:
         outputs = Outputs(*(given.pop(name) for name in Outputs._fields))

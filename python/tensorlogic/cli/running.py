@@ -99,7 +99,7 @@ def split(model: str, plan: str, output: str, inputs: str | None) -> None:
 @click.option("--rehearse", is_flag=True, help="Run every stage on the CPU.")
 @click.option(
     "--repeat",
-    type=click.IntRange(1),
+    type=options.COUNT,
     default=5,
     show_default=True,
     metavar="N",

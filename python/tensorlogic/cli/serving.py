@@ -7,8 +7,6 @@ import click
 from tensorlogic.cli import hub, layout, options
 from tensorlogic.cli.layout import Section
 
-_COUNT = click.IntRange(1)
-
 
 @layout.command(
     "plan-serving",
@@ -34,7 +32,7 @@ _COUNT = click.IntRange(1)
 @click.option("--cards", metavar="A,B|all", help="Presets of which any number may be used.")
 @click.option(
     "--users",
-    type=_COUNT,
+    type=options.COUNT,
     default=1,
     metavar="N",
     show_default=True,
@@ -55,7 +53,9 @@ _COUNT = click.IntRange(1)
     help="For one card and hour.",
 )
 @hub.request_options
-@click.option("--max-model-len", type=_COUNT, metavar="N", help="[default: prompt + generate]")
+@click.option(
+    "--max-model-len", type=options.COUNT, metavar="N", help="[default: prompt + generate]"
+)
 @click.option(
     "--gpu-memory-utilization",
     type=float,
@@ -65,19 +65,23 @@ _COUNT = click.IntRange(1)
 @click.option(
     "--tensor-parallel",
     "--tensor-parallel-size",
-    type=_COUNT,
+    type=options.COUNT,
     metavar="N",
     help="[default: chosen]",
 )
 @click.option(
     "--pipeline-parallel",
     "--pipeline-parallel-size",
-    type=_COUNT,
+    type=options.COUNT,
     metavar="N",
     help="[default: chosen]",
 )
 @click.option(
-    "--data-parallel", "--data-parallel-size", type=_COUNT, metavar="N", help="[default: chosen]"
+    "--data-parallel",
+    "--data-parallel-size",
+    type=options.COUNT,
+    metavar="N",
+    help="[default: chosen]",
 )
 @click.option("--expert-parallel/--no-expert-parallel", default=None, help="[default: chosen]")
 def plan_serving(model: str, outputs: options.Outputs, **given: Any) -> None:

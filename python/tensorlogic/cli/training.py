@@ -9,8 +9,6 @@ import click
 from tensorlogic.cli import hub, layout, options
 from tensorlogic.cli.layout import Section
 
-_COUNT = click.IntRange(1)
-
 
 def _layers(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
     if text is None or text.strip().lower() in ("all", "none"):
@@ -42,25 +40,27 @@ def _layers(_context: click.Context, _option: click.Parameter, text: str | None)
 @click.option("--devices", metavar="SPEC", help="What you have, such as 2xH100.  [default: local]")
 @click.option(
     "--batch",
-    type=_COUNT,
+    type=options.COUNT,
     metavar="N",
     help="Samples in an optimizer step, on all cards.  [default: 1 on each]",
 )
-@click.option("--length", type=_COUNT, metavar="N", help="Tokens in a sample.  [default: 1024]")
+@click.option(
+    "--length", type=options.COUNT, metavar="N", help="Tokens in a sample.  [default: 1024]"
+)
 @click.option(
     "--padded/--packed",
     default=True,
     help="Whether samples are padded, which needs a mask.  [default: padded]",
 )
 @click.option("--method", metavar="M", help="full, lora or qlora.  [default: full]")
-@click.option("--rank", type=_COUNT, metavar="N", help="Of LoRA.  [default: 16]")
+@click.option("--rank", type=options.COUNT, metavar="N", help="Of LoRA.  [default: 16]")
 @click.option("--targets", metavar="A,B", help="LoRA's modules, or all-linear.  [default: PEFT's]")
 @click.option(
     "--optimizer", metavar="O", help="adamw, adamw-foreach, sgd or adafactor.  [default: adamw]"
 )
 @click.option("--dtype", metavar="D", help="Of the weights.  [default: as stored]")
 @click.option("--autocast", metavar="D", help="bfloat16 or float16, for mixed precision.")
-@click.option("--micro-batch", type=_COUNT, metavar="N", help="[default: chosen]")
+@click.option("--micro-batch", type=options.COUNT, metavar="N", help="[default: chosen]")
 @click.option(
     "--checkpointed",
     callback=_layers,

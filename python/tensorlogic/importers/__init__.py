@@ -30,7 +30,7 @@ __all__ = ["LoadOptions", "Model", "load", "load_with_devices", "load_workload"]
 
 Model = Union[StrPath, "ModelProto"]
 Profiles = Profile | StrPath | Iterable[Profile | StrPath]
-_WAYS_OUT = {
+_OPTION_HINTS = {
     "profile": "A profile goes with an ONNX model or a Dask collection.",
     "values": "Only the inputs of an ONNX model can be fixed.",
     "dims": "It has no named dimensions. Give whole shapes instead, if it has tensors.",
@@ -39,7 +39,7 @@ _WAYS_OUT = {
     "fields": "That is for the attributes of a task graph.",
 }
 _SAVE_AS_CSV = "Save it as CSV."
-_WAYS_IN = {
+_CONVERSION_HINTS = {
     ".gml": "Load networkx.read_gml(path) in Python.",
     ".gexf": "Load networkx.read_gexf(path) in Python.",
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".parquet"), _SAVE_AS_CSV),
@@ -104,7 +104,7 @@ def load_with_devices(source: Model, options: LoadOptions) -> Loaded:
     def refuse(what: str, **options: object) -> None:
         for name in (name for name, value in options.items() if value):
             error = ShapeError if name in ("dims", "shapes") else FormatError
-            raise error(f"{what} takes no {name}. {_WAYS_OUT[name]}")
+            raise error(f"{what} takes no {name}. {_OPTION_HINTS[name]}")
 
     if is_collection(source):
         unused = {"values": values, "dims": sizes, "shapes": known}
@@ -151,8 +151,8 @@ def _refuse_unknown_kind(path: StrPath, suffix: str) -> None:
     with accessing(path), Path(path).open("rb") as file:
         if file.read(1) == _ONNX_START:
             return
-    way_in = _WAYS_IN.get(suffix, "Convert it, or mend its suffix.")
+    hint = _CONVERSION_HINTS.get(suffix, "Convert it, or correct its file extension.")
     raise FormatError(
-        f"'{path}' is of an unknown kind. {way_in} Models are read from .onnx and .pt2, and task "
+        f"'{path}' is of an unknown kind. {hint} Models are read from .onnx and .pt2, and task "
         f"graphs from .json, .npz, {', '.join(PARSERS)}."
     )

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from tensorlogic._files import StrPath
-from tensorlogic._numbers import frozen
+from tensorlogic._numbers import frozen, per_second
 from tensorlogic.devices import Cluster, Devices
 from tensorlogic.errors import GraphError, PlacementError
 from tensorlogic.llm import models
@@ -86,7 +86,7 @@ class Generation:
         self.prefill, self.decode = deployment.prefill, deployment.decode
         # TTFT and TPOT.
         self.first_token_ns, self.token_ns = deployment.first_token_ns, deployment.token_ns
-        self.tokens_per_second = request.shape.batch * 1e9 / max(self.token_ns, 1)
+        self.tokens_per_second = request.shape.batch * per_second(self.token_ns)
         self.device_map, self.launch = deployment.device_map, deployment.launch
 
     @cached_property
@@ -118,7 +118,7 @@ class Generation:
         if (found := self._engine.deploy(shape)) is None:
             return None
         rate, peak = (
-            shape.batch * 1e9 / max(found.token_ns, 1),
+            shape.batch * per_second(found.token_ns),
             sum(sum(own) - own.reserved for own in found.memory),
         )
         return report.Point(shape.batch, shape.prompt + shape.generate, rate, peak)
@@ -160,7 +160,7 @@ class Generation:
             "tokens_per_second": self.tokens_per_second,
             "max_batch": self.max_batch,
             "max_length": self.max_length,
-            "tokens_per_second_per_user": 1e9 / max(self.token_ns, 1),
+            "tokens_per_second_per_user": per_second(self.token_ns),
             "max_batch_as_placed": view.largest_batch,
             "max_length_as_placed": view.largest_length,
             "device_map": self.device_map,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tensorlogic._files import StrPath
-from tensorlogic._numbers import amount
+from tensorlogic._numbers import amount, per_second
 from tensorlogic.devices import Cluster, Devices, presets, units
 from tensorlogic.devices.presets import Preset
 from tensorlogic.errors import GraphError, PlacementError
@@ -324,7 +324,7 @@ class Serving:
         )
         figures = {"cards": self._row().cards} | {name: getattr(self, name) for name in names}
         return figures | {
-            "tokens_per_second_per_user": 1e9 / max(self.token_ns, 1),
+            "tokens_per_second_per_user": per_second(self.token_ns),
             "peak_bytes": [sum(own.values()) for own in self.memory],
         }
 

@@ -37,13 +37,13 @@ def open_plan(text: str, graph: Graph, path: StrPath) -> tuple[Job, _core.Plan, 
     if changes and stored.cost_model == _core.COST_MODEL:
         raise InvalidPlanError(
             f"The figures in '{path}' do not hold for this graph, which changes {changes}. "
-            f"{_way_out(stored)}."
+            f"{_reload_hint(stored)}."
         )
     if changes or not is_bound_trusted:
         bound = native.claims().lower_bound
         if not changes and bound < stored.lower_bound:
             bound = max(bound, _searched_bound(stored, job))
-        claims = _afresh(claims, native, bound)
+        claims = _updated_claims(claims, native, bound)
         _warn_of_changes(stored, claims, changes, path)
     return job, native.claiming(claims), stored.strategy, stored.shard
 
@@ -79,7 +79,7 @@ def _require_same_model(stored: PlanFile, graph: Graph, path: StrPath) -> None:
         as_planned.set_setting(setting._replace(dims=[*stored.dims.items()]))
         has_same_sizes = stored.dimensions == as_planned.dimensions()
     if not has_same_sizes:
-        raise InvalidPlanError(f"'{path}' is for other sizes or costs. {_way_out(stored)}.")
+        raise InvalidPlanError(f"'{path}' is for other sizes or costs. {_reload_hint(stored)}.")
 
 
 def _searched_bound(stored: PlanFile, job: Job) -> int:
@@ -94,7 +94,7 @@ def _searched_bound(stored: PlanFile, job: Job) -> int:
     return fresh.claims().lower_bound
 
 
-def _afresh(stored: _core.Claims, native: _core.Plan, lower_bound: int) -> _core.Claims:
+def _updated_claims(stored: _core.Claims, native: _core.Plan, lower_bound: int) -> _core.Claims:
     """The stored promises that still hold, with a new bound."""
     cap = stored.load_cap_ns
     return _core.Claims(
@@ -145,7 +145,7 @@ def _claims(stored: PlanFile) -> _core.Claims:
     )
 
 
-def _way_out(stored: PlanFile) -> str:
+def _reload_hint(stored: PlanFile) -> str:
     if stored.shapes:
         return f"Load the model with dims={stored.dims} and the same shapes or profile"
     return f"Load the model with dims={stored.dims}" if stored.dims else "Plan it again"

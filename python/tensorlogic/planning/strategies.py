@@ -49,14 +49,13 @@ def plan(
     """Places every node within the constraints and the devices' memory, and checks the result.
 
     `runtime` is what will execute the plan: `dataflow`, `workers`, `stages`, `eager` or `compiled`.
-    By default it is `stages` for ONNX and `eager` for PyTorch. For the rest it is `workers` if any
-    transfer's time comes from a link's bandwidth, and otherwise `dataflow`. `max_stages` limits
-    the stages on all devices together.
+    By default it is `stages` for ONNX and `eager` for PyTorch. For the rest it is `workers` if a
+    machine has several cores or any transfer's time comes from a link's bandwidth, and otherwise
+    `dataflow`. `max_stages` limits the stages on all devices together.
 
-    With `shard` (tensor parallel), a group of devices may
-    divide each operation among them, if that is better than placing whole operations. With
-    `replicate` (data parallel, for `throughput`), a stage may have several copies that take turns
-    at batches.
+    With `shard` (tensor parallel), a group of devices may divide each operation among them, if
+    that is better than placing whole operations. With `replicate` (data parallel, for
+    `throughput`), a stage may have several copies that take turns at batches.
 
     `contiguous` makes each device one pipeline stage, and is read by `throughput` only.
     `imbalance` caps each device's time above its fair share, and is read by `min-transfer` only;

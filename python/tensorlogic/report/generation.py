@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorlogic import _text as text
+from tensorlogic._numbers import per_second
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.report import charts, sharding
 from tensorlogic.report.page import Page, Table, Tile
@@ -42,12 +43,12 @@ def _title(view: GenerationView) -> str:
     batch, prompt, generate = view.load
     load = f"{text.plural(batch, 'sequence')} of {prompt:,} + {generate:,} tokens"
     used = text.plural(sum(any(memory) for _, memory in view.devices), "device")
-    verdict = "It fits" if view.launch else "It would fit, but cannot be loaded so"
+    verdict = "It fits" if view.launch else "It would fit, but cannot be loaded this way"
     return f"{verdict}: {text.name(view.name, 60)} in {view.dtype} on {used}, for {load}"
 
 
 def _tiles(view: GenerationView) -> list[Tile]:
-    rate, tpot = 1e9 / max(view.token_ns, 1), text.duration(view.token_ns)
+    rate, tpot = per_second(view.token_ns), text.duration(view.token_ns)
     longest = "the model's limit" if view.is_at_limit else "at this batch and placement"
     return [
         Tile("tokens per second", f"{view.load[0] * rate:,.1f}", "in all"),
@@ -115,8 +116,7 @@ def page(view: GenerationView, by_batch: list[Point], by_length: list[Point]) ->
         ]
     tables = [memory_table(view.devices)]
     if view.sharding:
-        rows, note = sharding.cuts(view.sharding), f"With {sharding.exchanges(view.sharding)}."
-        tables.append(Table("Sharding", ("What is cut",), [(row,) for row in rows], note))
+        tables.append(sharding.table(view.sharding))
     return Page(
         title=_title(view),
         tiles=_tiles(view),

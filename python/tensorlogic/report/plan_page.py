@@ -60,7 +60,7 @@ def plan_page(plan: PlanView, curves: list[IntArray], advice: Advice) -> Page:
         ],
         memory_axis=page.axis("time", span, plan.spell),
         tables=[
-            *_sharding(plan),
+            *([sharding.table(plan.sharding)] if plan.sharding else []),
             *_modules(plan),
             *([] if plan.has_free_transfers else [_cuts(plan, cuts)]),
             page.advice_table(advice),
@@ -83,7 +83,7 @@ def _tiles(plan: PlanView) -> list[Tile]:
         gain = Tile(
             gain.label, f"{alone[1] / own:.2f}×", f"{device} alone takes {plan.spell(alone[1])}"
         )
-    gap = "Optimal" if plan.gap == 0 else f"{plan.gap:.2%}" if plan.has_telling_bound else "Unknown"
+    gap = "Optimal" if plan.gap == 0 else f"{plan.gap:.2%}" if plan.has_useful_bound else "Unknown"
     measure = "volume" if plan.objective == "min-transfer" else "time"
     capacities = np.array([spec.capacity_bytes or np.inf for spec in plan.specs])
     fullest = float((plan.usage.peak_bytes / capacities).max())
@@ -135,13 +135,6 @@ def _collective_lanes(plan: PlanView) -> list[Lane]:
 
     marks = page.marks(start, start + time, plan.latency_ns, "transfer", describe, plan.spell)
     return [Lane("collectives", marks)]
-
-
-def _sharding(plan: PlanView) -> list[Table]:
-    if plan.sharding is None:
-        return []
-    rows = [(line,) for line in sharding.cuts(plan.sharding)]
-    return [Table("Sharding", ("What is cut",), rows, f"With {sharding.exchanges(plan.sharding)}.")]
 
 
 def _link_lane(plan: PlanView, route: Route) -> Lane:

@@ -12,7 +12,7 @@ from tensorlogic.report.views import PlanView
 from tensorlogic.report.why import bottleneck
 
 # Data-parallel replicas are simpler to run, so a split must beat them by this fraction.
-WORTHWHILE = 0.02
+WORTHWHILE = _core.TIE_MARGIN
 MOST_DEVICES, MOST_TRANSFERS = 32, 5
 _SOURCES = {
     "fitted": "Times are predicted, with constants fitted to measurements of such devices.",
@@ -62,7 +62,7 @@ def measure(plan: PlanView, value: int) -> str:
     unit = plan.volume_unit if plan.objective == "min-transfer" else "ns"
     if unit == "transfers":
         return text.plural(value, "transfer")
-    return text.size(value) if unit == "bytes" else text.duration(value, plan.time_unit)
+    return text.size(value) if unit == "bytes" else plan.spell(value)
 
 
 def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
@@ -80,10 +80,10 @@ def baselines(plan: PlanView) -> tuple[int, int, float, int] | None:
 def _answer(plan: PlanView) -> list[str]:
     at_least = "at least " if plan.omits_work else ""
     gap = "the plan is optimal" if plan.gap == 0 else f"gap {plan.gap:.2%}"
-    gap = gap if plan.has_telling_bound else "too weak to judge the plan by"
+    gap = gap if plan.has_useful_bound else "too weak to judge the plan by"
     rows = [
-        ("latency", at_least + text.duration(plan.latency_ns, plan.time_unit), "for one batch"),
-        ("period", at_least + text.duration(plan.period_ns, plan.time_unit), "between batches"),
+        ("latency", at_least + plan.spell(plan.latency_ns), "for one batch"),
+        ("period", at_least + plan.spell(plan.period_ns), "between batches"),
     ]
     if plan.objective == "min-transfer":
         rows.insert(0, ("transfer volume", at_least + measure(plan, plan.value), ""))
@@ -95,13 +95,11 @@ def _answer(plan: PlanView) -> list[str]:
     if alone := baselines(plan):
         device, time, period, replicas = alone
         where, copies = text.name(str(plan.devices[device]), 24), text.plural(replicas, "device")
-        rows.append(
-            ("best single device", at_least + text.duration(time, plan.time_unit), f"on {where}")
-        )
+        rows.append(("best single device", at_least + plan.spell(time), f"on {where}"))
         rows.append(
             (
                 "whole replicas",
-                at_least + text.duration(period, plan.time_unit),
+                at_least + plan.spell(period),
                 f"period on {copies}",
             )
         )
@@ -162,7 +160,7 @@ def _devices(plan: PlanView) -> list[str]:
     for i in shown.tolist():
         label = text.name(plan.label(i), 19)
         memory = (plan.usage.resident_bytes[i], plan.usage.peak_bytes[i], specs[i].capacity_bytes)
-        load = text.duration(plan.usage.load_ns[i], plan.time_unit)
+        load = plan.spell(plan.usage.load_ns[i])
         rows.append((label, f"{nodes[i]:,}", load, *map(text.size, memory)))  # type: ignore[arg-type]
     hidden = len(specs) - len(shown)
     return text.table(rows, "<>>>>>") + ([f"  and {hidden:,} with less load"] if hidden else [])
@@ -191,7 +189,7 @@ def _transfers(plan: PlanView) -> list[str]:
                 text.name(tensor.name, 31),
                 text.name(route, 19),
                 size,
-                text.duration(times[i], plan.time_unit),
+                plan.spell(times[i]),
             )
         )
     total = f"{'at least ' if plan.unknown else ''}{text.size(int(sizes.sum()))}"
@@ -241,9 +239,7 @@ def notes(plan: PlanView) -> list[str]:
     if native.is_imported() and _core.fusion_groups(native):
         notes.append("The figures assume a runtime that fuses as much. split writes nodes unfused.")
     if load_cap_ns is not None:
-        notes.append(
-            f"Each device's node time is capped at {text.duration(load_cap_ns, plan.time_unit)}."
-        )
+        notes.append(f"Each device's node time is capped at {plan.spell(load_cap_ns)}.")
     if unknown := [spec.name for spec in specs if not spec.preset and _is_only_inferred(spec)]:
         notes.append(f"There is no preset for {text.some(unknown)}, whose speed is estimated.")
     pairs = list(zip(plan.devices, plan.is_measured, strict=True))

@@ -6,6 +6,7 @@ from math import inf
 from typing import NamedTuple, Protocol
 
 from tensorlogic import _text as text
+from tensorlogic._numbers import per_second
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.report import charts
 from tensorlogic.report.generation import DeviceMemory, as_text, launch_lines, memory_table
@@ -76,7 +77,7 @@ def _tiles(view: ServingView) -> list[Tile]:
         Tile(
             "tokens per second",
             f"{best.tokens_per_second:,.0f}",
-            f"in all, and {1e9 / max(best.token_ns, 1):,.1f} for each user",
+            f"in all, and {per_second(best.token_ns):,.1f} for each user",
         ),
         Tile(
             "most users",
@@ -167,7 +168,7 @@ def page(view: ServingView, sweeps: list[list[Point]]) -> Page:
                 limit=None if tpot == inf else charts.Limit(1e9 / tpot, "target"),
             ),
             throughput,
-            [series(*pair, lambda own: 1e9 / max(own.token_ns, 1)) for pair in pairs],
+            [series(*pair, lambda own: per_second(own.token_ns)) for pair in pairs],
         ),
         charts.plot(
             "TTFT, against throughput for each card",

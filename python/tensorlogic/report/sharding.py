@@ -5,6 +5,7 @@ from collections import Counter
 
 from tensorlogic import _text as text
 from tensorlogic.graph import Graph
+from tensorlogic.report.page import Table
 from tensorlogic.report.views import ShardingView
 
 MOST_LINES = 12
@@ -82,3 +83,8 @@ def note(view: ShardingView) -> str:
         "These layouts are good, but not proved the best: the graph is too wide to solve exactly, "
         "or memory binds."
     )
+
+
+def table(view: ShardingView) -> Table:
+    rows = [(line,) for line in cuts(view)]
+    return Table("Sharding", ("What is cut",), rows, f"With {exchanges(view)}.")

@@ -6,6 +6,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from tensorlogic import _text as text
+from tensorlogic._numbers import per_second
 from tensorlogic.devices.device import DeviceSpec
 from tensorlogic.report import charts
 from tensorlogic.report.generation import as_text, launch_lines
@@ -93,7 +94,7 @@ def choices(row: Row) -> str:
     return f"{_layout(row)}, a micro-batch of {row.micro_batch:,} and {layers}"
 
 
-def filling(peak: Peak, memory: Mapping[str, int]) -> str:
+def describe_memory(peak: Peak, memory: Mapping[str, int]) -> str:
     """What fills a device, and when."""
     parts = [f"{text.size(memory[key])} of {name}" for key, name in _ROLES.items() if memory[key]]
     margin = f"a margin of {text.size(memory['reserved'])}"
@@ -126,7 +127,7 @@ def _count(parameters: int) -> str:
 
 def _tiles(view: TrainingView) -> list[Tile]:
     best = view.rows[0]
-    rate, unit = view.batch * 1e9 / max(best.step_ns, 1), "tokens" if view.length else "samples"
+    rate, unit = view.batch * per_second(best.step_ns), "tokens" if view.length else "samples"
     types = view.dtype + (f", autocast in {view.autocast}" if view.autocast else "")
     tiles = [
         Tile("one step", text.duration(best.step_ns), f"with {view.optimizer}"),

@@ -46,7 +46,7 @@ class PlanView:
         self.value = plan.value
         self.gap = plan.gap
         # A greater gap says more about the bound than about the plan.
-        self.has_telling_bound = plan.gap <= 3
+        self.has_useful_bound = plan.gap <= 3
         self.claims = native.claims()
         self.latency_ns, self.period_ns = native.latency_ns(), native.period_ns()
         self.fits = plan.fits

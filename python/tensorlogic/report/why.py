@@ -18,7 +18,7 @@ def bottleneck(plan: PlanView) -> str:
     port = ""
     if (network := found.network) is not None:
         parts.append((network.with_faster_links_ns, "the network"))
-        load = text.duration(network.load_ns, plan.time_unit)
+        load = plan.spell(network.load_ns)
         if network.kind == "bus":
             port = f" Bus {network.number} is in use for {load}."
         else:
@@ -30,8 +30,8 @@ def bottleneck(plan: PlanView) -> str:
 
     def effect(time: int) -> str:
         if 0 < 1.005 * time < now:
-            return f"{text.duration(time, plan.time_unit)} ({now / time:.2f}x)"
-        return text.duration(time, plan.time_unit) + (" still" if time else "")
+            return f"{plan.spell(time)} ({now / time:.2f}x)"
+        return plan.spell(time) + (" still" if time else "")
 
     if best == now:
         return f"No one part is the bottleneck: doubling {name} would not change the {what}.{port}"

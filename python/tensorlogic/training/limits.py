@@ -60,7 +60,7 @@ def misfit(search: Search) -> DoesNotFitError:
         f"It does not fit. Even with {report.choices(row_of(search, least))}, "
         f"{every[device].name} needs {text.size(least.needs_bytes)}, "
         f"and has {text.size(capacity)}.",
-        report.filling(peak_of(search, least), needs),
+        report.describe_memory(peak_of(search, least), needs),
         *search.notes,
     ]
     return does_not_fit(lines, needs, capacity, dict(_remedies(search, least)))

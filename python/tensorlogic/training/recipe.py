@@ -11,7 +11,7 @@ import torch
 from tensorlogic import _core
 from tensorlogic import _text as text
 from tensorlogic._files import StrPath
-from tensorlogic._numbers import frozen
+from tensorlogic._numbers import frozen, per_second
 from tensorlogic.devices import Devices
 from tensorlogic.errors import GraphError, PlacementError
 from tensorlogic.llm import models
@@ -86,7 +86,7 @@ class Recipe:
         self.peak_bytes = frozen(np.where(is_used, plan.peak_bytes, 0))
         self.memory = [dict(memory) if own else dict.fromkeys(memory, 0) for own in is_used]
         self.step_ns = round(plan.step_ns)
-        self._samples_per_second = request.batch * 1e9 / max(self.step_ns, 1)
+        self._samples_per_second = request.batch * per_second(self.step_ns)
         self.tokens_per_second = request.length and request.length * self._samples_per_second
         self.launch = launch(request, self._best)
         self._specs = [request.specs[at] for at in layout.devices]

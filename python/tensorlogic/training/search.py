@@ -44,7 +44,7 @@ class Candidate(NamedTuple):
 class Search:
     def __init__(self, request: Request) -> None:
         self.request, self.workload = request, request.workload
-        self._ranks, self._timed = cache(self._make_ranks), cache(self._time)
+        self._training, self._timed = cache(self._make_training), cache(self._time)
         # What could not be tried, and why.
         self.notes: dict[str, None] = {}
         self.layouts = self._layouts()
@@ -147,9 +147,9 @@ class Search:
     def _time(self, devices: tuple[int, ...], size: int, variant: Variant) -> _core.MicroBatch:
         return self.recording(size, variant).on(self.request.cluster, devices)
 
-    def _make_ranks(
+    def _make_training(
         self, layout: Layout, trained: tuple[tuple[tuple[int, ...], object], ...]
-    ) -> _core.Ranks:
+    ) -> _core.Training:
         cluster = self.request.cluster
         shards = len(layout.devices) if layout.parallelism == "fsdp" else 1
         local = tuple(
@@ -158,7 +158,7 @@ class Search:
         allocations, kernels = self.workload.update(self.request.optimizer, local)
         time_ns = max(kernels.time_ns(cluster, at) for at in self._one_of_each_kind(layout.devices))
         weights = self.workload.weights()
-        return _core.Ranks(
+        return _core.Training(
             cluster._native, layout.devices, layout.parallelism, weights, allocations, time_ns
         )
 
@@ -171,7 +171,7 @@ class Search:
         with_gradients = self.recording(size, variants[0]).with_gradients
         trained = tuple((tuple(own.shape), own.dtype) for own in with_gradients)
         accumulation = self.request.batch // (size * len(layout.devices))
-        plan = self._ranks(layout, trained).plan(plain, checkpointed, accumulation, layers)
+        plan = self._training(layout, trained).plan(plain, checkpointed, accumulation, layers)
         capacity = min(cards.capacity(self.request.specs, [at]) for at in layout.devices)
         return plan and Candidate(layout, size, accumulation, plan, capacity)
 
@@ -243,7 +243,7 @@ class Search:
                 continue
             yield least
             # Without accumulation, the gradients are not there when the activations are greatest.
-            _, activations, gradients, _ = least.plan.spans[least.plan.peak][-1]
-            may_gain = activations * (sizes[-1] / least.micro_batch - 1) < 2 * gradients
+            peak, growth = least.plan.peak, sizes[-1] / least.micro_batch - 1
+            may_gain = growth * peak.activations < 2 * peak.gradients
             if may_gain and (whole := self._attempt(layout, sizes[-1], layers)):
                 yield whole

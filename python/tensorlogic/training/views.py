@@ -1,5 +1,6 @@
 """A planned step in the terms of the report."""
 
+from tensorlogic import _core
 from tensorlogic.report import training as report
 from tensorlogic.training.search import Candidate, Search
 from tensorlogic.training.workload import MicroBatch
@@ -7,13 +8,13 @@ from tensorlogic.training.workload import MicroBatch
 
 def memory_of(found: Candidate) -> dict[str, int]:
     """One rank's bytes by role, at its peak."""
-    weights, activations, gradients, optimizer = found.plan.spans[found.plan.peak][-1]
+    peak = found.plan.peak
     return {
-        "weights": weights,
+        "weights": peak.weights,
         "kv_cache": 0,
-        "activations": activations,
-        "gradients": gradients,
-        "optimizer": optimizer,
+        "activations": peak.activations,
+        "gradients": peak.gradients,
+        "optimizer": peak.optimizer,
         "reserved": found.plan.margin_bytes,
     }
 
@@ -39,23 +40,35 @@ def recording_of(search: Search, found: Candidate) -> MicroBatch:
     return search.recording(found.micro_batch, recomputed if is_recomputed else kept)
 
 
+def _when(span: _core.Span, recording: MicroBatch) -> str:
+    blocks, direction = recording.blocks, "backward" if span.is_backward else "forward"
+    if span.block is None:
+        return "the optimizer's step"
+    if (layer := blocks[span.block].layer) is not None:
+        return f"the {direction} pass of layer {layer}"
+    places = {0: ", before the layers", len(blocks) - 1: ", after the layers"}
+    where = places.get(span.block, ", between layers") if len(blocks) > 1 else ""
+    return f"the {direction} pass{where}"
+
+
 def spans_of(search: Search, found: Candidate) -> list[report.Span]:
-    blocks, spans = recording_of(search, found).blocks, []
-    for at, is_backward, _, time_ns, memory in found.plan.spans:
-        when, half = "the optimizer's step", "backward" if is_backward else "forward"
-        if at is not None and blocks[at].layer is not None:
-            when = f"the {half} pass of layer {blocks[at].layer}"
-        elif at is not None:
-            places = {0: ", before the layers", len(blocks) - 1: ", after the layers"}
-            where = places.get(at, ", between layers") if len(blocks) > 1 else ""
-            when = f"the {half} pass{where}"
-        spans.append(report.Span(when, time_ns, *memory))
-    return spans
+    recording = recording_of(search, found)
+    return [
+        report.Span(
+            _when(own, recording),
+            own.time_ns,
+            own.weights,
+            own.activations,
+            own.gradients,
+            own.optimizer,
+        )
+        for own in found.plan.spans
+    ]
 
 
 def peak_of(search: Search, found: Candidate) -> report.Peak:
-    recording, (at, _, call, *_) = recording_of(search, found), found.plan.spans[found.plan.peak]
-    logits = recording.logits if at == len(recording.blocks) - 1 else []
-    live = (own for own in logits if own.first <= call and (own.last is None or call <= own.last))
-    when = spans_of(search, found)[found.plan.peak].when
-    return report.Peak(when, sum(own.nbytes for own in live))
+    recording, peak = recording_of(search, found), found.plan.peak
+    logits = recording.logits if peak.block == len(recording.blocks) - 1 else []
+    made = (own for own in logits if own.first <= peak.call)
+    live = (own for own in made if own.last is None or peak.call <= own.last)
+    return report.Peak(_when(peak, recording), sum(own.nbytes for own in live))

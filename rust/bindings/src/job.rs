@@ -135,6 +135,7 @@ impl Job {
         Ok(Plan::new(this.unbind(), plan))
     }
 
+    /// Only tests call this: the terms of the layout search, for an independent solver.
     fn layout_terms(&self) -> Result<(Vec<usize>, Vec<LayoutTerm>)> {
         let search::shard::Choices { sizes, terms, .. } = self.get().even_choices()?;
         let terms =

@@ -66,7 +66,7 @@ mod _core {
         serving::Scheduler,
         sharding::{Division, Exchange, Layout, LayoutTerm},
         timing::Timing,
-        training::{MicroBatch, Ranks, TrainingPlan},
+        training::{MicroBatch, Span, Training, TrainingPlan},
         workload::{BlockMemory, WorkloadPlan, place_workload, shard_workload},
     };
 

@@ -216,7 +216,7 @@ impl Plan {
 
     /// `None` unless the plan is sharded.
     fn has_best_layouts(&self) -> Option<bool> {
-        self.plan.mapping.groups.is_sharded().then(|| self.groups().iter().all(|own| own.is_exact))
+        self.plan.mapping.groups.is_sharded().then(|| self.plan.mapping.groups.is_exact())
     }
 
     /// Of the node's operands, and then its results.

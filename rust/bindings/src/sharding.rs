@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use tensorlogic_core::graph::{self, Graph, NodeId};
 use tensorlogic_core::model::Group;
 
-/// Whole, a partial sum, or cut in `axis`. That is seen as `outer` × units × the rest, and each
+/// Replicated, a partial sum, or sharded along `axis`. That is seen as `outer` × units × the rest, and each
 /// rank's run of the units stops at its entry of `ends`.
 #[pyclass(frozen, eq, get_all, module = "tensorlogic._core")]
 #[derive(PartialEq)]
@@ -17,7 +17,7 @@ pub struct Layout {
 
 #[pymethods]
 impl Layout {
-    /// The whole tensor.
+    /// A replicated tensor.
     #[new]
     pub fn new() -> Self {
         Self::from(&graph::Layout::Replicate)

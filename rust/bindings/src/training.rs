@@ -14,8 +14,6 @@ use crate::watch::watch;
 type Allocation = (u64, usize, Option<usize>, Option<usize>, Option<usize>);
 type Block = (Option<usize>, usize, [(usize, usize); 2], [u64; 2]);
 type Weight = (u64, Option<u64>, Option<usize>, bool);
-/// Its memory is of weights, activations, gradients and optimizer state.
-type Span = (Option<usize>, bool, usize, u64, (u64, u64, u64, u64));
 
 fn allocations(given: Vec<Allocation>) -> Vec<training::Allocation> {
     let convert = |(nbytes, first, last, owner, accumulated_by): Allocation| training::Allocation {
@@ -47,18 +45,31 @@ impl MicroBatch {
 }
 
 #[pyclass(frozen, get_all, module = "tensorlogic._core")]
+#[derive(Clone)]
+pub struct Span {
+    block: Option<usize>,
+    is_backward: bool,
+    call: usize,
+    time_ns: u64,
+    weights: u64,
+    activations: u64,
+    gradients: u64,
+    optimizer: u64,
+}
+
+#[pyclass(frozen, get_all, module = "tensorlogic._core")]
 pub struct TrainingPlan {
     checkpointed: Vec<usize>,
     step_ns: f64,
     spans: Vec<Span>,
-    peak: usize,
+    peak: Span,
     peak_bytes: u64,
     margin_bytes: u64,
     fits: bool,
 }
 
 #[pyclass(frozen, module = "tensorlogic._core")]
-pub struct Ranks {
+pub struct Training {
     cluster: Py<Cluster>,
     devices: Vec<DeviceId>,
     parallelism: Parallelism,
@@ -67,7 +78,7 @@ pub struct Ranks {
 }
 
 #[pymethods]
-impl Ranks {
+impl Training {
     #[new]
     fn new(
         cluster: Py<Cluster>,
@@ -120,17 +131,21 @@ impl Ranks {
             };
             layers.map(|layers| training.evaluate(recordings, layers, control)).transpose()
         })?;
-        let span = |own: &training::Span| {
-            let memory = own.memory;
-            let roles =
-                (memory.weights.0, memory.activations.0, memory.gradients.0, memory.optimizer.0);
-            (own.block, own.is_backward, own.call, own.time.0, roles)
+        let span = |own: &training::Span| Span {
+            block: own.block,
+            is_backward: own.is_backward,
+            call: own.call,
+            time_ns: own.time.0,
+            weights: own.memory.weights.0,
+            activations: own.memory.activations.0,
+            gradients: own.memory.gradients.0,
+            optimizer: own.memory.optimizer.0,
         };
         Ok(found.map(|plan| TrainingPlan {
             spans: plan.spans.iter().map(span).collect(),
             checkpointed: plan.checkpointed,
             step_ns: plan.step_ns,
-            peak: plan.peak,
+            peak: span(&plan.spans[plan.peak]),
             peak_bytes: plan.peak_bytes.0,
             margin_bytes: plan.margin.0,
             fits: plan.fits,

@@ -61,7 +61,7 @@ pub fn with_threads<T: Send>(
 }
 
 /// Whether this thread is one of several in a pool.
-fn has_company() -> bool {
+fn is_in_thread_pool() -> bool {
     rayon::current_thread_index().is_some() && rayon::current_num_threads() > 1
 }
 
@@ -70,7 +70,7 @@ pub fn join<A: Send, B: Send>(
     a: impl FnOnce() -> A + Send,
     b: impl FnOnce() -> B + Send,
 ) -> (A, B) {
-    if has_company() { rayon::join(a, b) } else { (a(), b()) }
+    if is_in_thread_pool() { rayon::join(a, b) } else { (a(), b()) }
 }
 
 /// Maps each stretch of so many of `count` positions, as [`join`] would.
@@ -81,7 +81,7 @@ pub fn map_stretches<T: Send>(
 ) -> Vec<T> {
     let stretch = |at: usize| map(at * each..count.min((at + 1) * each));
     let stretches = 0..count.div_ceil(each);
-    match count > each && has_company() {
+    match count > each && is_in_thread_pool() {
         true => stretches.into_par_iter().map(stretch).collect(),
         false => stretches.map(stretch).collect(),
     }
@@ -95,7 +95,7 @@ pub fn pipe<Item: Default + Send, T>(
     mut consume: impl FnMut(&mut Item) -> Result<()> + Send,
 ) -> Result<T> {
     const MOST_WAITING: usize = 4;
-    if !is_long || !has_company() {
+    if !is_long || !is_in_thread_pool() {
         return produce(&mut |item| consume(item));
     }
     let ((send, filled), (give_back, spare)) = (sync_channel(MOST_WAITING), channel());

@@ -66,7 +66,7 @@ impl<'a> Job<'a> {
             );
         }
         let (needs, whole) = self.for_groups(&mapping.groups).prepare()?;
-        let has_replicas = mapping.groups.0.iter().any(|group| group.replicas.len() > 1);
+        let has_replicas = mapping.groups.has_replicas();
         if has_replicas && objective != Objective::Throughput {
             bail!(InvalidPlan, "Only a plan for throughput can have replicas.");
         }
@@ -163,7 +163,7 @@ impl<'a> Job<'a> {
 
     /// The job with the runtime that runs these groups.
     pub(crate) fn for_groups(self, groups: &Groups) -> Self {
-        if groups.is_sharded() { Self { runtime: self.runtime.sharded(), ..self } } else { self }
+        if groups.is_sharded() { self.sharded() } else { self }
     }
 
     pub(crate) fn placed(self, plan: &Plan) -> Result<(Problem<'a>, Placement)> {

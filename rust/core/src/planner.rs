@@ -114,7 +114,7 @@ impl Job<'_> {
     ) -> Result<Plan> {
         control.enter("checking the plan")?;
         claims.fits = true;
-        if mapping.groups.is_sharded() && mapping.groups.0.iter().any(|group| !group.is_exact) {
+        if mapping.groups.is_sharded() && !mapping.groups.is_exact() {
             claims.stopped = Stop::Budget;
         }
         let (needs, problem) = self.for_groups(&mapping.groups).prepare()?;

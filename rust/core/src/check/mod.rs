@@ -8,7 +8,7 @@
 //! as anything else is caught.
 //!
 //! It reads the graph and the user's constraints, not the planner's tables or the unifier's answer.
-//! All that it takes on trust is the cost of one node, tensor or stage, and which nodes a name matches.
+//! All that it takes on trust is the cost of one node, tensor, collective or stage, a sharded node's layouts, and which nodes a name matches.
 
 use crate::graph::{NodeId, PerNode, PerTensor, Snapshot};
 use crate::model::{Cluster, DeviceId};

@@ -94,6 +94,16 @@ impl Groups {
         self.0.iter().any(|group| group.ranks().len() > 1)
     }
 
+    /// Whether any group is data parallel.
+    pub fn has_replicas(&self) -> bool {
+        self.0.iter().any(|group| group.replicas.len() > 1)
+    }
+
+    /// Whether no other layouts are faster for any group.
+    pub fn is_exact(&self) -> bool {
+        self.0.iter().all(|group| group.is_exact)
+    }
+
     pub fn led_by(&self, leader: DeviceId) -> Option<&Group> {
         self.0.iter().find(|group| group.leader() == leader)
     }
@@ -158,7 +168,7 @@ impl Mapping {
             Some(StoredGroup { devices: replicas[0].clone(), steps, ways: ops, held })
         };
         let groups = self.stretches().map(stored).collect::<Option<_>>()?;
-        let is_exact = self.groups.0.iter().all(|group| group.is_exact);
+        let is_exact = self.groups.is_exact();
         serde_json::to_string(&StoredSharding { groups, is_exact }).ok()
     }
 

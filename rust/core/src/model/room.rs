@@ -25,7 +25,7 @@ pub(super) struct Room<'a> {
     free: PerDevice<Bytes>,
     takes: Lists<TaskId, (DeviceId, Bytes)>,
     /// Per device, the tasks that take memory there, and how many of those have.
-    askers: PerDevice<(Vec<TaskId>, usize)>,
+    waiting_tasks: PerDevice<(Vec<TaskId>, usize)>,
     leases: Table<LeaseId, Lease>,
     /// The leases that wait for each task's start, and for its finish.
     on_start: Lists<TaskId, LeaseId>,
@@ -34,7 +34,8 @@ pub(super) struct Room<'a> {
 
 impl<'a> Room<'a> {
     pub fn new(problem: &Problem, placement: &'a Placement, room: &PerDevice<Bytes>) -> Self {
-        let (mut free, mut askers) = (room.clone(), problem.cluster.per_device((Vec::new(), 0)));
+        let (mut free, mut waiting_tasks) =
+            (room.clone(), problem.cluster.per_device((Vec::new(), 0)));
         let mut leases = Table::<LeaseId, Lease>::default();
         // Each live buffer's lease, and whether it is the owner of that and not a view.
         let mut lease_of = Table::<BufferId, (LeaseId, bool)>::default();
@@ -53,7 +54,7 @@ impl<'a> Room<'a> {
             let task = problem.task_of[node];
             for (device, bytes) in taken {
                 takes.push((task, (device, bytes)));
-                let own: &mut Vec<_> = &mut askers[device].0;
+                let own: &mut Vec<_> = &mut waiting_tasks[device].0;
                 own.extend((own.last() != Some(&task)).then_some(task));
             }
             let used = action
@@ -71,22 +72,32 @@ impl<'a> Room<'a> {
             for lease in ending {
                 leases[lease].pending -= 1;
                 on_finish.push((task, lease));
-                on_start.extend(askers[leases[lease].device].0.last().map(|&asker| (asker, lease)));
+                on_start.extend(
+                    waiting_tasks[leases[lease].device].0.last().map(|&asker| (asker, lease)),
+                );
             }
         });
         on_start.iter().chain(&on_finish).for_each(|&(_, lease)| leases[lease].pending += 1);
         let by_task = |pairs: Vec<_>| Lists::group(problem.len(), pairs.iter().copied());
         let takes = Lists::group(problem.len(), takes.iter().copied());
         let (on_start, on_finish) = (by_task(on_start), by_task(on_finish));
-        Self { devices: &placement.devices, free, takes, askers, leases, on_start, on_finish }
+        Self {
+            devices: &placement.devices,
+            free,
+            takes,
+            waiting_tasks,
+            leases,
+            on_start,
+            on_finish,
+        }
     }
 
     /// Gives the task its memory, if it is next in line on each device and there is enough.
     pub fn admit(&mut self, task: TaskId, woken: &mut Vec<DeviceId>) -> bool {
         let takes = &self.takes[task];
         let is_next = |device: DeviceId| {
-            let (askers, served) = &self.askers[device];
-            askers.get(*served) == Some(&task)
+            let (waiting_tasks, served) = &self.waiting_tasks[device];
+            waiting_tasks.get(*served) == Some(&task)
         };
         let mut taken = 0;
         while let Some(&(device, bytes)) = takes.get(taken)
@@ -101,9 +112,9 @@ impl<'a> Room<'a> {
             return false;
         }
         for &(device, _) in takes {
-            let (askers, served) = &mut self.askers[device];
-            *served += usize::from(askers.get(*served) == Some(&task));
-            woken.extend(askers.get(*served).map(|&next| self.devices[next]));
+            let (waiting_tasks, served) = &mut self.waiting_tasks[device];
+            *served += usize::from(waiting_tasks.get(*served) == Some(&task));
+            woken.extend(waiting_tasks.get(*served).map(|&next| self.devices[next]));
         }
         (0..self.on_start[task].len()).for_each(|at| self.end_wait(self.on_start[task][at], woken));
         true
@@ -119,8 +130,8 @@ impl<'a> Room<'a> {
         lease.pending -= 1;
         if lease.pending == 0 {
             self.free[lease.device] += lease.bytes;
-            let (askers, served) = &self.askers[lease.device];
-            woken.extend(askers.get(*served).map(|&next| self.devices[next]));
+            let (waiting_tasks, served) = &self.waiting_tasks[lease.device];
+            woken.extend(waiting_tasks.get(*served).map(|&next| self.devices[next]));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Running a program on paper: each action starts as early as it can. O(1) for each buffer it names.
+//! Simulating a program: each action starts as early as it can. O(1) for each buffer it names.
 //!
 //! Under `dataflow` a producer can run far ahead of its readers. If the results would then not fit,
 //! the program is run again, and each action also waits for room for what it makes. The other

@@ -89,7 +89,7 @@ impl<'a> Search<'a> {
     }
 
     /// How many stages the placement has beyond those that are allowed.
-    pub fn spare_stages(&self, placement: &Placement) -> usize {
+    pub fn excess_stages(&self, placement: &Placement) -> usize {
         let beyond = |most| self.problem.cut(placement).1.len().saturating_sub(most);
         self.problem.max_stages.map_or(0, beyond)
     }

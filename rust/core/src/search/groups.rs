@@ -20,7 +20,7 @@ pub struct Candidate {
 pub struct Simplicity {
     is_sharded: bool,
     /// Serving engines run only tensor-parallel groups of a power of two.
-    has_odd_group: bool,
+    has_non_power_of_two_group: bool,
     devices: usize,
     stages: usize,
     has_replicas: bool,
@@ -32,10 +32,13 @@ impl Simplicity {
         let leaders = stages.iter().map(|stage| stage.device).unique();
         Self {
             is_sharded: groups.is_sharded(),
-            has_odd_group: groups.0.iter().any(|group| !group.ranks().len().is_power_of_two()),
+            has_non_power_of_two_group: groups
+                .0
+                .iter()
+                .any(|group| !group.ranks().len().is_power_of_two()),
             devices: leaders.map(|leader| groups.members(leader).len()).sum(),
             stages: stages.len(),
-            has_replicas: groups.0.iter().any(|group| group.replicas.len() > 1),
+            has_replicas: groups.has_replicas(),
         }
     }
 }

@@ -96,7 +96,7 @@ impl<'a> Best<'a> {
         };
         let Some((value, overflow)) = score else { return true };
         if overflow.is_zero() {
-            match self.search.spare_stages(&placement) {
+            match self.search.excess_stages(&placement) {
                 0 => self.found = Some((value, placement)),
                 spare if self.longest.as_ref().is_none_or(|(least, _)| spare < *least) => {
                     self.longest = Some((spare, placement));
@@ -170,7 +170,7 @@ impl<'a> Best<'a> {
             }
         }
         if problem.value(self.objective, &gathered) == value
-            && self.search.spare_stages(&gathered) == 0
+            && self.search.excess_stages(&gathered) == 0
         {
             self.found = Some((value, gathered));
         }

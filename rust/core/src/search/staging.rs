@@ -51,7 +51,7 @@ pub fn search(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernod
             problem.loads(placement).devices.iter().map(|load| load.as_f64().powi(2)).sum::<f64>()
         });
         let value = problem.value_of(objective, placement, &run);
-        (is_over, problem.excess(&run.footprints), search.spare_stages(placement), value, spread)
+        (is_over, problem.excess(&run.footprints), search.excess_stages(placement), value, spread)
     };
     let descend = |(start, is_prompt): (Placement, bool)| {
         let descent = Descent::new(search, supernodes, is_prompt);

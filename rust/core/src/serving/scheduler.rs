@@ -11,7 +11,7 @@ use crate::Result;
 use crate::control::Control;
 
 /// Its multiples are spread evenly over the unit interval, however many are taken.
-const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
+const INVERSE_GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
 /// The course of one request.
 #[derive(Clone, Copy, Default)]
@@ -54,7 +54,7 @@ impl Engine {
         control: &Control,
     ) -> Result<Vec<Answer>> {
         let length = |number: usize| {
-            let offset = 2.0 * (0.5 + number as f64 * GOLDEN_RATIO).fract() - 1.0;
+            let offset = 2.0 * (0.5 + number as f64 * INVERSE_GOLDEN_RATIO).fract() - 1.0;
             ((load.generate as f64 * (1.0 + spread * offset)).round() as u64).max(1)
         };
         let mut scheduler = Scheduler {

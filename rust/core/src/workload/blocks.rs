@@ -1,7 +1,7 @@
-//! A picture of a workload's memory, block by block, and the placements that it suggests.
+//! An estimate of a workload's memory, block by block, and the placements that it suggests.
 //!
-//! One block runs at a time, so more devices add room and not speed. The picture needs no graph,
-//! which makes it cheap to ask about other batches and lengths. The judge has the last word.
+//! One block runs at a time, so more devices add room and not speed. The estimate needs no graph,
+//! which makes it cheap to ask about other batches and lengths. The simulation decides what really fits.
 
 use std::cmp::Reverse;
 use std::mem::take;
@@ -62,7 +62,7 @@ impl BlockMemory {
         self.devices.iter().copied().sorted_by_key(|&id| Reverse(bandwidth(cluster, id))).collect()
     }
 
-    /// The picture of the cards, once so many blocks after the first have their weights on the host.
+    /// The memory on the GPUs, once `count` blocks after the first have their weights on the host.
     /// It keeps its `offload` only if there are any.
     pub(super) fn offloading(&self, count: usize) -> Self {
         let mut own = Self { offload: self.offload.clone().filter(|_| count > 0), ..self.clone() };

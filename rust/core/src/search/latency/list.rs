@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use itertools::Itertools;
 
 use super::gaps::Timeline;
-use super::ports::{Ports, Tariff};
+use super::ports::{Ports, TransferPricing};
 use crate::constraints::SetId;
 use crate::model::{Demand, DeviceId, FlowId, PerDevice, PerTask, Placement, Residency, TaskId};
 use crate::search::bounds::Tails;
@@ -38,7 +38,7 @@ pub enum Bias<'a> {
     /// schedule of the opposite direction.
     Rest(&'a Schedule, f32),
     /// The price of the new copies, which compete for ports. Only forwards.
-    Priced(Tariff<'a>),
+    Priced(TransferPricing<'a>),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -72,7 +72,7 @@ pub struct Lister<'a> {
 /// A schedule in the making.
 struct Draft<'a> {
     is_backward: bool,
-    markup: u64,
+    transfer_weight: u64,
     bookings: PerTask<Booking>,
     /// By leader, if there are groups or inputs.
     chosen: PerTask<Option<DeviceId>>,
@@ -163,20 +163,20 @@ impl<'a> Lister<'a> {
     }
 
     /// Schedules the tasks in turn. No device gets more resident bytes than its `room`, if another
-    /// has space. Transfers are taken to last `markup` times as long as they do. `None` if the search is stopped.
+    /// has space. Transfers are taken to last `transfer_weight` times as long as they do. `None` if the search is stopped.
     pub fn schedule(
         &self,
         is_backward: bool,
         sequence: Vec<TaskId>,
         bias: Bias,
-        markup: u64,
+        transfer_weight: u64,
         room: &PerDevice<Bytes>,
     ) -> Option<Schedule> {
         let problem = self.search.problem;
         let needs_choices = self.groups.is_some() || problem.inputs().next().is_some();
         let mut draft = Draft {
             is_backward,
-            markup,
+            transfer_weight,
             bookings: Table::filled(problem.len(), Booking::default()),
             chosen: Table::filled(if needs_choices { problem.len() } else { 0 }, None),
             timelines: problem.cluster.per_device(Timeline::new(self.shortest)),
@@ -210,7 +210,7 @@ impl<'a> Lister<'a> {
             }
         }
         let is_exact = !is_backward
-            && markup == 1
+            && transfer_weight == 1
             && draft.ports.is_none()
             && problem.inputs().next().is_none();
         Some(Schedule { is_backward, is_exact, length, bookings: draft.bookings, sequence })
@@ -250,7 +250,7 @@ impl<'a> Lister<'a> {
             return;
         }
         let waits = &self.waits[usize::from(draft.is_backward)][task];
-        self.arrivals(waits, &draft.bookings, draft.markup, &mut draft.ready);
+        self.arrivals(waits, &draft.bookings, draft.transfer_weight, &mut draft.ready);
         if draft.is_backward || draft.chosen.is_empty() {
             return;
         }
@@ -270,7 +270,7 @@ impl<'a> Lister<'a> {
         &self,
         waits: &[Wait],
         bookings: &PerTask<Booking>,
-        markup: u64,
+        transfer_weight: u64,
         times: &mut PerDevice<Nanos>,
     ) {
         let problem = self.search.problem;
@@ -284,7 +284,7 @@ impl<'a> Lister<'a> {
                     } else {
                         problem.price(wait.flow, from, to)
                     };
-                    *time = (finish + price * markup).max(*time);
+                    *time = (finish + price * transfer_weight).max(*time);
                 }
             }
             return;
@@ -292,7 +292,7 @@ impl<'a> Lister<'a> {
         // With one kind of link, only the device of the last to arrive can have it all any sooner.
         let arrival = |wait: &Wait| {
             (
-                bookings[wait.task].finish + Nanos(self.price(wait).0 * markup),
+                bookings[wait.task].finish + Nanos(self.price(wait).0 * transfer_weight),
                 bookings[wait.task].device,
             )
         };
@@ -300,7 +300,11 @@ impl<'a> Lister<'a> {
         times.fill(anywhere);
         let nearby = waits.iter().map(|wait| {
             let Booking { finish, device } = bookings[wait.task];
-            if device == near { finish } else { finish + Nanos(self.price(wait).0 * markup) }
+            if device == near {
+                finish
+            } else {
+                finish + Nanos(self.price(wait).0 * transfer_weight)
+            }
         });
         times[near] = nearby.max().unwrap_or_default();
     }
@@ -325,7 +329,7 @@ impl<'a> Lister<'a> {
                     *extra = tail.saturating_sub(problem.demand.time(task, device));
                 }
             }
-            Bias::Priced(Tariff { price, devices, homes }) => {
+            Bias::Priced(TransferPricing { price, devices, homes }) => {
                 let results = problem.makes(task).map(|flow| self.mean_prices[flow.index()]);
                 let toll = homes.map_or(Nanos::ZERO, |_| results.sum());
                 first = homes.map_or(first, |homes| homes[task]);
@@ -348,7 +352,7 @@ impl<'a> Lister<'a> {
                 self.arrivals(
                     &self.waits[usize::from(earlier.is_backward)][task],
                     &earlier.bookings,
-                    draft.markup,
+                    draft.transfer_weight,
                     extra,
                 );
                 if share != 1.0 {

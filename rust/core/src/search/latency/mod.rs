@@ -20,7 +20,7 @@ use crate::plan::Objective;
 use crate::search::Best;
 use list::Schedule;
 pub use list::{Bias, Lister};
-pub use ports::Tariff;
+pub use ports::TransferPricing;
 
 pub fn search(best: &mut Best) -> Result<()> {
     let (search, problem) = (best.search, best.search.problem);

@@ -89,12 +89,17 @@ impl Series {
             Manner::Markup(_) => Bias::Toll(&self.latest, Nanos::ZERO),
         };
         // No sum of times may overflow.
-        let markup = match self.manner {
-            Manner::Markup(markup) if self.best.length.0 < 1 << 50 => markup,
+        let transfer_weight = match self.manner {
+            Manner::Markup(transfer_weight) if self.best.length.0 < 1 << 50 => transfer_weight,
             _ => 1,
         };
-        self.latest =
-            lister.schedule(!self.latest.is_backward, self.latest.turned(), bias, markup, room)?;
+        self.latest = lister.schedule(
+            !self.latest.is_backward,
+            self.latest.turned(),
+            bias,
+            transfer_weight,
+            room,
+        )?;
         if self.latest.length < self.best.length {
             self.best.clone_from(&self.latest);
         }

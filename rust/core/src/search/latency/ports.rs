@@ -8,7 +8,7 @@ use crate::tables::Table;
 use crate::units::Nanos;
 
 #[derive(Clone, Copy)]
-pub struct Tariff<'a> {
+pub struct TransferPricing<'a> {
     /// Each nanosecond of a new copy counts this much against a device.
     pub price: f64,
     /// Only the devices before this position are used, where a task allows.

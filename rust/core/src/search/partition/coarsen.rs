@@ -37,7 +37,8 @@ pub fn levels<'a>(
     target: usize,
     rng: &mut Rng,
 ) -> Vec<Level<'a>> {
-    // Being picky keeps the cheap cuts of skewed volumes, but harms on netlists.
+    // In half of the runs, a vertex that cannot join its closest cluster stays alone. That keeps
+    // cheap cuts where tensor sizes are skewed, but is worse on circuit netlists.
     let (mut levels, is_picky) = (Vec::<Level>::new(), rng.random_bool(0.5));
     let mut labels = labels.unwrap_or_else(|| Table::filled(graph.len(), 0));
     loop {

@@ -115,7 +115,7 @@ fn has_gained(before: (f64, u64), after: (f64, u64)) -> bool {
 
 impl Refiner<'_, '_> {
     /// The pins of the nets that are cut, and all vertices of a device that is over its limits.
-    /// In haste, only the pins that are alone on their device: no other can gain by its own move.
+    /// With `is_in_haste`, only the pins that are alone on their device: no other can gain by its own move.
     fn border(&mut self, is_in_haste: bool) -> Vec<Vertex> {
         let (parts, graph) = (&*self.parts, self.parts.graph);
         let mut is_active = Table::filled(graph.len(), false);

@@ -2,7 +2,7 @@
 //!
 //! No one method suits all graphs. Priced list schedules suit those whose transfers are cheap,
 //! partitions by bands suit regular ones, and few machines suit the rest. Each start is given a good
-//! order and run on paper. The best get more orders, and a small one a local search.
+//! order and simulated. The best get more orders, and a small one a local search.
 
 mod bands;
 mod order;
@@ -15,17 +15,17 @@ use rayon::prelude::*;
 
 use super::bounds::{self, Tails};
 use super::hypergraph::{Clustering, Hypergraph};
-use super::latency::{self, Bias, Lister, Tariff};
+use super::latency::{self, Bias, Lister, TransferPricing};
 use super::{Best, Search, budgets, estimate};
 use crate::Result;
 use crate::model::{DeviceId, PerTask, Placement, TaskId};
 pub use order::well_ordered;
-use order::{MANNERS, Trial};
+use order::{RULES, Trial};
 
 /// Plans within one part in this many of the best latency are tied, and the least traffic wins.
 const TIED: u64 = 200;
-/// The manners in which every start is dispatched.
-const FIRST_MANNERS: usize = 2;
+/// The rules by which every start is dispatched.
+const FIRST_RULES: usize = 2;
 
 #[derive(Clone, Copy)]
 enum Start {
@@ -60,7 +60,7 @@ const MOST_REPEATS: usize = 5;
 /// Once a plan is as fast as can be, these may be as fast and send less.
 const FRUGAL: [Start; 2] = [Start::Listed(32.0, 1), Start::Listed(64.0, 1)];
 
-struct Field<'a> {
+struct Portfolio<'a> {
     search: &'a Search<'a>,
     lister: Lister<'a>,
     by_rank: Vec<TaskId>,
@@ -79,47 +79,48 @@ pub fn search(best: &mut Best) -> Result<()> {
     );
     let lister = Lister::new(search, false);
     let (by_rank, (hypergraph, trials, spent)) = (lister.by_rank(false), Default::default());
-    let mut field = Field { search, lister, by_rank, hypergraph, trials, spent };
+    let mut portfolio = Portfolio { search, lister, by_rank, hypergraph, trials, spent };
     let budget = search.steps(budgets::STARTS);
     for round in 0..ROUNDS.len() + MOST_REPEATS {
-        let Some(starts) = ROUNDS.get(round).copied().or_else(|| field.worth_repeating()) else {
+        let Some(starts) = ROUNDS.get(round).copied().or_else(|| portfolio.worth_repeating())
+        else {
             break;
         };
-        field.enter(&starts[..if search.is_thorough() { 2 } else { 1 }], round);
+        portfolio.try_starts(&starts[..if search.is_thorough() { 2 } else { 1 }], round);
         search.control.enter("trying other starts")?;
-        if field.spent >= budget {
+        if portfolio.spent >= budget {
             break;
         }
-        if field.is_near(best.bound) {
-            field.enter(&FRUGAL, round);
+        if portfolio.is_near(best.bound) {
+            portfolio.try_starts(&FRUGAL, round);
             break;
         }
     }
-    field.offer(best);
+    portfolio.offer(best);
     best.offer_single_devices();
-    if field.needs_dataflow_search(best) {
+    if portfolio.needs_dataflow_search(best) {
         latency::search(best)?;
     }
-    best.is_cut_short |= field.spent >= budget;
-    field.add(best.placement().map(|placement| Trial::new(problem, placement.clone())));
-    if search.is_thorough() && !field.is_near(best.bound) {
+    best.is_cut_short |= portfolio.spent >= budget;
+    portfolio.add(best.placement().map(|placement| Trial::new(problem, placement.clone())));
+    if search.is_thorough() && !portfolio.is_near(best.bound) {
         search.control.enter("ordering the tasks")?;
-        field.reorder();
+        portfolio.reorder();
     }
-    field.add(walk::improve(search, &field.trials[0].0, best.bound));
-    field.offer(best);
-    field.settle_ties(best);
+    portfolio.add(walk::improve(search, &portfolio.trials[0].0, best.bound));
+    portfolio.offer(best);
+    portfolio.settle_ties(best);
     search.control.check()
 }
 
-impl Field<'_> {
+impl Portfolio<'_> {
     fn add(&mut self, trials: impl IntoIterator<Item = Trial>) {
         self.trials.extend(trials.into_iter().map(|trial| (trial, None)));
         self.trials.sort_by_key(|(trial, _)| (trial.latency, trial.traffic));
     }
 
     fn is_near(&self, bound: u64) -> bool {
-        self.trials[0].0.latency.0 <= bound.saturating_add(bound / TIED)
+        is_tied(self.trials[0].0.latency.0, bound)
     }
 
     fn worth_repeating(&self) -> Option<[Start; 2]> {
@@ -131,17 +132,17 @@ impl Field<'_> {
         Some([first, bands.next().unwrap_or(first)].map(Start::Bands))
     }
 
-    fn enter(&mut self, starts: &[Start], round: usize) {
+    fn try_starts(&mut self, starts: &[Start], round: usize) {
         let (search, problem) = (self.search, self.search.problem);
         if starts.iter().any(|start| matches!(start, Start::Bands(_))) {
             self.hypergraph.get_or_init(|| Hypergraph::of_groups(problem));
         }
         let try_out = |(at, &start): (usize, &Start)| {
             let (placement, steps) = self.place(start, 2 * round + at)?;
-            let manners = &MANNERS[..if search.is_thorough() { FIRST_MANNERS } else { 1 }];
+            let rules = &RULES[..if search.is_thorough() { FIRST_RULES } else { 1 }];
             let bands = if let Start::Bands(bands) = start { Some(bands) } else { None };
-            let trial = Trial::best_of(problem, &placement, manners);
-            Some((steps + manners.len() * trial.steps, (trial, bands)))
+            let trial = Trial::best_of(problem, &placement, rules);
+            Some((steps + rules.len() * trial.steps, (trial, bands)))
         };
         let (steps, trials): (Vec<_>, Vec<_>) =
             starts.par_iter().enumerate().filter_map(try_out).unzip();
@@ -174,7 +175,8 @@ impl Field<'_> {
         devices: usize,
         homes: Option<&PerTask<DeviceId>>,
     ) -> Option<(Placement, usize)> {
-        let (problem, bias) = (self.search.problem, Bias::Priced(Tariff { price, devices, homes }));
+        let (problem, bias) =
+            (self.search.problem, Bias::Priced(TransferPricing { price, devices, homes }));
         let schedule =
             self.lister.schedule(false, self.by_rank.clone(), bias, 1, &problem.capacity)?;
         Some((self.lister.placement(&schedule), problem.size() * (8 + problem.cluster.len())))
@@ -190,21 +192,21 @@ impl Field<'_> {
             unhindered.as_f64() >= 0.97 * best.value() as f64
         };
         let is_small = problem.len() <= budgets::MOST_ANNEALED;
-        let is_near = best.value() <= best.bound.saturating_add(best.bound / TIED);
+        let is_near = is_tied(best.value(), best.bound);
         let may_gain = self.search.is_thorough() && !is_near && seldom_meet();
         !problem.has_cores() && !best.is_settled() && (is_small || may_gain)
     }
 
-    /// The best few are dispatched in the other manners too.
+    /// The best few are dispatched by the other rules too.
     fn reorder(&mut self) {
         let (search, problem) = (self.search, self.search.problem);
         let each = self.trials[0].0.steps;
         let trials = self.trials.iter().take(4).map(|(trial, _)| trial);
-        let jobs = trials.cartesian_product(&MANNERS[FIRST_MANNERS..]);
+        let jobs = trials.cartesian_product(&RULES[FIRST_RULES..]);
         let jobs = jobs.take(search.steps(budgets::ORDERS) / each).collect_vec();
-        let dispatch = |&(trial, &manner): &(&Trial, _)| {
+        let dispatch = |&(trial, &rule): &(&Trial, _)| {
             (!search.control.is_stopped())
-                .then(|| Trial::dispatched(problem, &trial.placement, manner))
+                .then(|| Trial::dispatched(problem, &trial.placement, rule))
         };
         self.add(jobs.par_iter().filter_map(dispatch).collect::<Vec<_>>());
     }
@@ -233,4 +235,8 @@ impl Field<'_> {
             }
         }
     }
+}
+
+fn is_tied(latency: u64, bound: u64) -> bool {
+    latency <= bound.saturating_add(bound / TIED)
 }

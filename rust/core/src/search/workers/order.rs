@@ -1,4 +1,4 @@
-//! A good order for given devices: the plan is run on paper, and each free core takes the most urgent
+//! A good order for given devices: the plan is simulated, and each free core takes the most urgent
 //! task that is ready. The order in which they start is then the plan's.
 //!
 //! A port shares itself evenly among its transfers, so an urgent one is slowed by all the others. A
@@ -28,12 +28,12 @@ pub struct Trial {
 
 /// How tasks are dispatched.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Manner {
+pub struct DispatchRule {
     /// From this many transfers in flight on a port, a task that would send through it gives way.
     pub backlog: u32,
     /// In the longest way that is left from a task, transfers count this many times over. Without it,
     /// the given order says what is urgent.
-    pub markup: Option<u64>,
+    pub transfer_weight: Option<u64>,
 }
 
 struct Greedy<'a> {
@@ -79,14 +79,14 @@ impl Dispatcher for Greedy<'_> {
 }
 
 /// The tasks by the longest way that is still to go from each.
-fn by_rank(problem: &Problem, devices: &PerTask<DeviceId>, markup: u64) -> Vec<TaskId> {
+fn by_rank(problem: &Problem, devices: &PerTask<DeviceId>, transfer_weight: u64) -> Vec<TaskId> {
     let mut rank = Table::filled(problem.len(), Nanos::ZERO);
     for task in problem.tasks().rev() {
         rank[task] = rank[task].saturating_add(problem.duration(task, devices[task]));
         for (before, flow) in problem.predecessors(task) {
             let price = flow
                 .map_or(Nanos::ZERO, |flow| problem.price(flow, devices[before], devices[task]));
-            rank[before] = rank[before].max(rank[task].saturating_add(price * markup));
+            rank[before] = rank[before].max(rank[task].saturating_add(price * transfer_weight));
         }
     }
     sorted_by_key(problem.tasks(), |task| !rank[task].0)
@@ -115,8 +115,8 @@ impl Trial {
         Self { placement, latency, traffic, steps }
     }
 
-    pub fn best_of(problem: &Problem, placement: &Placement, manners: &[Manner]) -> Self {
-        let trials = manners.iter().map(|&manner| Self::dispatched(problem, placement, manner));
+    pub fn best_of(problem: &Problem, placement: &Placement, rules: &[DispatchRule]) -> Self {
+        let trials = rules.iter().map(|&rule| Self::dispatched(problem, placement, rule));
         trials
             .min_by_key(|trial| trial.latency)
             .unwrap_or_else(|| Self::new(problem, placement.clone()))
@@ -125,9 +125,10 @@ impl Trial {
     pub fn dispatched(
         problem: &Problem,
         Placement { devices, order }: &Placement,
-        manner: Manner,
+        rule: DispatchRule,
     ) -> Self {
-        let ranked = manner.markup.map(|markup| by_rank(problem, devices, markup));
+        let ranked =
+            rule.transfer_weight.map(|transfer_weight| by_rank(problem, devices, transfer_weight));
         let by_urgency = ranked.as_ref().unwrap_or(order);
         let sends = |task: TaskId| {
             problem
@@ -141,7 +142,7 @@ impl Trial {
             by_urgency,
             place: inverse(by_urgency),
             sends: problem.tasks().map(sends).collect(),
-            backlog: manner.backlog,
+            backlog: rule.backlog,
             ready: problem.cluster.per_device(Default::default()),
         };
         Self::timed(problem, devices.clone(), problem.dispatch(devices, greedy))
@@ -149,14 +150,14 @@ impl Trial {
 }
 
 /// The most often useful first, as a large graph can afford only a few.
-pub const MANNERS: [Manner; 7] = [
-    Manner { backlog: 6, markup: Some(1) },
-    Manner { backlog: u32::MAX, markup: None },
-    Manner { backlog: u32::MAX, markup: Some(1) },
-    Manner { backlog: 2, markup: None },
-    Manner { backlog: 6, markup: Some(8) },
-    Manner { backlog: 2, markup: Some(1) },
-    Manner { backlog: 12, markup: Some(3) },
+pub const RULES: [DispatchRule; 7] = [
+    DispatchRule { backlog: 6, transfer_weight: Some(1) },
+    DispatchRule { backlog: u32::MAX, transfer_weight: None },
+    DispatchRule { backlog: u32::MAX, transfer_weight: Some(1) },
+    DispatchRule { backlog: 2, transfer_weight: None },
+    DispatchRule { backlog: 6, transfer_weight: Some(8) },
+    DispatchRule { backlog: 2, transfer_weight: Some(1) },
+    DispatchRule { backlog: 12, transfer_weight: Some(3) },
 ];
 
 /// The same devices, in the quickest order that was found and is no further from fitting.
@@ -169,8 +170,8 @@ pub fn well_ordered(problem: &Problem, placement: Placement, effort: f64) -> Pla
     };
     let mut best =
         (latency(&placement, problem.timetable(&placement, None).latency), placement.clone());
-    for manner in MANNERS {
-        let trial = Trial::dispatched(problem, &placement, manner);
+    for rule in RULES {
+        let trial = Trial::dispatched(problem, &placement, rule);
         if trial.latency < best.0 && problem.overflow(&trial.placement) <= overflow {
             let latency = latency(&trial.placement, trial.latency);
             best = if latency < best.0 { (latency, trial.placement) } else { best };

@@ -1,11 +1,11 @@
 //! Local search on a small graph: a few tasks that hang together move to another device, and the
-//! plan is run on paper again. A move stays if the plan is no slower, and then sends no more.
+//! plan is simulated again. A move stays if the plan is no slower, and then sends no more.
 
 use rand::RngExt;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rayon::prelude::*;
 
-use super::order::{Manner, Trial};
+use super::order::{DispatchRule, Trial};
 use crate::model::{Placement, Problem, TaskId};
 use crate::search::{Rng, Search, budgets};
 use crate::tables::Lists;
@@ -27,8 +27,12 @@ pub fn improve(search: &Search, start: &Trial, bound: u64) -> Vec<Trial> {
             let Some(next) = moved(problem, &best.placement, &neighbours, &members, rng) else {
                 continue;
             };
-            let markup = *[None, None, Some(1), Some(4)].choose(rng).unwrap_or(&None);
-            let next = Trial::dispatched(problem, &next, Manner { backlog: u32::MAX, markup });
+            let transfer_weight = *[None, None, Some(1), Some(4)].choose(rng).unwrap_or(&None);
+            let next = Trial::dispatched(
+                problem,
+                &next,
+                DispatchRule { backlog: u32::MAX, transfer_weight },
+            );
             let is_better = (next.latency, next.traffic) <= (best.latency, best.traffic);
             if is_better && problem.overflow(&next.placement).is_zero() {
                 best = next;

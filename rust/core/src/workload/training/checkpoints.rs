@@ -8,7 +8,7 @@
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
-use super::parallel::{BlockCost, Moment};
+use super::parallel::{BlockCost, Transient};
 use super::{BACKWARD, FORWARD};
 use crate::Result;
 use crate::control::Control;
@@ -68,7 +68,7 @@ pub(super) fn as_chosen(choices: &[Choice], checkpointed: &[usize]) -> Vec<Block
 pub(super) fn fastest(
     choices: &[Choice],
     accumulation: u64,
-    fits: impl Fn(Moment) -> bool,
+    fits: impl Fn(Transient) -> bool,
     control: &Control,
 ) -> Result<Option<Vec<usize>>> {
     let (mut front, mut seen) = (vec![Prefix::default()], FixedBitSet::new());

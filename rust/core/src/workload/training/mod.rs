@@ -28,7 +28,7 @@ use crate::model::{Cluster, DeviceId, Groups, Mapping};
 use crate::plan::Objective;
 use crate::runtime::Runtime;
 use crate::units::{Bytes, Nanos};
-use parallel::{BlockCost, Moment, Ranks};
+use parallel::{BlockCost, Ranks, Transient};
 
 /// The allocator's margin, as a share of the memory that a step takes and frees again. Weights and
 /// optimizer state are allocated once, and leave no gaps.
@@ -142,7 +142,7 @@ impl Training<'_> {
     ) -> Result<Option<Vec<usize>>> {
         let ranks = Ranks::new(self);
         let stored = ranks.stored();
-        let fits = |moment: Moment| self.has_room(stored, moment.nbytes());
+        let fits = |moment: Transient| self.has_room(stored, moment.nbytes());
         if !fits(ranks.updating(recordings.plain)) {
             return Ok(None);
         }

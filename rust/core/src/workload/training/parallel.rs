@@ -13,7 +13,7 @@
 use itertools::Itertools;
 
 use super::checkpoints::Choice;
-use super::recording::{Level, Profile, Recording};
+use super::recording::{BlockUsage, LiveBytes, Recording};
 use super::{BACKWARD, FORWARD, Recordings, Training};
 use crate::model::Collective;
 use crate::units::{Bytes, Nanos};
@@ -38,14 +38,14 @@ pub struct Weight {
 
 /// What is live beside the stored tensors, during one call.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Moment {
+pub(super) struct Transient {
     pub call: usize,
     pub activations: i64,
     gradients: i64,
     gathered: i64,
 }
 
-impl Moment {
+impl Transient {
     pub fn nbytes(self) -> Bytes {
         self.on_top_of(MemoryUse::default()).peak()
     }
@@ -69,7 +69,7 @@ pub(super) struct BlockCost {
     /// The backward pass of any other micro-batch.
     pub unsynced: Nanos,
     /// For each pass, without what earlier blocks keep.
-    pub peaks: [Moment; 2],
+    pub peaks: [Transient; 2],
     pub kept: [i64; 2],
 }
 
@@ -155,10 +155,10 @@ impl<'a> Ranks<'a> {
         if self.is_sharded() { self.trained() } else { recording.gradients() }
     }
 
-    pub fn updating(&self, recording: &Recording) -> Moment {
+    pub fn updating(&self, recording: &Recording) -> Transient {
         let activations = self.training.update.temporaries.0 as i64;
         let gradients = self.gradients(recording) + self.buckets();
-        Moment { activations, gradients, ..Moment::default() }
+        Transient { activations, gradients, ..Transient::default() }
     }
 
     pub fn costs(&self, Recordings { plain, checkpointed }: Recordings) -> Result<Vec<Choice>> {
@@ -190,7 +190,7 @@ impl<'a> Ranks<'a> {
                 true => self.sharded_moments(block, pass, around, accumulated, at == 0),
                 false => self.moments(block, pass, around, accumulated),
             };
-            let peak = |pass| moments(pass).into_iter().rev().max_by_key(Moment::total);
+            let peak = |pass| moments(pass).into_iter().rev().max_by_key(Transient::total);
             let peaks = [FORWARD, BACKWARD].map(|pass| peak(pass).unwrap_or_default());
             let (times, unsynced) = self.times(block, around, at == 0);
             costs.push(BlockCost { times, unsynced, peaks, kept: block.kept });
@@ -211,37 +211,37 @@ impl<'a> Ranks<'a> {
     /// If earlier micro-batches have `accumulated` gradients, a new one is added in and freed.
     fn moments(
         &self,
-        block: &Profile,
+        block: &BlockUsage,
         pass: usize,
         around: Surroundings,
         accumulated: Option<i64>,
-    ) -> Vec<Moment> {
-        let moment = |level: &Level| {
+    ) -> Vec<Transient> {
+        let moment = |level: &LiveBytes| {
             let gradients = match accumulated {
                 Some(all) => all + level.computed - level.accumulated,
                 None if pass == FORWARD => 0,
                 None => around.of_layers + around.of_root + level.computed,
             };
-            let Level { call, activations, .. } = *level;
-            Moment { call, activations, gradients: gradients + self.buckets(), gathered: 0 }
+            let LiveBytes { call, activations, .. } = *level;
+            Transient { call, activations, gradients: gradients + self.buckets(), gathered: 0 }
         };
         block.levels[pass].iter().map(moment).collect()
     }
 
     fn sharded_moments(
         &self,
-        block: &Profile,
+        block: &BlockUsage,
         pass: usize,
         around: Surroundings,
         accumulated: Option<i64>,
         is_first: bool,
-    ) -> Vec<Moment> {
+    ) -> Vec<Transient> {
         let (levels, root) = (&block.levels[pass], self.root);
         let (entry, exit) = (&levels[0], &levels[levels.len() - 1]);
         let own = block.layer.map(|layer| self.unit(layer)).unwrap_or_default();
-        let at = |level: &Level, gathered, gradients| {
-            let Level { call, activations, .. } = *level;
-            Moment { call, activations, gradients, gathered }
+        let at = |level: &LiveBytes, gathered, gradients| {
+            let LiveBytes { call, activations, .. } = *level;
+            Transient { call, activations, gradients, gathered }
         };
         if pass == FORWARD {
             let (gradients, buffer) = (accumulated.unwrap_or(0), around.previous.unwrap_or(root));
@@ -252,8 +252,9 @@ impl<'a> Ranks<'a> {
         }
         let held = accumulated.unwrap_or(around.of_layers / self.shards) + around.of_root;
         let ahead = root.weights + around.previous.map_or(0, |unit| unit.weights);
-        let computing =
-            |level: &Level| at(level, ahead + own.weights, held + around.reducing + level.computed);
+        let computing = |level: &LiveBytes| {
+            at(level, ahead + own.weights, held + around.reducing + level.computed)
+        };
         let mut moments = levels.iter().map(computing).collect_vec();
         moments.push(at(entry, root.weights + 2 * own.weights, held + around.reducing));
         moments.push(at(exit, ahead, held + exit.computed + own.gradients));
@@ -262,7 +263,12 @@ impl<'a> Ranks<'a> {
     }
 
     /// Of each pass in a step's last micro-batch, and of the backward pass in any other.
-    fn times(&self, block: &Profile, around: Surroundings, is_first: bool) -> ([Nanos; 2], Nanos) {
+    fn times(
+        &self,
+        block: &BlockUsage,
+        around: Surroundings,
+        is_first: bool,
+    ) -> ([Nanos; 2], Nanos) {
         let [forward, backward] = block.times;
         let adding = |nbytes: i64| match self.training.accumulation {
             1 => Nanos::ZERO,

@@ -41,7 +41,7 @@ impl Allocation {
 
 /// What is live during one call of a block.
 #[derive(Clone, Copy)]
-pub(super) struct Level {
+pub(super) struct LiveBytes {
     pub call: usize,
     pub activations: i64,
     /// The gradients that the block has computed so far, and those of them that it has accumulated.
@@ -50,18 +50,18 @@ pub(super) struct Level {
 }
 
 #[derive(Clone)]
-pub(super) struct Profile {
+pub(super) struct BlockUsage {
     pub layer: Option<usize>,
     pub times: [Nanos; 2],
     /// For each pass: on entry, during each call, and on leaving.
-    pub levels: [Vec<Level>; 2],
+    pub levels: [Vec<LiveBytes>; 2],
     /// What it keeps while later blocks run their forward passes, and their backward passes.
     pub kept: [i64; 2],
     pub gradients: i64,
 }
 
 pub struct Recording {
-    pub(super) blocks: Vec<Profile>,
+    pub(super) blocks: Vec<BlockUsage>,
     /// What several layers take, and is still live when the backward pass starts.
     pub(super) shared: i64,
 }
@@ -86,20 +86,20 @@ impl Recording {
             allocations.iter().partition(|own| own.accumulated_by.is_some());
 
         let last_layer = blocks.iter().rfind(|own| own.layer.is_some());
-        let turns = [
+        let boundaries = [
             last_layer.map_or(0, |own| own.calls[FORWARD].start),
             blocks[blocks.len() - 1].calls[BACKWARD].start,
         ];
         let (mut kept, mut shared) = (vec![[0; 2]; blocks.len()], [0; 2]);
         for (own, pass) in activations.iter().cartesian_product([FORWARD, BACKWARD]) {
-            if own.is_live_before(turns[pass]) {
+            if own.is_live_before(boundaries[pass]) {
                 own.owner.map_or(&mut shared, |block| &mut kept[block])[pass] +=
                     own.nbytes.0 as i64;
             }
         }
 
         let (before, during) = levels(activations, calls);
-        let (mut earlier, mut profiles) = ([0; 2], Vec::new());
+        let (mut earlier, mut usages) = ([0; 2], Vec::new());
         for (block, kept) in blocks.iter().zip(kept) {
             let is_own = |own: &&&Allocation| block.calls[BACKWARD].contains(&own.first);
             let own = gradients.iter().filter(is_own).collect_vec();
@@ -108,7 +108,7 @@ impl Recording {
             };
             let levels = [FORWARD, BACKWARD].map(|pass| {
                 let Range { start, end } = block.calls[pass];
-                let level = |call: usize, made: usize, live: i64| Level {
+                let level = |call: usize, made: usize, live: i64| LiveBytes {
                     call,
                     activations: live - earlier[pass],
                     computed: sum(&|own| own.first < made),
@@ -119,10 +119,10 @@ impl Recording {
                 [entry].into_iter().chain(calls).chain([exit]).collect()
             });
             let (layer, times) = (block.layer, block.times);
-            profiles.push(Profile { layer, times, levels, kept, gradients: sum(&|_| true) });
+            usages.push(BlockUsage { layer, times, levels, kept, gradients: sum(&|_| true) });
             earlier = [FORWARD, BACKWARD].map(|pass| earlier[pass] + kept[pass]);
         }
-        let copy = |own: &Block| Profile { layer: own.layer, ..profiles[own.template].clone() };
+        let copy = |own: &Block| BlockUsage { layer: own.layer, ..usages[own.template].clone() };
         Ok(Self { blocks: blocks.iter().map(copy).collect(), shared: shared[BACKWARD] })
     }
 
