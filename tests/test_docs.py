@@ -185,6 +185,37 @@ def test_calibrating(cli):
     assert tl.Cluster("devices.toml").devices == tl.Cluster("local").devices
 
 
+def errors_in(text):
+    return re.findall(r"\d+(?:\.\d+)?%", text)
+
+
+def stated_errors(*rows):
+    lines = read("docs/accuracy.md").splitlines()
+    return {e for own in lines if own.startswith(rows) for e in errors_in(own.split("|")[3])}
+
+
+@pytest.mark.parametrize(("card", "row"), [("H100", "a fitted GPU"), ("A10G", "any other GPU")])
+def test_a_plan_states_the_error_of_its_row(diamond, card, row):
+    stated = errors_in(tl.plan(diamond, card).summary().partition("Expect")[2])
+    assert {*stated} == stated_errors(f"| [A plan's time on {row}")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("command", "rows"),
+    [
+        ("plan", ["Time of Transformers"]),
+        ("plan-serving", ["vLLM's TPOT", "vLLM's TTFT"]),
+        ("plan-training", ["Peak of a training", "Time of a training"]),
+    ],
+)
+def test_an_answer_states_the_errors_of_its_rows(cli, qwen3, command, rows):
+    summary = " ".join(cli(command, "Qwen/Qwen3-8B", "--devices", "H200").stdout.split())
+    stated = errors_in(summary.partition("median error")[2])
+    assert stated
+    assert {*stated} <= stated_errors(*(f"| [{row}" for row in rows))
+
+
 def test_the_device_file(tmp_path):
     (tmp_path / "devices.toml").write_text(blocks(read("docs/devices.md"), "toml")[0], "utf-8")
     assert len(tl.Cluster(tmp_path / "devices.toml").devices) == 2

@@ -486,7 +486,7 @@ class Scheduler:
         self, shape: tuple[int, int, int], requests: int, spread: float
     ) -> list[tuple[float, float, float, int]]: ...
 
-_Allocation = tuple[int, int, int | None, int | None, int | None]
+_Allocation = tuple[int, int, int | None, int | None, bool, int | None]
 
 @final
 class MicroBatch:

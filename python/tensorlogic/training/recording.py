@@ -34,8 +34,9 @@ class Allocation(NamedTuple):
     nbytes: int
     first: int
     last: int | None
-    owner: int | None = None
-    accumulated_by: int | None = None
+    owner: int | None
+    is_shared: bool
+    accumulated_by: int | None
 
 
 @dataclass
@@ -49,11 +50,14 @@ class Block:
     argument_storages: set[int | None] = field(default_factory=set)
     # The storage of its result, if the result is a view.
     view_storage: int | None = None
+    # The block of the first layer in the same list of modules.
+    first_of_list: int = 0
     forward: range = range(0)
     backward: range = range(0)
 
 
 class Layer(NamedTuple):
+    path: str
     module: torch.nn.Module
     # Equal for layers that are alike. `None` for one that must run, and is no other's template.
     kind: object | None
@@ -67,6 +71,7 @@ class BlockReader:
         self.blocks: list[Block] = []
         # By kind and arguments: the block that ran, and which arguments it returned.
         self._templates: dict[object, tuple[int, list[object] | None]] = {}
+        self._first_of_list: dict[str, int] = {}
         self._begin(None)
 
     @contextmanager
@@ -91,6 +96,8 @@ class BlockReader:
         given = dict[object, Any]([*enumerate(args), *kwargs.items()])
         hidden, block = next(iter(given.values()), None), self._begin(index)
         key = self._layers[index].kind, repr(map_arguments(_described, (args, kwargs)))
+        parent = self._layers[index].path.rpartition(".")[0]
+        block.first_of_list = self._first_of_list.setdefault(parent, block.template)
         self._depth += 1
         try:
             if key in self._templates:
@@ -152,15 +159,15 @@ def allocations_of(
             readers[number].append(at)
     alignment, found = 1 if recorder._backend.is_cpu else _GPU_ALIGNMENT, {}
     for number, own in recorder.allocations.items():
-        owners: Sequence[int | None] = readers.get(number, [])
-        owners = owners or [producer.get(own.first)]
+        owner, is_shared = producer.get(own.first), len(readers[number]) > 1
+        if readers[number]:
+            owner = blocks[readers[number][0]].first_of_list if is_shared else readers[number][0]
         accumulated_by = gradients.get(number)
         if accumulated_by is not None and recorder.nodes[own.first] == ACCUMULATING:
             # It is a copy, made to give the gradient its parameter's layout.
             accumulated_by = own.first
         nbytes = -(-own.nbytes // alignment) * alignment
-        owner = owners[0] if len(owners) == 1 else None
-        found[number] = Allocation(nbytes, own.first, own.last, owner, accumulated_by)
+        found[number] = Allocation(nbytes, own.first, own.last, owner, is_shared, accumulated_by)
     return found
 
 

@@ -160,8 +160,8 @@ class TrainingWorkload:
         try:
             # The model's own code may raise anything, perhaps as it needs the skipped layers.
             with suppress(Exception):
-                return record([*map(Layer, self.layers.values(), self._kinds)])
-            return record([Layer(module, None) for module in self.layers.values()])
+                return record([*map(Layer, self.layers, self.layers.values(), self._kinds)])
+            return record([Layer(*own, None) for own in self.layers.items()])
         except TensorLogicError:
             raise
         except Exception as error:

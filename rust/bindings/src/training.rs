@@ -11,17 +11,20 @@ use crate::error::Result;
 use crate::watch::watch;
 
 /// Each has the fields of the core's type, in order.
-type Allocation = (u64, usize, Option<usize>, Option<usize>, Option<usize>);
+type Allocation = (u64, usize, Option<usize>, Option<usize>, bool, Option<usize>);
 type Block = (Option<usize>, usize, [(usize, usize); 2], [u64; 2]);
 type Weight = (u64, Option<u64>, Option<usize>, bool);
 
 fn allocations(given: Vec<Allocation>) -> Vec<training::Allocation> {
-    let convert = |(nbytes, first, last, owner, accumulated_by): Allocation| training::Allocation {
-        nbytes: Bytes(nbytes),
-        first,
-        last,
-        owner,
-        accumulated_by,
+    let convert = |(nbytes, first, last, owner, is_shared, accumulated_by): Allocation| {
+        training::Allocation {
+            nbytes: Bytes(nbytes),
+            first,
+            last,
+            owner,
+            is_shared,
+            accumulated_by,
+        }
     };
     given.into_iter().map(convert).collect()
 }

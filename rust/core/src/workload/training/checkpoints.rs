@@ -18,8 +18,10 @@ pub(super) struct Choice {
     pub layer: Option<usize>,
     pub plain: BlockCost,
     pub checkpointed: BlockCost,
-    /// What layers share, such as a mask, that in each pass only a checkpoint would still keep.
-    pub shared: [i64; 2],
+    /// For the first layer of a list: what its layers share, such as a mask, that is kept for the
+    /// backward pass only if one of them is checkpointed.
+    pub shared: i64,
+    pub has_loss: bool,
 }
 
 /// The choices for the blocks so far.
@@ -29,6 +31,9 @@ struct Prefix {
     kept: [i64; 2],
     checkpointed: FixedBitSet,
     is_last_checkpointed: bool,
+    /// Shared bytes that a checkpoint keeps, and those that the next checkpoint would.
+    pinned: i64,
+    unpinned: i64,
 }
 
 impl Prefix {
@@ -39,11 +44,19 @@ impl Prefix {
             self.checkpointed.extend(is_checkpointed.then_some(layer));
         }
         let mut cost = if self.is_last_checkpointed { choice.checkpointed } else { choice.plain };
-        let follows_checkpoint = !self.is_last_checkpointed && !self.checkpointed.is_clear();
+        if is_checkpointed && choice.layer.is_some() {
+            // A first layer's own cost counts what it shares.
+            let adopted = if choice.shared > 0 { 0 } else { self.unpinned };
+            self.kept[BACKWARD] += adopted;
+            (self.pinned, self.unpinned) = (self.pinned + adopted + choice.shared, 0);
+        } else if choice.shared > 0 {
+            self.unpinned = choice.shared;
+        }
+        if choice.has_loss && !self.is_last_checkpointed {
+            // The code around the layers has returned by then, and would have freed them.
+            cost.peaks[FORWARD].activations += self.pinned;
+        }
         for pass in [FORWARD, BACKWARD] {
-            if follows_checkpoint {
-                cost.peaks[pass].activations += choice.shared[pass];
-            }
             cost.peaks[pass].activations += self.kept[pass];
             self.kept[pass] += cost.kept[pass];
         }
@@ -52,9 +65,12 @@ impl Prefix {
 
     /// Whether it leaves at least as much room for the later blocks.
     fn keeps_no_more_than(&self, other: &Self) -> bool {
-        self.kept[FORWARD] <= other.kept[FORWARD]
-            && self.kept[BACKWARD] <= other.kept[BACKWARD]
-            && (self.checkpointed.is_clear() || !other.checkpointed.is_clear())
+        let sizes = |own: &Self| {
+            let [forward, backward] = own.kept;
+            let in_loss = forward + own.pinned;
+            [forward, in_loss, backward, in_loss + own.unpinned, backward + own.unpinned]
+        };
+        sizes(self).into_iter().zip(sizes(other)).all(|(own, other)| own <= other)
     }
 }
 

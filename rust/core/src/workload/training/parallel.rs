@@ -10,7 +10,7 @@
 //!
 //! Collectives run beside a block's kernels, so the block takes the longer of the two.
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use super::checkpoints::Choice;
 use super::recording::{BlockUsage, LiveBytes, Recording};
@@ -166,18 +166,18 @@ impl<'a> Ranks<'a> {
         if layers(plain) != layers(checkpointed) {
             bail!(Graph, "The model calls other layers when they are checkpointed.");
         }
-        let shared = (checkpointed.shared - plain.shared).max(0);
-        let pairs = self.block_costs(plain).into_iter().zip(self.block_costs(checkpointed));
-        let choice = |(layer, (plain, checkpointed))| Choice {
+        let shared = plain.shared.iter().zip(&checkpointed.shared).map(|(a, b)| (b - a).max(0));
+        let blocks =
+            izip!(layers(plain), self.block_costs(plain), self.block_costs(checkpointed), shared);
+        let last = plain.blocks.len() - 1;
+        let choice = |(at, (layer, plain, checkpointed, shared))| Choice {
             layer,
             plain,
             checkpointed,
-            shared: [0, shared],
+            shared,
+            has_loss: at == last,
         };
-        let mut choices = layers(plain).into_iter().zip(pairs).map(choice).collect_vec();
-        // By the time that the loss is computed, the code around the layers has returned.
-        choices.last_mut().into_iter().for_each(|last| last.shared[FORWARD] = shared);
-        Ok(choices)
+        Ok(blocks.enumerate().map(choice).collect())
     }
 
     fn block_costs(&self, recording: &Recording) -> Vec<BlockCost> {

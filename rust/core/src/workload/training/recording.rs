@@ -27,8 +27,10 @@ pub struct Allocation {
     pub nbytes: Bytes,
     pub first: usize,
     pub last: Option<usize>,
-    /// The block that decides how long it lives. `None` if several layers take it, as a mask.
+    /// The block that decides how long it lives. `None` if the backward pass made it.
     pub owner: Option<usize>,
+    /// Whether several layers take it, as a mask. Its owner is then the first layer of their list.
+    pub is_shared: bool,
     /// For a parameter's gradient: the first call after autograd has accumulated it.
     pub accumulated_by: Option<usize>,
 }
@@ -62,8 +64,8 @@ pub(super) struct BlockUsage {
 
 pub struct Recording {
     pub(super) blocks: Vec<BlockUsage>,
-    /// What several layers take, and is still live when the backward pass starts.
-    pub(super) shared: i64,
+    /// By owner, what several layers take and is still live when the backward pass starts.
+    pub(super) shared: Vec<i64>,
 }
 
 impl Recording {
@@ -90,11 +92,13 @@ impl Recording {
             last_layer.map_or(0, |own| own.calls[FORWARD].start),
             blocks[blocks.len() - 1].calls[BACKWARD].start,
         ];
-        let (mut kept, mut shared) = (vec![[0; 2]; blocks.len()], [0; 2]);
+        let (mut kept, mut shared) = (vec![[0; 2]; blocks.len()], vec![0; blocks.len()]);
         for (own, pass) in activations.iter().cartesian_product([FORWARD, BACKWARD]) {
-            if own.is_live_before(boundaries[pass]) {
-                own.owner.map_or(&mut shared, |block| &mut kept[block])[pass] +=
-                    own.nbytes.0 as i64;
+            if let Some(block) = own.owner.filter(|_| own.is_live_before(boundaries[pass])) {
+                kept[block][pass] += own.nbytes.0 as i64;
+                if own.is_shared && pass == BACKWARD {
+                    shared[block] += own.nbytes.0 as i64;
+                }
             }
         }
 
@@ -123,7 +127,7 @@ impl Recording {
             earlier = [FORWARD, BACKWARD].map(|pass| earlier[pass] + kept[pass]);
         }
         let copy = |own: &Block| BlockUsage { layer: own.layer, ..usages[own.template].clone() };
-        Ok(Self { blocks: blocks.iter().map(copy).collect(), shared: shared[BACKWARD] })
+        Ok(Self { blocks: blocks.iter().map(copy).collect(), shared })
     }
 
     pub(super) fn gradients(&self) -> i64 {
