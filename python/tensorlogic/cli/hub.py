@@ -32,7 +32,9 @@ _OPTIONS: list[Callable[[Any], Any]] = [
     ),
     click.option("--generate", type=COUNT, metavar="N", help="Tokens to add.  [default: 256]"),
     click.option(
-        "--dtype", metavar="D", help="float32, float16 or bfloat16.  [default: as stored]"
+        "--dtype",
+        metavar="D",
+        help="float32, float16 or bfloat16.  [default: as stored, but 16 bits under vLLM]",
     ),
     click.option(
         "--quantization", metavar="Q", help="int8, fp8, int4, nf4 or nvfp4.  [default: as stored]"
@@ -97,7 +99,11 @@ def forward_pass(checkpoint: "Checkpoint", load: dict[str, Any]) -> Graph:
     limit = models.length_limit(built) or 1024
     if (tokens := load.get("prompt", min(limit, 1024))) > limit and models.length_limit(built):
         raise click.UsageError(f"--prompt {tokens} is past the model's limit of {limit:,} tokens.")
-    return pytorch.from_module(built, (), models.example(built, load.get("batch", 1), tokens))
+    inputs = models.example(built, load.get("batch", 1), tokens)
+    [(name, tensor)] = inputs.items()
+    dtype = models.type_name(built.dtype)
+    click.echo(f"One forward pass in {dtype}, with {name} of shape {(*tensor.shape,)}.", err=True)
+    return pytorch.from_module(built, (), inputs)
 
 
 def answer(model: "Checkpoint", load: dict[str, Any], outputs: Outputs) -> None:

@@ -28,8 +28,8 @@ def misfit(engine: Engine, request: Request) -> DoesNotFitError:
         if found and found.launch:
             remedies[f"quantization to {name}"] = {"quantization": name}
             break
-    if more := short.more_devices:
-        card = specs[short.roomiest]
+    card = specs[short.roomiest]
+    if (more := short.more_devices) and card.type != "cpu":
         devices = devices_argument(
             [*(s for s in specs if s.machine == card.machine), *[card] * more]
         )

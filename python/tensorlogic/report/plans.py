@@ -134,7 +134,7 @@ def _payoff(plan: PlanView) -> str:
     own = plan.latency_ns if plan.objective == "latency" else plan.period_ns
     if plan.objective != "latency" and replicas > 1 and period <= own * (1 + WORTHWHILE):
         can_replicate = plan.runtime == "stages" and are_alike and not plan.groups
-        hint = " To run those, replicate." if can_replicate else ""
+        hint = " To run those, replicate." if can_replicate and not _slowdown(plan) else ""
         return (
             f"{action} does not pay: {replicas} whole replicas, each with its own batches, give "
             f"about the same throughput or more.{hint}"
@@ -197,6 +197,12 @@ def _transfers(plan: PlanView) -> list[str]:
     return [f"Transfers: {len(tensors):,}, {total} in all{largest}", *text.table(rows, "<<>>")]
 
 
+def _slowdown(plan: PlanView) -> float | None:
+    """Of cores that were busy together in a profile, if it leaves little to gain from a second."""
+    factors = (factor for _, (_, factor) in plan.graph._setting.contention if factor > 1.5)
+    return max(factors, default=None) if sum(plan.is_measured) > 1 else None
+
+
 def _is_only_inferred(spec: DeviceSpec) -> bool:
     return {key for key in spec.constants if key.endswith("error")} == {"error"}
 
@@ -215,6 +221,11 @@ def notes(plan: PlanView) -> list[str]:
         if plan.sharding:
             sizes = f"Tensor parallel size {len(replicas[0])}, data parallel size {len(replicas)}."
             notes[-1] += f" {sizes}"
+    if slowdown := _slowdown(plan):
+        notes.append(
+            f"In the profile, busy cores slowed each other {slowdown:.1f}x, so more of them add "
+            "little. If the machine had other work, profile again when it is idle."
+        )
     if plan.fits is None:
         notes.append("Whether the plan fits is not known.")
     if plan.claims.contiguous and plan.gap > 0:
@@ -256,10 +267,10 @@ def notes(plan: PlanView) -> list[str]:
             _SOURCES.get(plan.accuracy.source, "Times follow from the given costs and rates.")
         )
     else:
-        unlimited = "unlimited memory, " if all(s.memory_bytes is None for s in specs) else ""
+        unlimited = "unlimited memory and " if all(s.memory_bytes is None for s in specs) else ""
         notes.append(
-            f"The devices are bare: {unlimited}a node's explicit or abstract cost as its time (one "
-            "FLOP per ns), and transfers free unless explicit."
+            f"The devices are bare: they have {unlimited}no speeds of their own. Times are the "
+            "given costs, or else a nanosecond for each FLOP, and other transfers are free."
         )
     if plan.accuracy.source != "given":
         notes[-1] += f" Expect an error of about {plan.accuracy.error:.0%}."

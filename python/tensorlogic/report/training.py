@@ -12,6 +12,7 @@ from tensorlogic.report import charts
 from tensorlogic.report.generation import as_text, launch_lines
 from tensorlogic.report.page import Page, Table, Tile
 
+LOSS = "the loss"
 _ROLES = {
     "weights": "weights",
     "optimizer": "optimizer state",
@@ -91,22 +92,23 @@ def _layers(row: Row) -> str:
 
 def choices(row: Row) -> str:
     layers = f"{len(row.checkpointed)} of {text.plural(row.layers, 'layer')} checkpointed"
-    return f"{_layout(row)}, a micro-batch of {row.micro_batch:,} and {layers}"
+    layout = f"{_layout(row)}, " if row.ranks > 1 else ""
+    return f"{layout}a micro-batch of {row.micro_batch:,} and {layers}"
 
 
 def describe_memory(peak: Peak, memory: Mapping[str, int]) -> str:
     """What fills a device, and when."""
     parts = [f"{text.size(memory[key])} of {name}" for key, name in _ROLES.items() if memory[key]]
     margin = f"a margin of {text.size(memory['reserved'])}"
-    return f"That is {', '.join(parts)} and {margin}.\n{_when(peak, memory)}"
+    return f"That is {', '.join(parts)} and {margin}.\n{_when(peak)}"
 
 
-def _when(peak: Peak, memory: Mapping[str, int]) -> str:
-    if 10 * peak.logits_bytes <= memory["activations"]:
+def _when(peak: Peak) -> str:
+    if peak.when != LOSS:
         return f"The peak is in {peak.when}."
     return (
         f"The peak is in the loss, where the logits and their copies take "
-        f"{text.size(peak.logits_bytes)} of the activations. No checkpoint saves those."
+        f"{text.size(peak.logits_bytes)} of the activations. Checkpointing does not reduce those."
     )
 
 
@@ -128,11 +130,12 @@ def _count(parameters: int) -> str:
 def _tiles(view: TrainingView) -> list[Tile]:
     best = view.rows[0]
     rate, unit = view.batch * per_second(best.step_ns), "tokens" if view.length else "samples"
-    types = view.dtype + (f", autocast in {view.autocast}" if view.autocast else "")
+    types = "nf4 and " if view.method == "qlora" else ""
+    types += view.dtype + (f", autocast in {view.autocast}" if view.autocast else "")
     tiles = [
         Tile("one step", text.duration(best.step_ns), f"with {view.optimizer}"),
         Tile(f"{unit} per second", f"{rate * (view.length or 1):,.0f}", "in all"),
-        Tile("trained parameters", _count(view.trained), f"weights in {types}"),
+        Tile("trained parameters", _count(view.trained), f"the model is in {types}"),
     ]
     if view.max_length is not None:
         why = "the model's limit" if view.is_at_limit else "with the leanest recipe"
@@ -170,7 +173,7 @@ def _memory(view: TrainingView) -> Table:
     ]
     header = (*_ROLES, "peak", "margin", "capacity")
     row = (*map(text.size, sizes), text.size(_capacity(view)))
-    note = _when(view.peak, view.memory)
+    note = _when(view.peak)
     return Table("Memory of each device, at its peak", header, [row], note, range(len(header)))
 
 

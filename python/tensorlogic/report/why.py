@@ -33,7 +33,7 @@ def bottleneck(plan: PlanView) -> str:
             return f"{plan.spell(time)} ({now / time:.2f}x)"
         return plan.spell(time) + (" still" if time else "")
 
-    if best == now:
+    if now <= 1.005 * best:
         return f"No one part is the bottleneck: doubling {name} would not change the {what}.{port}"
     rest = "".join(f"; with {other} twice as fast, {effect(time)}" for time, other in others)
     doubled = f"At twice its speed, the {what} would be {effect(best)}{rest}."

@@ -57,7 +57,7 @@ def misfit(search: Search) -> DoesNotFitError:
     device = min(least.layout.devices, key=lambda at: cards.capacity(every, [at]))
     needs, capacity = memory_of(least), every[device].capacity_bytes
     lines = [
-        f"It does not fit. Even with {report.choices(row_of(search, least))}, "
+        f"It does not fit. With {report.choices(row_of(search, least))}, "
         f"{every[device].name} needs {text.size(least.needs_bytes)}, "
         f"and has {text.size(capacity)}.",
         report.describe_memory(peak_of(search, least), needs),
@@ -75,9 +75,14 @@ def _fits(request: Request, changes: dict[str, Any]) -> bool:
 
 def _remedies(search: Search, least: Candidate) -> Iterator[tuple[str, dict[str, Any]]]:
     request = search.request
-    for name in ("micro_batch", "checkpointed", "parallelism"):
+    choices = {
+        "micro_batch": "micro-batch",
+        "checkpointed": "checkpoints",
+        "parallelism": "parallelism",
+    }
+    for name, what in choices.items():
         if getattr(request, name) is not None and _fits(request, {name: None}):
-            yield f"leaving {name} to the planner", {name: None}
+            yield f"the planner's own choice of {what}", {name: None}
     if request.micro_batch is None and least.micro_batch > 1 and _fits(request, {"micro_batch": 1}):
         yield "a micro-batch of 1", {"micro_batch": 1}
     if length := max_length(search):

@@ -236,11 +236,14 @@ class Recipe:
         )
 
     def _figures(self) -> dict[str, Any]:
-        view = self._view
+        view, request = self._view, self._search.request
+        method = request.method
         asked = ("method", "dtype", "autocast", "optimizer", "batch", "length")
         return {
             "model": view.name,
             **{name: getattr(view, name) for name in asked},
+            **({} if view.method == "full" else {"rank": method.rank, "targets": method.targets}),
+            "padded": bool(request.arguments["padded"]),
             "trained_parameters": view.trained,
             "layers": view.rows[0].layers,
             "devices": device_figures(self._search.request.specs),

@@ -71,4 +71,6 @@ def peak_of(search: Search, found: Candidate) -> report.Peak:
     logits = recording.logits if peak.block == len(recording.blocks) - 1 else []
     made = (own for own in logits if own.first <= peak.call)
     live = (own for own in made if own.last is None or peak.call <= own.last)
-    return report.Peak(_when(peak, recording), sum(own.nbytes for own in live))
+    nbytes = sum(own.nbytes for own in live)
+    is_loss = 10 * nbytes > peak.activations
+    return report.Peak(report.LOSS if is_loss else _when(peak, recording), nbytes)

@@ -1,6 +1,7 @@
 """A model's training step, recorded once for each size of micro-batch, for any cluster."""
 
 import copy
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +21,6 @@ from tensorlogic.pytorch.attention import Backend
 from tensorlogic.pytorch.importer.work import Work, storage_id, tensors_of
 from tensorlogic.pytorch.layers import signature
 from tensorlogic.pytorch.meta_execution import META
-from tensorlogic.pytorch.pretrained import quietly
 from tensorlogic.pytorch.pricing import Pricer
 from tensorlogic.training import adapters, optimizers
 from tensorlogic.training.examples import SyntheticExample, UserExample, loss_of
@@ -100,7 +100,7 @@ class TrainingWorkload:
     ) -> None:
         self._method, self._example, self._loss, self._backend = method, example, loss, backend
         self._values, self._works = TrainingValues(), dict[str, Work]()
-        with _silently(model):
+        with _silently():
             self.model = adapters.adapt(_on_meta(model), method, META)
         self.layers = layers_of(self.model)
         self._kinds = [*self._layer_kinds()]
@@ -189,7 +189,7 @@ class TrainingWorkload:
             for parameter in self.trained:
                 stack.enter_context(parameter.register_post_accumulate_grad_hook(note_accumulated))  # type: ignore[no-untyped-call]
                 stack.callback(setattr, parameter, "grad", None)
-            stack.enter_context(_silently(self.model))
+            stack.enter_context(_silently())
             with gpu_kernels(self._backend), recorder.training():
                 # As a batch is copied to its device.
                 args, kwargs = tree_map_only(torch.Tensor, torch.clone, inputs)
@@ -271,12 +271,15 @@ def _logits_size(outputs: Any) -> int | None:
 
 
 @contextmanager
-def _silently(model: torch.nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        if transformers_model(model):
-            stack.enter_context(quietly())
-        yield
+def _silently() -> Iterator[None]:
+    """The libraries' advice would be about our calls, and not the user's."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.WARNING))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
 
 
 def _on_meta(model: torch.nn.Module) -> torch.nn.Module:
