@@ -208,7 +208,11 @@ def machine(card, wiring, count, each):
     links = []
     if wiring == "nvlink-pairs":
         bridge = preset.link("nvlink", preset.bridge)
-        rates = {"bandwidth": bridge.bandwidth, "latency": f"{bridge.latency_ns} ns"}
+        rates = {
+            "bandwidth": bridge.bandwidth,
+            "latency": f"{bridge.latency_ns} ns",
+            "pipelined": True,
+        }
         links = [{"between": [f"gpu:{at}", f"gpu:{at + 1}"], **rates} for at in range(0, count, 2)]
     return tl.Cluster({"device": devices, "link": links})
 
@@ -223,7 +227,9 @@ def collective_ratios(groups):
                 time_ns = link.latency_ns + 1e9 * int(row["bytes"]) / link.rate
             else:
                 kind = row["op"].replace("alltoall", "all_to_all")
-                time_ns = cluster._native.collective_ns(kind, setup[2], int(row["bytes"]))
+                # For an all-to-all, nccl-tests gives the size of one rank's part of the tensor.
+                nbytes = int(row["bytes"]) * (setup[2] if kind == "all_to_all" else 1)
+                time_ns = cluster._native.collective_ns(kind, setup[2], nbytes)
             ratios.append(time_ns / 1e6 / float(row["ms"]))
     return np.array(ratios)
 
