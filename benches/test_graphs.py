@@ -184,8 +184,9 @@ def test_growth(benchmark, row, task):
 
 
 MEMORY = """
-import re, sys, numpy, tensorlogic as tl
+import re
 from pathlib import Path
+from tensorlogic import analyze_timing, plan
 from generators import layered
 read = lambda key: int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 edges = layered(){ids}
@@ -195,8 +196,8 @@ before = read("VmRSS")
 print(read("VmHWM") - before)
 """
 WORK = {
-    "Build and timing": "t = tl.analyze_timing(edges.graph()); t.order, t.level, t.slack",
-    "Build and checked latency plan": "tl.plan(edges.graph(), '8xT4', effort=0, threads=1, "
+    "Build and timing": "t = analyze_timing(edges.graph()); t.order, t.level, t.slack",
+    "Build and checked latency plan": "plan(edges.graph(), '8xT4', effort=0, threads=1, "
     "runtime='dataflow')",
 }
 

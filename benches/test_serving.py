@@ -16,10 +16,11 @@ import tensorlogic as tl
 
 HEADER = '<ir_version: 9, opset_import: ["" : 17]>'
 RUN = """
-import sys, numpy, onnxruntime, psutil, tensorlogic
+import sys, numpy, onnxruntime, psutil
+from tensorlogic import Pipeline
 batch, process = dict(numpy.load(sys.argv[2])), psutil.Process()
 before = process.memory_info().rss
-with tensorlogic.Pipeline.load(sys.argv[1]) as pipeline:
+with Pipeline.load(sys.argv[1]) as pipeline:
     for _ in pipeline.map([batch] * 8):
         pass
     print(process.memory_info().rss - before)
