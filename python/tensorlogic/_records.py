@@ -90,6 +90,8 @@ class Setting(NamedTuple):
     # Of a task graph, as its source had them.
     time_unit: str | None = None
     is_undirected: bool = False
+    # If its costs were measured, the relative error to expect of a plan's time.
+    cost_error: float | None = None
 
 
 class Measurements(NamedTuple):

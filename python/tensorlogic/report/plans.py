@@ -15,6 +15,7 @@ from tensorlogic.report.why import bottleneck
 WORTHWHILE = _core.TIE_MARGIN
 MOST_DEVICES, MOST_TRANSFERS = 32, 5
 _SOURCES = {
+    "measured": "Tasks' times are measured. Those of transfers are estimated.",
     "fitted": "Times are predicted, with constants fitted to measurements of such devices.",
     "inferred": "Times are predicted, with constants inferred from similar devices.",
 }

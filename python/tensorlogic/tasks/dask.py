@@ -3,7 +3,7 @@
 import gc
 import hashlib
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -14,11 +14,14 @@ from tensorlogic.devices.dask import is_client, workers_of
 from tensorlogic.errors import FormatError, GraphError, PlacementError
 from tensorlogic.formats.profile import Profile
 from tensorlogic.graph import Graph
+from tensorlogic.tasks.task_stream import task_times_ns
 
 # What a profile calls the device on which it timed the tasks.
 _WORKER = "worker"
 _RELEASE_SECONDS = 2
 _UNPROFILED_NS = 1_000_000
+# Of a profiled collection's predicted time, as docs/accuracy.md states it.
+_TIME_ERROR = 0.2
 
 
 class Tasks(NamedTuple):
@@ -90,6 +93,8 @@ def from_collection(collection: Any, profiles: list[Profile]) -> Graph:
     graph = Graph.from_edges(src, dst, cost=cost, nbytes=nbytes, names=[*map(str, numbers)])
     graph.output(*(graph.tensor(numbers[key]) for key in outputs))
     graph._dask = own
+    if profiles:
+        graph._note(cost_error=_TIME_ERROR)
     return graph
 
 
@@ -151,6 +156,7 @@ def profile_collection(collection: Any, client: Any) -> Profile:
     workers_of(client)
     own = tasks_of(collection)
     import dask
+    from dask.core import get_dependencies
     from distributed import get_task_stream, wait
 
     setting = "distributed.scheduler.dashboard.tasks.task-stream-length"
@@ -168,21 +174,15 @@ def profile_collection(collection: Any, client: Any) -> Profile:
         wait(futures)  # type: ignore[no-untyped-call]
         for future in (future for future in futures if future.status != "finished"):
             future.result()
-    seen = {record["key"]: record for record in stream.data}
     # What was in the workers' memory already did not run.
-    sizes = client.nbytes(summary=False) | {key: run["nbytes"] for key, run in seen.items()}
-
-    def time_ns(key: Hashable) -> int:
-        spans = seen[key]["startstops"] if key in seen else ()
-        return round(
-            1e9 * sum(max(0, s["stop"] - s["start"]) for s in spans if s["action"] == "compute")
-        )
-
+    sizes = client.nbytes(summary=False) | {run["key"]: run["nbytes"] for run in stream.data}
+    operands = {key: get_dependencies(own.tasks, key) for key in own.tasks}
+    times_ns = task_times_ns(stream.data, operands)
     return Profile(
         fingerprint=own.fingerprint,
         inputs={},
         shapes={},
-        times_ns={_WORKER: [time_ns(key) for key in own.tasks]},
+        times_ns={_WORKER: [times_ns.get(key, 0) for key in own.tasks]},
         noise={},
         nbytes=[int(sizes.get(key) or 0) for key in own.tasks],
     )

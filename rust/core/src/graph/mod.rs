@@ -118,6 +118,9 @@ pub struct Setting {
     /// How much those measurements varied: the interquartile range of the runs over their median.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub noise: Vec<(String, f64)>,
+    /// If the explicit costs were measured, the relative error to expect of a plan's time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_error: Option<f64>,
     /// What the runtime was seen to keep for each of those nodes, beyond its weights and results.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kept: Vec<(String, Vec<Bytes>)>,

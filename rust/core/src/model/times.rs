@@ -92,7 +92,10 @@ impl<'a> Timer<'a> {
 
     /// Where the node's time comes from, and its expected relative error.
     pub fn source(&self, graph: &Graph, node: NodeId) -> (TimeSource, f64) {
-        if graph.costs().least(node).is_some() || graph.is_free(node) {
+        if graph.costs().least(node).is_some() {
+            let measured = |error| (TimeSource::Measured, error);
+            graph.setting.cost_error.map_or((TimeSource::Given, 0.0), measured)
+        } else if graph.is_free(node) {
             (TimeSource::Given, 0.0)
         } else if let Some(index) = self.measured_time(graph, node).and(self.measured) {
             let (name, _) = &graph.setting.measured[index];

@@ -106,7 +106,8 @@ impl<'a> Problem<'a> {
         if cluster.has_cores() {
             problem.share_cores();
         }
-        problem.times_are_given = graph.costs().uniform(graph.num_nodes()).is_some()
+        let is_uniform = graph.costs().uniform(graph.num_nodes()).is_some();
+        problem.times_are_given = (is_uniform && graph.setting.cost_error.is_none())
             || problem.device_classes.iter().all(|alike| {
                 let timer = &problem.cost_model.timers[alike[0]];
                 graph.nodes().all(|node| timer.source(graph, node).0 == TimeSource::Given)
