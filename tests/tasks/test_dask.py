@@ -3,10 +3,12 @@
 import threading
 import time
 
+import msgspec
 import numpy as np
 import pytest
 
 import tensorlogic as tl
+from tensorlogic.tasks.task_stream import task_times_ns
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -64,6 +66,45 @@ def test_a_profile_has_each_task_s_time_and_size(client, tmp_path):
     assert tl.analyze_timing(graph).cost[0] >= 0.19e9
     with pytest.raises(tl.FormatError, match="another computation"):
         tl.load(product(), profile=tmp_path / "profile.json")
+
+
+def record(key, worker, start, stop):
+    span = {"action": "compute", "start": start, "stop": stop}
+    return {"key": key, "worker": worker, "thread": 1, "startstops": [span]}
+
+
+def test_a_task_s_time_includes_dask_s_overhead_but_no_wait_for_another_worker():
+    # Worker a starts its second and third tasks 0.25 s and 0.75 s late. Its last waits for b.
+    spans = {"w": ("a", 0, 1), "x": ("a", 1.25, 3.25), "y": ("a", 4, 5), "far": ("b", 0, 6)}
+    records = [record(key, *span) for key, span in (spans | {"z": ("a", 50, 51)}).items()]
+    operands = {"w": [], "x": ["w"], "y": [], "far": [], "z": ["y", "far"]}
+    seconds = {key: ns / 1e9 for key, ns in task_times_ns(records, operands).items()}
+    assert seconds == {"w": 1.5, "x": 2.5, "y": 1.5, "far": 6.5, "z": 1.5}
+
+
+def with_times(collection, client, time_ns, nbytes):
+    """Its graph, as if a profile had seen these for each task."""
+    seen = tl.profile(collection, client=client)
+    graph = tl.load(collection)
+    keys = [graph.node(at).name for at in range(graph.num_nodes)]
+    changes = {"times_ns": {"worker": [*map(time_ns, keys)]}, "nbytes": [*map(nbytes, keys)]}
+    return tl.load(collection, profile=msgspec.structs.replace(seen, **changes))
+
+
+def test_a_gain_within_the_noise_is_not_worth_sending_blocks(client, tmp_path):
+    # Two blocks, one with 2% more readers. Sending it would even the loads, and gain 1%.
+    blocks = [dask.delayed(np.ones)(10, dask_key_name=f"block-{at}") for at in range(2)]
+    reads = [dask.delayed(np.sum)(blocks[0]) for _ in range(102)]
+    reads += [dask.delayed(np.sum)(blocks[1]) for _ in range(100)]
+    total = dask.delayed(sum)(reads)
+    graph = with_times(total, client, lambda _: 10**9, lambda key: 10**6 if "block" in key else 1)
+    graph.save(tmp_path / "graph.json")
+    link = {"between": ["cpu", "cpu"], "bandwidth": "1 GB/s"}
+    machines = {"device": [{"preset": "core", "count": 2}], "link": [link]}
+    plan = tl.plan(tl.load(tmp_path / "graph.json"), machines)
+    assert plan.time_source == "measured"
+    assert plan.transfer_bytes < 10**6
+    assert plan.latency_ns == pytest.approx((1 + 102 + 1) * 10**9)
 
 
 def test_each_task_runs_on_its_planned_worker(client):

@@ -1,13 +1,13 @@
 //! Near ties. Where times are estimates, a plan that is a little slower may be as good, and is
-//! better if it is simpler or has more room. Other plans are found by searching again with less
-//! memory, or with none on some devices.
+//! better if it is simpler, sends less or has more room. Other plans are found by searching again
+//! with less memory, with none on some devices, or for the least transfer volume.
 
 use itertools::Itertools;
 
 use super::descent::Descent;
 use super::explore::explore;
 use super::pipeline::Supernodes;
-use super::{Best, Budget, Search, Strategy, budgets, fit, tied_with};
+use super::{Best, Budget, Search, Strategy, TIE_MARGIN, budgets, fit, tied_with, well_ordered};
 use crate::Result;
 use crate::model::{DeviceId, PerDevice, Placement};
 use crate::plan::Objective;
@@ -22,6 +22,9 @@ struct Rank {
     is_out: bool,
     is_nearly_full: bool,
     devices: usize,
+    /// The transfer volume, if transfers go through ports: those cost real workers time even when
+    /// they overlap work.
+    volume: u64,
     stages: usize,
     /// The share of its capacity that the fullest device uses, in whole percent: finer
     /// differences are not worth any time.
@@ -52,6 +55,9 @@ pub fn settle(best: &mut Best, strategy: &Strategy, supernodes: Option<&Supernod
     let mut ties = Ties { best, strategy, limit, choice, searches };
 
     ties.try_single_devices();
+    if *strategy == Strategy::Latency && ties.choice.0.volume > 0 {
+        ties.try_least_volume()?;
+    }
     if ties.choice.0.is_nearly_full {
         ties.try_within(MAX_UTILIZATION, |_| true)?;
     }
@@ -77,10 +83,12 @@ fn rank(best: &Best, limit: u64, placement: &Placement) -> Rank {
     let fullest =
         shares.map(|(f, room)| f.peak().as_f64() / room.as_f64().max(1.0)).fold(0.0, f64::max);
     let has_too_many = problem.max_stages.is_some_and(|most| stages.len() > most);
+    let volume = || problem.value_of(Objective::MinTransfer, placement, &run);
     Rank {
         is_out: value > limit || has_too_many || !problem.excess(&run.footprints).is_zero(),
         is_nearly_full: fullest > MAX_UTILIZATION,
         devices: stages.iter().map(|stage| stage.device).unique().count(),
+        volume: if problem.runtime.has_ports() { volume() } else { 0 },
         stages: stages.len(),
         fullest: (fullest * 100.0) as u64,
         value,
@@ -106,6 +114,17 @@ impl Ties<'_, '_> {
                 self.consider(problem.arranged(Placement::in_canonical_order(devices)));
             }
         }
+    }
+
+    /// A partition whose loads are even enough that it may be tied.
+    fn try_least_volume(&mut self) -> Result<()> {
+        let search = self.best.search;
+        let mut best = Best::new(search, Objective::MinTransfer);
+        explore(&mut best, &Strategy::MinTransfer { imbalance: Some(TIE_MARGIN / 2.0) })?;
+        if let Some((_, placement)) = best.found {
+            self.consider(well_ordered(search.problem, placement, search.budget.effort));
+        }
+        Ok(())
     }
 
     /// Searches with this share of the memory of the devices that are kept, and none of the rest.
