@@ -204,6 +204,11 @@ def test_given_times_win_however_narrowly():
     assert "Splitting pays" in plan.summary()
 
 
+def test_a_plan_for_one_device_is_not_compared_with_itself():
+    summary = tl.plan(layers(8), "T4").summary()
+    assert not [word for word in ("Splitting", "single device", "replicas") if word in summary]
+
+
 def test_a_gain_within_the_error_is_not_said_to_pay():
     g = tl.Graph()
     for name, width in (("a", 4096), ("b", 1024)):

@@ -93,7 +93,7 @@ def _answer(plan: PlanView) -> list[str]:
     rows.insert(1, ("lower bound", measure(plan, plan.claims.lower_bound), gap))
     if plan.runtime not in ("dataflow", "workers"):
         rows.append(("stages", f"{plan.stages:,}", f"for the {plan.runtime} runtime"))
-    if alone := baselines(plan):
+    if len(plan.devices) > 1 and (alone := baselines(plan)):
         device, time, period, replicas = alone
         where, copies = text.name(str(plan.devices[device]), 24), text.plural(replicas, "device")
         rows.append(("best single device", at_least + plan.spell(time), f"on {where}"))
@@ -108,6 +108,8 @@ def _answer(plan: PlanView) -> list[str]:
 
 
 def verdict(plan: PlanView) -> str:
+    if len(plan.devices) == 1:
+        return "With one device there is nothing to split."
     if plan.may_shard and plan.sharding is None:
         return f"Do not shard: no sharded plan was found that is better. {_payoff(plan)}"
     return _payoff(plan)
