@@ -7,14 +7,17 @@ WHEEL := $$(ls target/wheel/*.whl)
 SOURCES := pyproject.toml Cargo.toml Cargo.lock \
 	$(shell find rust python -name '*.rs' -o -name '*.py' -o -name '*.pyi' -o -name '*.html' -o -name '*.toml')
 
-.PHONY: demo test test-torch test-vllm test-lowest lint bench
+.PHONY: demo test test-slow test-torch test-vllm test-lowest lint bench
 
 demo: $(VENV)/.built
 	$(BIN)/python examples/transformer.py
 
 test: $(VENV)/.built $(VENV)/.extra-test
 	cargo test --locked --workspace --exclude tensorlogic-bindings
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.built $(VENV)/.extra-test
+	$(PYTEST) -m slow $(ARGS)
 
 test-torch: $(VENV)/.built $(VENV)/.extra-test-torch
 	$(PYTEST) -m "torch and not vllm" $(ARGS)

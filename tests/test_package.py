@@ -21,6 +21,7 @@ def python(*arguments, cwd=None):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_stubs_match_the_native_module(tmp_path):
     assert "Success" in python("-m", "mypy.stubtest", "tensorlogic._core", cwd=tmp_path)
 

@@ -163,6 +163,7 @@ TYPED = [device_string, device_file, workflow_file, array_file]
 WRITTEN = [graph_file, plan_file, later_plan_file, profile_file, manifest_file]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("case", TYPED + WRITTEN)
 def test_damaged_input_is_read_or_refused(case, fuzz, tmp_path):

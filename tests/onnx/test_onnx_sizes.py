@@ -15,6 +15,7 @@ from onnxruntime import quantization
 import tensorlogic as tl
 
 
+@pytest.mark.slow
 def test_no_size_is_wrong_on_the_node_tests_of_onnx():
     with warnings.catch_warnings(action="ignore"):
         cases = collect_testcases(None)

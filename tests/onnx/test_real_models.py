@@ -49,6 +49,7 @@ def batch_for(repo, length):
     return {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("repo", "file"),
     [

@@ -128,6 +128,7 @@ def test_memory_curves_reach_each_devices_peak_and_the_path_spans_the_plan():
         assert (plan.start_ns[path[0]], plan.finish_ns[path[-1]]) == (0, plan.latency_ns)
 
 
+@pytest.mark.slow
 def test_a_large_plan_is_aggregated(cli):
     ids = np.arange(60_000)
     tl.Graph.from_edges(ids, ids + 9, nbytes=np.arange(60_009) % 97).save("g.json")
