@@ -122,23 +122,27 @@ class TrainingWorkload:
         # Each entry keeps its original alive, so that no other tensor can take its id.
         made: dict[int, tuple[torch.Tensor, Weightless]] = {}
 
-        def replace_in(table: dict[str, Any]) -> None:
+        def without_values(tensor: torch.Tensor) -> Weightless:
+            """Quantized scales are integers, but no size depends on them."""
+            return Weightless(torch.empty_like(tensor, device=META), self._values)
+
+        def replace_in(table: dict[str, Any], make: Callable[[torch.Tensor], Weightless]) -> None:
             for name, old in table.items():
                 if isinstance(old, torch.Tensor) and not isinstance(old, Weightless):
                     if id(old) not in made:
-                        made[id(old)] = old, self._values.weightless(old)
+                        made[id(old)] = old, make(old)
                         if isinstance(old, torch.nn.Parameter):
                             made[id(old)][1].as_parameter(old.requires_grad)
                     table[name] = new = made[id(old)][1]
                     if adapters.is_quantized(old):
                         vars(new)["quant_state"] = state = vars(old)["quant_state"]
-                        replace_in(vars(state))
+                        replace_in(vars(state), without_values)
                         if state.nested:
-                            replace_in(vars(state.state2))
+                            replace_in(vars(state.state2), without_values)
 
         for module in self.model.modules():
             for table in (module._parameters, module._buffers, vars(module)):
-                replace_in(table)
+                replace_in(table, self._values.weightless)
         others = (new for old, new in made.values() if not isinstance(old, torch.nn.Parameter))
         return [*{storage_id(own.meta): own for own in others}.values()]
 
