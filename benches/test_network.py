@@ -65,14 +65,25 @@ def transpose():
     return (x + x.T).std()
 
 
+def svd():
+    return da.linalg.svd(matrix(100_000, 100, (5000, 100)))[1].sum()
+
+
+def small_chunks():
+    return (matrix(2000, 2000, 50) + 1).sum()
+
+
 def bytes_sent(client):
     return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
 
 
-@pytest.mark.parametrize("make", [product, stencil, transpose])
-def test_dask(row, make):
+@pytest.mark.parametrize(
+    ("make", "threads"), [(product, 1), (stencil, 1), (transpose, 1), (svd, 1), (small_chunks, 4)]
+)
+def test_dask(row, make, threads):
     options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as own, Client(own) as client:
+    cluster = LocalCluster(n_workers=2, threads_per_worker=threads, **options)
+    with cluster, Client(cluster) as client:
         collection = make()
         collection.compute()
         graph = tl.load(collection, profile=tl.profile(collection, client=client))

@@ -7,6 +7,7 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import dask
 import numpy as np
 import onnx
 import onnx_models as models
@@ -175,6 +176,7 @@ def test_the_guide_to_onnx_models(cli, idle_machine):
     follow(read("docs/guides/onnx-model.md"), cli, tolerance=None)
 
 
+@pytest.mark.slow
 def test_the_guide_to_task_graphs(cli):
     follow(read("docs/guides/task-graph.md"), cli, tolerance=0)
 
@@ -198,6 +200,14 @@ def stated_errors(*rows):
 def test_a_plan_states_the_error_of_its_row(diamond, card, row):
     stated = errors_in(tl.plan(diamond, card).summary().partition("Expect")[2])
     assert {*stated} == stated_errors(f"| [A plan's time on {row}")
+
+
+def test_a_plan_for_dask_states_the_error_of_its_row():
+    total = dask.delayed(sum)([1, 2])
+    with Client(n_workers=1, processes=False, host="127.0.0.1", dashboard_address=None) as client:
+        plan = tl.plan(tl.load(total, profile=tl.profile(total, client=client)), client)
+    stated = errors_in(plan.summary().partition("Expect")[2])
+    assert {*stated} == stated_errors("| [A schedule on Dask")
 
 
 @pytest.mark.torch
