@@ -204,7 +204,8 @@ def test_a_plan_states_the_error_of_its_row(diamond, card, row):
 
 def test_a_plan_for_dask_states_the_error_of_its_row():
     total = dask.delayed(sum)([1, 2])
-    with Client(n_workers=1, processes=False, host="127.0.0.1", dashboard_address=None) as client:
+    options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    with Client(n_workers=1, processes=False, **options) as client:
         plan = tl.plan(tl.load(total, profile=tl.profile(total, client=client)), client)
     stated = errors_in(plan.summary().partition("Expect")[2])
     assert {*stated} == stated_errors("| [A schedule on Dask")

@@ -82,6 +82,18 @@ def test_a_task_s_time_includes_dask_s_overhead_but_no_wait_for_another_worker()
     assert seconds == {"w": 1.5, "x": 2.5, "y": 1.5, "far": 6.5, "z": 1.5}
 
 
+@pytest.mark.parametrize(
+    "later",
+    [
+        pytest.param([("z", "a", 60, 61)], id="a wait for work to steal"),
+        pytest.param([("other", "a", 2.5, 4.25), ("z", "a", 4.5, 5.5)], id="another client's task"),
+    ],
+)
+def test_other_gaps_between_tasks_are_no_overhead(later):
+    records = [record(*span) for span in [("x", "a", 0, 1), ("y", "a", 1.25, 2.25), *later]]
+    assert task_times_ns(records, dict.fromkeys("xyz", ())) == dict.fromkeys("xyz", 1.25e9)
+
+
 def with_times(collection, client, time_ns, nbytes):
     """Its graph, as if a profile had seen these for each task."""
     seen = tl.profile(collection, client=client)
