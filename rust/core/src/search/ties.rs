@@ -118,6 +118,9 @@ impl Ties<'_, '_> {
 
     /// A partition whose loads are even enough that it may be tied.
     fn try_least_volume(&mut self) -> Result<()> {
+        if self.searches == 0 {
+            return Ok(());
+        }
         let search = self.best.search;
         let mut best = Best::new(search, Objective::MinTransfer);
         explore(&mut best, &Strategy::MinTransfer { imbalance: Some(TIE_MARGIN / 2.0) })?;
