@@ -1,3 +1,4 @@
+import json
 import pickle
 import random
 import re
@@ -196,3 +197,11 @@ def test_names_are_found_while_a_graph_grows():
     for at in range(300):
         made = g.unary("relu", g.tensor(f"n{at}"), name=f"n{at + 1}")
         assert (g.tensor(f"n{at + 1}"), g.node(f"n{at + 1}").index) == (made, at)
+
+
+@pytest.mark.parametrize("setting", [{"cost_error": -5}, {"noise": [["cpu", -0.1]]}])
+def test_a_file_with_a_negative_error_is_refused(setting, diamond, tmp_path):
+    diamond.save(path := tmp_path / "graph.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"setting": setting}), "utf-8")
+    with pytest.raises(tl.FormatError, match="negative"):
+        tl.load(path)

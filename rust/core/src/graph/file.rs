@@ -56,6 +56,10 @@ impl Graph {
         if (file.format.as_str(), file.version) != (FORMAT, VERSION) {
             bail!(Format, "Expected a {FORMAT} file of version {VERSION}.");
         }
+        let noise = file.setting.noise.iter().map(|&(_, noise)| noise);
+        if let Some(error) = noise.chain(file.setting.cost_error).find(|&error| error < 0.0) {
+            bail!(Format, "A `noise` or a `cost_error` cannot be negative, but one is {error}.");
+        }
         let mut graph = Graph { setting: file.setting, ..Graph::default() };
         for tensor in file.tensors {
             graph.add_tensor(tensor)?;
