@@ -90,7 +90,7 @@ def _tiles(plan: PlanView) -> list[Tile]:
     room = f"the fullest device is at {at_least}{fullest:.0%}" if fullest else "memory is no limit"
     return [
         time,
-        gain,
+        *([gain] if len(plan.devices) > 1 else []),
         Tile(
             "Gap to the lower bound",
             gap,

@@ -271,9 +271,10 @@ def notes(plan: PlanView) -> list[str]:
         )
     else:
         unlimited = "unlimited memory and " if all(s.memory_bytes is None for s in specs) else ""
+        costs = "measured" if plan.accuracy.source == "measured" else "given"
         notes.append(
             f"The devices are bare: they have {unlimited}no speeds of their own. Times are the "
-            "given costs, or else a nanosecond for each FLOP, and other transfers are free."
+            f"{costs} costs, or else a nanosecond for each FLOP, and other transfers are free."
         )
     if plan.accuracy.source != "given":
         notes[-1] += f" Expect an error of about {plan.accuracy.error:.0%}."

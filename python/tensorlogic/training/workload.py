@@ -123,7 +123,7 @@ class TrainingWorkload:
         made: dict[int, tuple[torch.Tensor, Weightless]] = {}
 
         def without_values(tensor: torch.Tensor) -> Weightless:
-            """Quantized scales are integers, but no size depends on them."""
+            """`weightless` would keep the values of integer scales, on which no size depends."""
             return Weightless(torch.empty_like(tensor, device=META), self._values)
 
         def replace_in(table: dict[str, Any], make: Callable[[torch.Tensor], Weightless]) -> None:
